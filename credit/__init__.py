@@ -1,0 +1,44 @@
+"""Token-level credit assignment for reinforcement learning on language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `import credit` and `credit --help` do not wait for torch.
+_EXPORTS = {
+    "credit.core.chain": ["Chain", "estimate"],
+    "credit.core.errors": ["CreditError"],
+    "credit.core.objectives": ["Clip", "Objective", "Tokens"],
+    "credit.core.result": ["Credit"],
+    "credit.core.rollouts": ["Rollouts"],
+    "credit.core.signals": ["Signal"],
+    "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
+    "credit.models.policy": ["Policy"],
+    "credit.training.loop": ["Run", "train"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+if TYPE_CHECKING:
+    from credit.core.chain import Chain, estimate
+    from credit.core.errors import CreditError
+    from credit.core.objectives import Clip, Objective, Tokens
+    from credit.core.result import Credit
+    from credit.core.rollouts import Rollouts
+    from credit.core.signals import Signal
+    from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
+    from credit.models.policy import Policy
+    from credit.training.loop import Run, train
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULE_OF:
+        return getattr(import_module(_MODULE_OF[name]), name)
+    if name in ("estimators", "kernels"):
+        return import_module(f"credit.{name}")
+    raise AttributeError(f"module 'credit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "estimators"]

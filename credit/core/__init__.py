@@ -1,0 +1,1 @@
+"""Types, chains and objectives. Imports nothing else of the project."""

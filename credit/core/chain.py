@@ -1,0 +1,214 @@
+"""Chains of stages, and `estimate`, which runs one on a batch."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from credit.core.errors import CreditError, blamed_on, require
+from credit.core.ops import on_last_token
+from credit.core.registry import parse
+from credit.core.result import Credit
+from credit.core.rollouts import Rollouts
+from credit.core.signals import Signal, require_available, resolve, supply
+from credit.core.stages import KINDS, Baseline, OutcomeStage, Output, RewardStage, Stage
+
+
+class Chain:
+    """An estimator: outcome stages, reward stages, at most one baseline, and modifiers, in that order.
+
+    `Tempo() | EntropyForks()`, `Chain(Tempo, "entropy_forks")` and `Chain("tempo | entropy_forks")` are equal.
+    """
+
+    def __init__(self, *parts: Any) -> None:
+        self._written = tuple(stage for part in parts for stage in _stages_in(part))
+        order = list(KINDS)
+        for earlier, later in pairwise(self._written):
+            require(
+                order.index(earlier.kind) <= order.index(later.kind),
+                f"{later.name} ({later.kind}) must come before {earlier.name} ({earlier.kind}). "
+                f"A chain goes: {' | '.join(order)}.",
+            )
+        baselines = [stage.name for stage in self._written if isinstance(stage, Baseline)]
+        require(len(baselines) <= 1, f"{' and '.join(baselines)} are both baselines. Keep one.")
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """The stages that run. A baseline left out is `grpo`, or `group_returns` after a reward stage."""
+        kinds = {stage.kind for stage in self._written}
+        default = [] if "baseline" in kinds else [Stage.build("group_returns" if "reward" in kinds else "grpo")]
+        return tuple(sorted([*self._written, *default], key=lambda stage: list(KINDS).index(stage.kind)))
+
+    @property
+    def needs(self) -> list[Signal]:
+        return resolve(need for stage in self.stages for need in _listed(stage.needs))
+
+    def check(self, signals: Collection[str], columns: Collection[str], models: Collection[str]) -> None:
+        """Raise if the chain would erase its own credit, or needs something that is not at hand."""
+        _refuse_erasure(self.stages)
+        for stage in self.stages:
+            require_available(stage.name, _listed(stage.needs), signals, models)
+            for column in _listed(stage.needs_columns):
+                require(
+                    column in columns,
+                    f"{stage.name} needs the column {column!r}, but there are only {list(columns)}. "
+                    f"Add it to the data, or use rollouts.with_columns({column}=...).",
+                )
+
+    def __or__(self, later: Any) -> "Chain":
+        return Chain(self, later)
+
+    def __ror__(self, earlier: Any) -> "Chain":
+        return Chain(earlier, self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Chain) and self.stages == other.stages
+
+    def __hash__(self) -> int:
+        return hash(self.stages)
+
+    def __str__(self) -> str:
+        return " | ".join(map(str, self.stages))
+
+    def __repr__(self) -> str:
+        return f"Chain({str(self)!r})"
+
+
+def estimate(rollouts: Rollouts, estimator: Any = "grpo", **models: Any) -> Credit:
+    """Assign credit to the tokens of a batch. The batch must hold whole groups. No state changes.
+
+    Args:
+        estimator: a string such as "tempo | entropy_forks(top_ratio=0.2)", a stage or a chain.
+        models: `policy=`, `reference=` and any others that compute the signals which the rollouts lack.
+    """
+    require(isinstance(rollouts, Rollouts), f"estimate takes credit.Rollouts first, not {type(rollouts).__name__}.")
+    chain = Chain(estimator)
+    models = {role: model for role, model in models.items() if model is not None}
+    chain.check(rollouts.signals, rollouts.columns, models)
+    with torch.no_grad():
+        rollouts = supply(rollouts, chain.needs, models)
+        for signal in chain.needs:
+            _require_finite(f"The signal {signal.name!r}", rollouts.signals[signal.name], rollouts.action_mask)
+        outcomes = rollouts.rewards.double()
+        for stage in chain.stages:
+            if isinstance(stage, OutcomeStage):
+                outcomes = _apply(stage, _initial(rollouts, outcomes)).values.double()
+                require(not outcomes.isinf().any(), f"{stage.name} returned an infinite outcome.")
+        # Unscored responses are taken out here, so that no stage has to know of them.
+        scored = ~outcomes.isnan()
+        everyone = bool(scored.all())
+        credit = _initial(rollouts, outcomes) if everyone else _initial(rollouts[scored], outcomes[scored])
+        if credit.loss_mask.any():
+            for stage in chain.stages:
+                if not isinstance(stage, OutcomeStage):
+                    credit = _merge(stage, _apply(stage, credit), credit)
+        return credit if everyone else _with_unscored(credit, rollouts, scored)
+
+
+def _stages_in(part: Any) -> Iterator[Stage]:
+    if isinstance(part, Chain):
+        yield from part._written
+    elif isinstance(part, str):
+        for name, settings in parse(part):
+            found = Stage.registry.find(name)
+            yield from _stages_in(
+                found if isinstance(found, Chain) and not settings else Stage.build(found, **settings)
+            )
+    else:
+        yield Stage.build(part)
+
+
+def _listed(names: Any) -> Sequence[Any]:
+    return [names] if isinstance(names, str | Signal) else names
+
+
+def _refuse_erasure(stages: Sequence[Stage]) -> None:
+    baseline = next(stage for stage in stages if isinstance(stage, Baseline))
+    spreaders = [stage.name for stage in stages if isinstance(stage, RewardStage) and stage.redistributes]
+    require(len(spreaders) <= 1, f"{' and '.join(spreaders)} each redistribute the outcome. Keep one.")
+    if spreaders and not baseline.keeps_positions:
+        raise CreditError(
+            f"{baseline.name} sums each response's token rewards, which undoes {spreaders[0]}. "
+            "Follow it with a baseline that keeps positions apart: group_returns or gae."
+        )
+    before = stages[stages.index(baseline) - 1]
+    if isinstance(before, OutcomeStage) and before.rescales and baseline.standardizes:
+        raise CreditError(
+            f"{baseline.name} standardises rewards, which cancels the rescaling by {before.name}. "
+            "Follow it with dr_grpo or rloo."
+        )
+
+
+def _initial(rollouts: Rollouts, outcomes: Tensor) -> Credit:
+    """Before any reward stage: the outcome on the last token, plus the token rewards that came with the batch."""
+    mask = rollouts.action_mask
+    token_rewards, totals = on_last_token(outcomes.float(), mask), outcomes
+    if "token_rewards" in rollouts.signals:
+        _require_finite("The signal 'token_rewards'", rollouts.signals["token_rewards"], mask)
+        supplied = rollouts.signals["token_rewards"].where(mask, 0)
+        token_rewards, totals = token_rewards + supplied.float(), totals + supplied.sum(-1, dtype=torch.float64)
+    return Credit(rollouts, outcomes, totals, token_rewards, torch.zeros_like(token_rewards), mask.clone())
+
+
+def _apply(stage: Stage, so_far: Credit) -> Output:
+    with blamed_on(f"The stage {stage.name} failed"):
+        result = stage.apply(so_far.rollouts, so_far)
+    output = result if isinstance(result, Output) else Output(result)
+    shape = tuple(so_far.advantages.shape)
+    allowed = {"outcome": [shape[:1]], "baseline": [shape, shape[:1]]}.get(stage.kind, [shape])
+    checks: list[tuple[str, Any, Sequence[tuple[int, ...]]]] = [("output", output.values, allowed)]
+    checks += [(f"detail {name!r}", detail, [shape, shape[:1]]) for name, detail in output.details.items()]
+    checks += [(k, v, [shape]) for k in ("loss_mask", "value_targets") if (v := getattr(output, k)) is not None]
+    for what, value, shapes in checks:
+        got = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+        require(
+            isinstance(value, Tensor) and value.shape in shapes,
+            f"The {what} of {stage.name} {got}. It must be a tensor of shape {list(shapes[0])}.",
+        )
+    return output
+
+
+def _merge(stage: Stage, output: Output, credit: Credit) -> Credit:
+    mask = credit.rollouts.action_mask
+
+    def per_token(values: Tensor) -> Tensor:
+        return (values.float() if values.ndim == 2 else values.float()[:, None]).where(mask, 0)
+
+    values = per_token(output.values)
+    _require_finite(f"The output of {stage.name}", values, mask)
+    loss_mask = credit.loss_mask if output.loss_mask is None else credit.loss_mask & output.loss_mask.bool()
+    changes: dict[str, Any] = {
+        "loss_mask": loss_mask,
+        "details": {**credit.details, **{name: per_token(detail) for name, detail in output.details.items()}},
+    }
+    if output.value_targets is not None:
+        changes["value_targets"] = per_token(output.value_targets)
+    if not isinstance(stage, RewardStage):
+        return dataclasses.replace(credit, advantages=values.where(loss_mask, 0), **changes)
+    totals, token_rewards = credit.totals, credit.token_rewards
+    if stage.redistributes:
+        totals, token_rewards = totals - credit.outcomes, token_rewards - on_last_token(credit.outcomes.float(), mask)
+    totals = totals + values.sum(-1, dtype=torch.float64)
+    return dataclasses.replace(credit, totals=totals, token_rewards=token_rewards + values, **changes)
+
+
+def _with_unscored(credit: Credit, rollouts: Rollouts, scored: Tensor) -> Credit:
+    def widen(values: Tensor) -> Tensor:
+        whole = values.new_full((len(scored), *values.shape[1:]), torch.nan if values.ndim == 1 else 0)
+        whole[scored] = values
+        return whole
+
+    tensors: Mapping[str, Any] = {k: widen(v) for k, v in vars(credit).items() if isinstance(v, Tensor)}
+    return Credit(rollouts, **tensors, details={name: widen(detail) for name, detail in credit.details.items()})
+
+
+def _require_finite(what: str, values: Tensor, mask: Tensor) -> None:
+    if values.sum().isfinite():  # one cheap pass settles the usual case
+        return
+    bad = (~values.isfinite()).reshape(*mask.shape, -1).any(-1) & mask
+    if bad.any():
+        row, position = bad.nonzero()[0].tolist()
+        raise CreditError(f"{what} is not finite at token {position} of response {row}. It must be a finite number.")

@@ -1,0 +1,33 @@
+"""The error that bad input raises, and helpers for its messages."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class CreditError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line prints it without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CreditError(message)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> CreditError:
+    """An error for a name that is not among `known`, suggesting the nearest."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return CreditError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known) or 'nothing'}.")
+
+
+@contextmanager
+def blamed_on(culprit: str, remedy: str = "") -> Iterator[None]:
+    """Turn whatever a user's code or a loader raises into a `CreditError` that says whose fault it was."""
+    try:
+        yield
+    except CreditError:
+        raise
+    except Exception as error:
+        raise CreditError(f"{culprit}: {type(error).__name__}: {str(error).strip()}\n{remedy}".strip()) from error

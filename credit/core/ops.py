@@ -1,0 +1,106 @@
+"""Tensor functions that many stages share. B is responses, T is tokens. None of them reads masked positions."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SCAN_BLOCK = 64
+
+
+def length_mask(lengths: Tensor, width: int) -> Tensor:
+    """[B, width], true on the first `lengths[b]` positions of row b."""
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
+
+
+def extents(mask: Tensor) -> Tensor:
+    """[B]: one past the last true position of each row, or 0. With gaps this is not `mask.sum(-1)`."""
+    if mask.shape[1] == 0:
+        return mask.sum(-1)
+    return (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device, dtype=torch.int32)).amax(-1).long()
+
+
+def on_last_token(values: Tensor, mask: Tensor) -> Tensor:
+    """[B, T] holding `values[b]` on the last true position of row b, and 0 elsewhere."""
+    last = torch.arange(1, mask.shape[1] + 1, device=mask.device) == extents(mask)[:, None]
+    return torch.where(last, values[:, None], 0)
+
+
+def group_reduce(values: Tensor, groups: Tensor, how: str) -> Tensor:
+    """For each row of `values` ([B] or [B, T]), the "sum", "mean", "amin" or "amax" over its group's rows."""
+    index = groups.unique(return_inverse=True)[1].view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    return torch.zeros_like(values).scatter_reduce_(0, index, values, how, include_self=False).gather(0, index)
+
+
+def group_sizes(groups: Tensor) -> Tensor:
+    """[B]: how many rows each row's group has."""
+    return group_reduce(torch.ones_like(groups), groups, "sum")
+
+
+def tied(values: Tensor, groups: Tensor) -> Tensor:
+    """[B]: whether all the values of the row's group are equal. A group of one is tied."""
+    return group_reduce(values, groups, "amin") == group_reduce(values, groups, "amax")
+
+
+def centre(values: Tensor, groups: Tensor) -> Tensor:
+    """[B]: values minus their group's mean. Exactly 0 in a tied group, where a rounded mean would leave a residue."""
+    shifted = values - group_reduce(values, groups, "amin")
+    return shifted - group_reduce(shifted, groups, "mean")
+
+
+def group_std(values: Tensor, groups: Tensor) -> Tensor:
+    """[B]: the sample standard deviation (divisor G - 1) of the row's group; 0 for a group of one."""
+    squares = group_reduce(centre(values, groups).square(), groups, "sum")
+    return (squares / (group_sizes(groups) - 1).clamp(min=1)).sqrt()
+
+
+def divide_by_std(advantages: Tensor, values: Tensor, groups: Tensor, eps: float) -> Tensor:
+    """`advantages` ([B] or [B, T]) over the group's standard deviation of `values`, plus `eps`."""
+    scale = group_std(values, groups) + eps
+    scale = scale.where(scale > 0, 1).to(advantages.dtype)
+    return advantages / scale.view(-1, *[1] * (advantages.ndim - 1))
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """(x - mean) / sqrt(var + 1e-8) over all unmasked tokens, with the n - 1 variance. Exactly 0 if constant."""
+    count = mask.sum()
+    shifted = (values - values.where(mask, torch.inf).amin()).where(mask, 0)
+    centred = (shifted - shifted.sum() / count.clamp(min=1)).where(mask, 0)
+    return centred * (centred.square().sum() / (count - 1).clamp(min=1) + 1e-8).rsqrt()
+
+
+def close_gaps(values: Tensor, mask: Tensor) -> Tensor:
+    """Move each row's unmasked values to its front, with zeros behind. `reopen_gaps` undoes it."""
+    slots = (mask.cumsum(-1) - 1).clamp_(min=0)
+    return torch.zeros_like(values).scatter_add_(1, slots, values.where(mask, 0))
+
+
+def reopen_gaps(values: Tensor, mask: Tensor) -> Tensor:
+    return values.gather(1, (mask.cumsum(-1) - 1).clamp_(min=0)).where(mask, 0)
+
+
+def discounted_sums(values: Tensor, discount: float) -> Tensor:
+    """out[b, t] = sum over s >= t of discount^(s - t) * values[b, s].
+
+    One matrix product sums within blocks, and the same function carries sums between blocks: linear work and no
+    loop over tokens. The shortcut of dividing a cumulative sum by discount^t overflows on long responses.
+    """
+    rows, width = values.shape
+    size = min(width, _SCAN_BLOCK)
+    steps = torch.arange(size, device=values.device, dtype=values.dtype)
+    weights = (discount ** (steps[:, None] - steps).clamp(min=0)).tril()
+    if width <= _SCAN_BLOCK:
+        return values @ weights
+    blocks = F.pad(values, (0, -width % size)).view(rows, -1, size) @ weights
+    carried = F.pad(discounted_sums(blocks[:, :, 0], discount**size)[:, 1:], (0, 1))
+    return blocks.addcmul_(carried[:, :, None], discount ** (size - steps)).flatten(1)[:, :width]
+
+
+def returns_to_go(rewards: Tensor, mask: Tensor, discount: float) -> Tensor:
+    """[B, T] discounted returns in float64. Masked gaps are stepped over without discounting."""
+    return reopen_gaps(discounted_sums(close_gaps(rewards.double(), mask), discount), mask)
+
+
+def lexical_ranks(*columns: Tensor) -> Tensor:
+    """[B]: the rank of each row when the integer `columns` ([B] or [B, T]) are read in order. Equal rows share one."""
+    rows = torch.column_stack([column.int() for column in columns])
+    return rows.unique(dim=0, return_inverse=True)[1]

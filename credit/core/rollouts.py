@@ -1,0 +1,299 @@
+"""`Rollouts`: an immutable batch of sampled responses."""
+
+import dataclasses
+import hashlib
+import math
+import numbers
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from credit.core.errors import CreditError, require
+from credit.core.ops import length_mask
+
+# Names that always mean one number a token, so that a wrong length is an error and not a column of lists.
+_PER_TOKEN = {"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values", "token_rewards", "advantages"}
+
+
+class FrozenDict(dict[str, Any]):
+    """A dict that refuses changes but, unlike a mapping proxy, can be copied and sent to other processes."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("Rollouts are immutable. Use rollouts.with_signals(...) or rollouts.with_columns(...).")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rollouts:
+    """B responses of up to T tokens, each to a prompt of up to P tokens. Token tensors are right-padded.
+
+    Attributes:
+        prompt_ids, prompt_lengths: [B, P] and [B].
+        response_ids, response_lengths: [B, T] and [B]: the ids as sampled, stop token included.
+        action_mask: [B, T], false on padding and on text that the policy did not write.
+        rewards: [B] float64; NaN where the grader gave no verdict.
+        groups: [B] integers; rows with the same one answer the same prompt. They need not be adjacent.
+        truncated: [B], true where the length limit cut the response off.
+        prompt_keys: B strings that identify a prompt across batches.
+        signals: per-token tensors, [B, T, ...], by name.
+        columns: per-response values of any type, by name.
+        temperature: the sampling temperature.
+        retokenized: true if the ids come from encoding text, and so may not be the ones sampled.
+    """
+
+    prompt_ids: Tensor
+    prompt_lengths: Tensor
+    response_ids: Tensor
+    response_lengths: Tensor
+    action_mask: Tensor
+    rewards: Tensor
+    groups: Tensor
+    truncated: Tensor
+    prompt_keys: tuple[str, ...]
+    signals: Mapping[str, Tensor] = field(default_factory=dict)
+    columns: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    temperature: float = 1.0
+    retokenized: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "signals", FrozenDict(self.signals))
+        object.__setattr__(self, "columns", FrozenDict({name: tuple(rows) for name, rows in self.columns.items()}))
+        shape = self.response_ids.shape
+        for name, rows in {**self._tensors(), "prompt_keys": self.prompt_keys, **self.columns}.items():
+            _require_rows(name, rows, shape[0])
+        for name, tensor in {"action_mask": self.action_mask, **self.signals}.items():
+            require(tensor.shape[:2] == shape, f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}.")
+        require(0 < self.temperature < math.inf, f"temperature must be positive, not {self.temperature}.")
+
+    @classmethod
+    def from_lists(
+        cls,
+        responses: Sequence[Sequence[int]],
+        rewards: Sequence[float | None],
+        groups: Sequence[Hashable],
+        prompts: Sequence[Sequence[int]] | None = None,
+        action_mask: Sequence[Sequence[int]] | None = None,
+        *,
+        truncated: Sequence[bool] | None = None,
+        temperature: float = 1.0,
+        **signals: Sequence[Any],
+    ) -> Self:
+        """Build a batch from ragged lists with one entry a response.
+
+        A further argument becomes a signal if it holds a number (or an array) for every token, else a column.
+        """
+        count = len(responses)
+        require(count > 0, "There are no responses. Give at least one.")
+        given = {"rewards": rewards, "groups": groups, "prompts": prompts, "action_mask": action_mask, **signals}
+        for name, rows in given.items():
+            if rows is not None:
+                _require_rows(name, rows, count)
+        response_ids, lengths = pad_ids("responses", responses)
+        prompt_ids, prompt_lengths = pad_ids("prompts", [[]] * count if prompts is None else prompts)
+        mask = length_mask(lengths, response_ids.shape[1])
+        if action_mask is not None:
+            written = pad_rows("action_mask", action_mask, lengths)
+            require(((written == 0) | (written == 1)).all(), "action_mask may hold only 0 and 1.")
+            mask = written.bool()
+        labels = groups.tolist() if isinstance(groups, Tensor | np.ndarray) else list(groups)
+        rollouts = cls(
+            prompt_ids=prompt_ids,
+            prompt_lengths=prompt_lengths,
+            response_ids=response_ids,
+            response_lengths=lengths,
+            action_mask=mask,
+            rewards=reward_tensor(rewards),
+            groups=_number_groups(labels),
+            truncated=torch.tensor([False] * count if truncated is None else [bool(cut) for cut in truncated]),
+            prompt_keys=tuple(map(str, labels) if prompts is None else map(prompt_key, prompts)),
+            temperature=temperature,
+        )
+        per_token, per_response = {}, {}
+        for name, rows in signals.items():
+            try:
+                per_token[name] = pad_rows(name, rows, lengths)
+            except CreditError:
+                if name in _PER_TOKEN:
+                    raise
+                per_response[name] = rows
+        return rollouts.with_signals(**per_token).with_columns(**per_response)
+
+    @classmethod
+    def from_texts(
+        cls,
+        tokenizer: Any,
+        prompts: Sequence[str],
+        responses: Sequence[str],
+        rewards: Sequence[float | None],
+        groups: Sequence[Hashable] | None = None,
+    ) -> Self:
+        """Build a batch by encoding text; it is marked `retokenized`. Without `groups`, equal prompts form a group."""
+        rollouts = cls.from_lists(
+            tokenizer(list(responses), add_special_tokens=False)["input_ids"],
+            rewards,
+            prompts if groups is None else groups,
+            tokenizer(list(prompts))["input_ids"],
+        )
+        return dataclasses.replace(rollouts.with_columns(prompt=prompts, completion=responses), retokenized=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the batch as Parquet, atomically."""
+        from credit.core.parquet import write_rollouts
+
+        write_rollouts(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Rollouts":
+        """Read a file that `save` wrote."""
+        from credit.core.parquet import read_rollouts
+
+        return read_rollouts(path)
+
+    @property
+    def device(self) -> torch.device:
+        return self.response_ids.device
+
+    def to(self, device: torch.device | str) -> Self:
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        return dataclasses.replace(self, **moved, signals={k: v.to(device) for k, v in self.signals.items()})
+
+    def with_signals(self, /, **signals: Tensor | Sequence[Sequence[float]]) -> Self:
+        """A copy with further per-token values, each a [B, T, ...] tensor or ragged lists."""
+        tensors = {
+            name: (rows if isinstance(rows, Tensor) else pad_rows(name, rows, self.response_lengths, self._width))
+            .detach()
+            .to(self.device)
+            for name, rows in signals.items()
+        }
+        return dataclasses.replace(self, signals={**self.signals, **tensors})
+
+    def with_columns(self, /, **columns: Sequence[Any]) -> Self:
+        """A copy with further per-response values."""
+        rows = {k: tuple(v.tolist() if isinstance(v, Tensor | np.ndarray) else v) for k, v in columns.items()}
+        return dataclasses.replace(self, columns={**self.columns, **rows})
+
+    def with_rewards(self, rewards: Sequence[float | None]) -> Self:
+        """A copy with other rewards."""
+        return dataclasses.replace(self, rewards=reward_tensor(rewards).to(self.device))
+
+    def unpad(self, per_token: Tensor) -> list[list[Any]]:
+        """A [B, T] tensor as one list a response, without padding."""
+        return [row[:n] for row, n in zip(per_token.tolist(), self.response_lengths.tolist(), strict=True)]
+
+    def row_numbers(self, rows: int | slice | Sequence[int] | Tensor) -> Tensor:
+        """The rows that an index, a slice, a list or a mask picks."""
+        index = rows if isinstance(rows, int | slice | Tensor) else list(rows)
+        return torch.arange(len(self), device=self.device)[index].reshape(-1)
+
+    def __len__(self) -> int:
+        return len(self.response_ids)
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> Self:
+        """The chosen rows with all their signals and columns. The padded widths stay as they are."""
+        index = self.row_numbers(rows)
+        picked = index.tolist()
+        tensors: dict[str, Any] = {name: tensor[index] for name, tensor in self._tensors().items()}
+        return dataclasses.replace(
+            self,
+            **tensors,
+            prompt_keys=tuple(self.prompt_keys[row] for row in picked),
+            signals={name: tensor[index] for name, tensor in self.signals.items()},
+            columns={name: tuple(values[row] for row in picked) for name, values in self.columns.items()},
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Rollouts({len(self)} responses in {len(self.groups.unique())} groups, "
+            f"{int(self.action_mask.sum())} tokens, signals={list(self.signals)}, columns={list(self.columns)}"
+            f"{', retokenized' if self.retokenized else ''})"
+        )
+
+    @property
+    def _width(self) -> int:
+        return self.response_ids.shape[1]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+def prompt_key(ids: Sequence[int]) -> str:
+    return hashlib.blake2b(_as_array(ids).astype("<i8").tobytes(), digest_size=8).hexdigest()
+
+
+def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
+    """[B] float64, with NaN for None."""
+    values = []
+    for row, reward in enumerate(rewards):
+        reward = reward.item() if isinstance(reward, Tensor | np.generic | np.ndarray) and not reward.ndim else reward
+        if not (reward is None or (isinstance(reward, numbers.Real) and not math.isinf(reward))):
+            raise CreditError(
+                f"The reward of response {row} is {reward!r}. Give a finite number, or None for no verdict."
+            )
+        values.append(math.nan if reward is None else float(reward))
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def pad_ids(name: str, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """Ragged token ids as a zero-padded [B, T] tensor, and their lengths."""
+    message = f"{name} must be lists of token ids (integers from 0). For text, use Rollouts.from_texts."
+    require(all(hasattr(row, "__len__") and not isinstance(row, str) for row in rows), message)
+    lengths = torch.tensor([len(row) for row in rows], dtype=torch.long)
+    ids = pad_rows(name, rows, lengths)
+    require(ids.ndim == 2 and not (ids.numel() and (ids.is_floating_point() or ids.min() < 0)), message)
+    return ids.long(), lengths
+
+
+def pad_rows(name: str, rows: Sequence[Any], lengths: Tensor, width: int | None = None) -> Tensor:
+    """Ragged per-token numbers as a zero-padded [B, T, ...] tensor: float32, int64 or bool."""
+    _require_rows(name, rows, len(lengths))
+    arrays = []
+    for index, (row, length) in enumerate(zip(rows, lengths.tolist(), strict=True)):
+        if not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0 or len(row) != length:
+            raise CreditError(f"{name}[{index}] must have one value for each of that response's {length} tokens.")
+        arrays += [row] if length else []
+    try:
+        flat = np.concatenate([_as_array(row) for row in arrays]) if arrays else np.zeros(0)
+        dtype = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}[flat.dtype.kind]
+    except (ValueError, KeyError):
+        raise CreditError(f"{name} must hold numbers, in the same shape for every token.") from None
+    return unflatten(torch.from_numpy(flat.astype(dtype)), lengths.cpu(), width)
+
+
+def unflatten(flat: Tensor, lengths: Tensor, width: int | None = None) -> Tensor:
+    """The rows' tokens, end to end, as a zero-padded [B, T, ...] tensor."""
+    mask = length_mask(lengths, max(lengths.tolist(), default=0) if width is None else width)
+    padded = flat.new_zeros(*mask.shape, *flat.shape[1:])
+    padded[mask] = flat
+    return padded
+
+
+def _as_array(row: Any) -> np.ndarray:
+    if isinstance(row, Tensor):
+        return (row.float() if row.is_floating_point() else row).numpy(force=True)
+    return np.asarray(row)
+
+
+def _require_rows(name: str, rows: Any, count: int) -> None:
+    size = len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else 1
+    require(size == count, f"{name} has {size} entries for {count} responses. Give one for each response.")
+
+
+def _number_groups(labels: list[Any]) -> Tensor:
+    if all(isinstance(label, numbers.Integral) and abs(int(label)) < 2**63 for label in labels):
+        return torch.tensor([int(label) for label in labels])
+    require(
+        all(isinstance(label, Hashable) and label is not None and label == label for label in labels),
+        "Every response needs a group: an integer, a string or another hashable value, and not None or NaN.",
+    )
+    # Numbered in sorted order, so that the order of the rows changes nothing.
+    number = {label: index for index, label in enumerate(sorted(set(labels), key=repr))}
+    return torch.tensor([number[label] for label in labels])

@@ -1,0 +1,98 @@
+"""Signals: the per-token values that a stage reads beyond ids and rewards, and how missing ones get computed."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from credit.core.errors import CreditError, require
+from credit.core.rollouts import Rollouts
+
+
+@dataclass(frozen=True)
+class Signal:
+    """How to compute `rollouts.signals[name]` when the rollouts do not hold it.
+
+    Signals that agree on model, temperature, context and reader come from one forward pass.
+
+    Attributes:
+        name: the key in `rollouts.signals`.
+        quantity: which of the pass's outputs it is: "logprobs" or "entropy" of a policy, "values" of a critic.
+        model: the keyword under which `estimate` is given the model. None if it can only be supplied.
+        temperature: None for the temperature at which the rollouts were sampled.
+        context: changes what the model is shown, for example by removing part of the prompt.
+        reader: `(model, rollouts, temperature) -> {quantity: [B, T]}`, in place of the model's own `read`.
+    """
+
+    name: str
+    quantity: str = "logprobs"
+    model: str | None = "policy"
+    temperature: float | None = None
+    context: Callable[[Rollouts], Rollouts] | None = None
+    reader: Callable[[Any, Rollouts, float], Mapping[str, Tensor]] | None = None
+
+
+STANDARD = {
+    signal.name: signal
+    for signal in (
+        Signal("logprobs"),
+        Signal("entropy", "entropy"),
+        Signal("ref_logprobs", model="reference"),
+        Signal("values", "values", model="critic"),
+        Signal("sampler_logprobs", model=None),
+    )
+}
+
+
+def resolve(needs: Iterable[str | Signal]) -> list[Signal]:
+    """The distinct signals among `needs`. One name may not stand for two things."""
+    signals: dict[str, Signal] = {}
+    for need in needs:
+        signal = STANDARD.get(need, Signal(need, model=None)) if isinstance(need, str) else need
+        require(
+            STANDARD.get(signal.name, signal) == signals.setdefault(signal.name, signal) == signal,
+            f"Two different signals are both called {signal.name!r}. A signal with its own model, temperature "
+            "or context needs its own name.",
+        )
+    return list(signals.values())
+
+
+def require_available(
+    reader: str, needs: Iterable[str | Signal], held: Collection[str], models: Collection[str]
+) -> None:
+    """Raise unless each signal is held or can be computed by one of `models`."""
+    for signal in resolve(needs):
+        if signal.name not in held and signal.model not in models:
+            computed = f", or pass {signal.model}=MODEL to credit.estimate to compute it" if signal.model else ""
+            raise CreditError(
+                f"{reader} needs the signal {signal.name!r}, which the rollouts lack. Supply one value for each token, "
+                f"as in Rollouts.from_lists(..., {signal.name}=...) or rollouts.with_signals({signal.name}=...){computed}."
+            )
+
+
+def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
+    """The rollouts with every needed signal, making each distinct forward pass at most once."""
+
+    def source(signal: Signal) -> tuple[Any, ...]:
+        model = id(models[signal.model]) if signal.model in models else signal.model
+        return model, signal.temperature or rollouts.temperature, signal.context, signal.reader
+
+    known = {
+        (source(signal), signal.quantity): rollouts.signals[name]
+        for name, signal in STANDARD.items()
+        if name in rollouts.signals
+    }
+    computed = {}
+    for signal in resolve(needs):
+        if signal.name in rollouts.signals:
+            continue
+        if (source(signal), signal.quantity) not in known:
+            model, temperature = models[str(signal.model)], signal.temperature or rollouts.temperature
+            require(signal.reader or hasattr(model, "read"), f"Wrap {signal.model}= in credit.Policy.load(...).")
+            shown = signal.context(rollouts) if signal.context else rollouts
+            outputs = signal.reader(model, shown, temperature) if signal.reader else model.read(shown, temperature)
+            require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
+            known = {(source(signal), quantity): values for quantity, values in outputs.items()} | known
+        computed[signal.name] = known[source(signal), signal.quantity]
+    return rollouts.with_signals(**computed) if computed else rollouts

@@ -1,0 +1,165 @@
+"""Stages, the parts of an estimator, and the decorator that makes one from a function."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch import Tensor
+
+from credit.core.errors import require, unknown
+from credit.core.registry import Named, Registry
+from credit.core.result import Credit
+from credit.core.rollouts import Rollouts
+from credit.core.signals import Signal
+
+if TYPE_CHECKING:
+    from credit.core.chain import Chain
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a stage returns when a tensor is not enough.
+
+    Attributes:
+        values: what its kind makes: outcomes, token rewards or advantages.
+        loss_mask: [B, T]; false removes a token from the loss and from its denominator.
+        value_targets: [B, T] targets for a critic.
+        details: named [B, T] or [B] by-products, kept in `Credit.details`.
+    """
+
+    values: Tensor
+    loss_mask: Tensor | None = None
+    value_targets: Tensor | None = None
+    details: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class Stage(Named):
+    """One step of an estimator. Subclass one of the four kinds below, as a frozen dataclass of its settings."""
+
+    registry = Registry("estimator", "credit.estimators", "credit.stages")
+    kind: ClassVar[str]
+    paper: ClassVar[str] = ""
+    evidence: ClassVar[str] = ""
+
+    @property
+    def needs(self) -> Sequence[str | Signal]:
+        """The per-token signals that `apply` reads. A plain class attribute will do."""
+        return ()
+
+    @property
+    def needs_columns(self) -> Sequence[str]:
+        """The per-response columns that `apply` reads."""
+        return ()
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor | Output:
+        """Compute the stage's output from a whole batch and from what earlier stages made. Must change no state.
+
+        Except in an outcome stage, unscored responses have been taken out. Masked positions may hold anything.
+        """
+        raise NotImplementedError(f"{self.name} must define apply(self, rollouts, so_far).")
+
+    def update(self, credit: Credit) -> None:
+        """Learn from a batch. The trainer calls this once a step, after estimating."""
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        """What `update` has learnt, for the checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` gave."""
+
+    def __call__(self, **settings: Any) -> Self:
+        """A copy with other settings."""
+        return self.build(self, **settings)
+
+    def __or__(self, later: Any) -> "Chain":
+        from credit.core.chain import Chain
+
+        return Chain(self, later)
+
+    def __ror__(self, earlier: Any) -> "Chain":
+        from credit.core.chain import Chain
+
+        return Chain(earlier, self)
+
+
+class OutcomeStage(Stage):
+    """Turns `so_far.outcomes` into other outcomes, [B]. NaN means unscored."""
+
+    kind = "outcome"
+    rescales: ClassVar[bool] = False  # true if it maps a whole group by one a * R + b, which z-scores cancel
+
+
+class RewardStage(Stage):
+    """Makes token rewards, [B, T], which are added to those so far."""
+
+    kind = "reward"
+    redistributes: ClassVar[bool] = False  # true if they take the place of the outcome on the last token
+
+
+class Baseline(Stage):
+    """Turns rewards into advantages, [B, T] or [B]."""
+
+    kind = "baseline"
+
+    @property
+    def keeps_positions(self) -> bool:
+        """True if it reads `so_far.token_rewards`; false if it reads only their `totals`."""
+        return False
+
+    @property
+    def standardizes(self) -> bool:
+        """True if shifting and scaling the rewards changes nothing."""
+        return False
+
+
+class Modifier(Stage):
+    """Turns `so_far.advantages` into other advantages, [B, T]."""
+
+    kind = "modifier"
+
+
+KINDS: dict[str, type[Stage]] = {base.kind: base for base in (OutcomeStage, RewardStage, Baseline, Modifier)}
+
+
+def stage(kind: str, *, name: str | None = None, **declarations: Any) -> Callable[[Callable[..., Any]], Stage]:
+    """Make a stage of a function `(rollouts, so_far, setting=default, ...)`, and register it under its name.
+
+    Args:
+        kind: "outcome", "reward", "baseline" or "modifier".
+        declarations: what a class would declare: `needs`, `needs_columns`, `redistributes` and so on.
+    """
+    require(isinstance(kind, str), "Say which kind of stage it is, as in @credit.stage('modifier').")
+    if kind not in KINDS:
+        raise unknown("kind of stage", kind, KINDS)
+    base = KINDS[kind]
+    declarable = [key for key in dir(base) if key[0] != "_" and key not in ("kind", "registry", *dir(Named))]
+    for key in declarations.keys() - declarable:
+        raise unknown(f"declaration for a {kind} stage:", key, declarable)
+
+    def decorate(function: Callable[..., Any]) -> Stage:
+        parameters = list(inspect.signature(function).parameters.values())
+        require(
+            len(parameters) >= 2 and all(p.default is not p.empty for p in parameters[2:]),
+            f"{function.__name__} must take (rollouts, so_far), and then only settings that have defaults.",
+        )
+        for parameter in parameters[2:]:
+            require(not hasattr(base, parameter.name), f"A setting cannot be called {parameter.name!r}. Rename it.")
+
+        def apply(self: Stage, rollouts: Rollouts, so_far: Credit) -> Tensor | Output:
+            return function(rollouts, so_far, **self.settings())
+
+        cls: Any = dataclasses.make_dataclass(
+            name or function.__name__,
+            [(p.name, Any if p.annotation is p.empty else p.annotation, p.default) for p in parameters[2:]],
+            bases=(base,),
+            namespace={"apply": apply, "__doc__": function.__doc__, **declarations},
+            frozen=True,
+        )
+        cls.__module__ = function.__module__
+        Stage.registry.add(cls.name, cls)
+        return cls()
+
+    return decorate

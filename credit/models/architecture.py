@@ -1,0 +1,136 @@
+"""What a model's own forward pass allows us to speed up. Each shortcut is tried on the model before it is used."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from credit.models.packing import MicroBatch
+
+UNLIMITED = 2**31
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a peft wrapper. LoRA layers sit inside it, so it computes the same."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def context_length(model: Any) -> int:
+    return _smallest_setting(model, "max_position_embeddings", "n_positions", "max_seq_len")
+
+
+def accepts(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(unwrapped(model).forward).parameters
+
+
+def agree(a: Tensor, b: Tensor) -> bool:
+    """Whether two ways of computing the same logits differ by rounding alone."""
+    tolerance = 1e-4 if a.dtype in (torch.float32, torch.float64) else 4e-2
+    return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    """logits = cap(scale * layer(trunk output)): the form that the fused kernels compute."""
+
+    layer: nn.Linear
+    scale: float
+    softcap: float | None
+
+
+@torch.no_grad()
+def linear_head(model: Any) -> LinearHead | None:
+    """The model's head if the fused one computes the same, else None."""
+    inner, config = unwrapped(model), model.config.get_text_config()
+    layer = inner.get_output_embeddings()
+    if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks or inner.base_model is inner:
+        return None
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    head = LinearHead(layer, scale, getattr(config, "final_logit_softcapping", None) or None)
+    inputs, seen = {"input_ids": probe_ids(model)[:1], "use_cache": False}, {}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+
+    def inject(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        # Real logits may be too small to show a cap, so the layer's output is swapped for a wide ramp.
+        ramp = torch.linspace(-200, 200, output.numel(), device=output.device).view(output.shape)
+        seen.update(input=args[0], output=ramp.to(output.dtype))
+        return seen["output"].clone()
+
+    with layer.register_forward_hook(inject):
+        logits = model(**inputs).logits
+    if not seen or scale <= 0:
+        return None
+    expected = seen["output"] * scale
+    expected = head.softcap * (expected / head.softcap).tanh() if head.softcap else expected
+    hidden = inner.base_model(**inputs)[0]
+    same = agree(seen["input"], hidden.to(seen["input"].dtype)) and agree(logits.to(expected.dtype), expected)
+    return head if same else None
+
+
+@torch.no_grad()
+def pack_limit(model: Any) -> int:
+    """The longest row in which the model obeys a ready-made attention mask and position ids; 0 if it does not.
+
+    Such a mask replaces a sliding window, so rows must fit inside it. Recurrent layers and ALiBi fail the trial.
+    """
+    if model.config._attn_implementation not in ("sdpa", "eager") or not accepts(model, "position_ids"):
+        return 0
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if set(layer_types) - {"full_attention", "sliding_attention", "chunked_attention"}:
+        return 0
+    limit = min(
+        context_length(model), _smallest_setting(model, "sliding_window", "window_size", "attention_chunk_size")
+    )
+    ids = probe_ids(model)  # two sequences of four tokens with the first in common
+    if limit < 7:
+        return 0
+    tree = MicroBatch(
+        torch.cat([ids[0], ids[1, 1:]])[None],
+        ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]]),
+        ids.new_tensor([[6, 3, 3, 3, 6, 6, 6]]),
+        *ids.new_zeros(3, 0),
+    )
+    plain = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    try:
+        packed = model(**tree.model_inputs(model.dtype)).logits[0]
+    except Exception:  # a model that cannot take the mask may fail in any way
+        return 0
+    return limit if agree(packed, torch.cat([plain[0], plain[1, 1:]])) else 0
+
+
+def probe_ids(model: Any) -> Tensor:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    return torch.tensor([[4, 5, 6, 7], [4, 8, 9, 10]], device=model.device) % vocabulary
+
+
+@contextmanager
+def recomputing_layers(model: Any) -> Iterator[None]:
+    """Gradient checkpointing in eval mode. Transformers' own needs train mode, which turns dropout on."""
+    layers = checkpointable_layers(model)
+    patched = [vars(layer).get("forward") for layer in layers]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer, forward in zip(layers, patched, strict=True):
+            del layer.forward
+            if forward:
+                layer.forward = forward
+
+
+def checkpointable_layers(model: Any) -> list[Any]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _smallest_setting(model: Any, *names: str) -> int:
+    values = [getattr(model.config.get_text_config(), name, None) for name in names]
+    return min((value for value in values if isinstance(value, int) and value > 0), default=UNLIMITED)

@@ -1,0 +1,128 @@
+"""`Network`: runs a causal language model by the fastest way that computes what its own forward pass does."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from credit.core.rollouts import Rollouts, pad_ids
+from credit.kernels import head as kernels
+from credit.models import architecture
+from credit.models.decoding import CachedDecoder, PlainDecoder, cache_works
+from credit.models.levers import Lever
+from credit.models.packing import MicroBatch, micro_batches
+
+
+class Network:
+    """A model, kept in eval mode so that dropout never applies.
+
+    Attributes:
+        precision: "bf16" runs the model under autocast; "fp32" runs it in the dtype of its weights.
+        micro_batch_tokens: the most tokens in one forward pass when scoring or training.
+        disabled: speed-ups to do without.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        precision: Literal["fp32", "bf16"] = "fp32",
+        micro_batch_tokens: int | None = None,
+        disabled: Collection[Lever] = (),
+    ) -> None:
+        self.model, self.precision, self.disabled = model.eval(), precision, disabled
+        self.micro_batch_tokens = micro_batch_tokens or (16_384 if model.device.type == "cuda" else 1024)
+        # Tried here, outside autocast, whose rounding would hide a wrong shortcut. So would half-precision weights
+        # hide a wrong attention mask.
+        self.head = None if "fused_head" in disabled else architecture.linear_head(model)
+        self._mask_limit = architecture.pack_limit(model) if model.dtype.itemsize >= 4 else 0
+        self._pack_limit = 0 if "packing" in disabled else self._mask_limit
+        self._cache_works = cache_works(model)
+
+    def clone(self) -> "Network":
+        """A copy that shares the frozen weights, so that under LoRA it costs only the adapters."""
+        frozen = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
+        return copy.deepcopy(self, frozen)
+
+    def paths(self) -> dict[str, str]:
+        """Which ways of computing this model gets."""
+        return {
+            "kernels": kernels.backend(next(self.model.parameters())),
+            "head": "fused" if self.head else "the model's own",
+            "layout": "prefix trees where cheaper" if self._pack_limit else "padded rows",
+            "decoding": "cached" if self._cache_works else "uncached",
+        }
+
+    def decoder(self, prompts: Sequence[list[int]], max_new_tokens: int) -> CachedDecoder | PlainDecoder:
+        """A decoder with one row for each prompt, having read each distinct prompt once."""
+        rows: dict[tuple[int, ...], int] = {}
+        row_of_prompt = [rows.setdefault(tuple(prompt), len(rows)) for prompt in prompts]
+        share = "shared_prefill" not in self.disabled
+        ids, lengths = (tensor.to(self.model.device) for tensor in pad_ids("prompts", list(rows) if share else prompts))
+        decoder: CachedDecoder | PlainDecoder
+        if self._cache_works:
+            ready_masks = ids.shape[1] + max_new_tokens <= self._mask_limit
+            reserve = "reserved_cache" not in self.disabled
+            decoder = CachedDecoder(self.model.eval(), ids, lengths, ready_masks=ready_masks, reserve=reserve)
+        else:
+            decoder = PlainDecoder(self.model.eval(), ids, lengths)
+        if share:
+            decoder.select(ids.new_tensor(row_of_prompt))
+        return decoder
+
+    @torch.no_grad()
+    def read(self, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
+        """`logprobs` and `entropy` of the responses, each [B, T]."""
+        logprobs, entropy = torch.zeros(2, *rollouts.response_ids.shape, device=rollouts.device)
+        for batch in self.micro_batches(rollouts, rollouts.action_mask):
+            stats = self.token_stats(self.states(batch), batch.pick(rollouts.response_ids), temperature)
+            logprobs[batch.rows, batch.positions], entropy[batch.rows, batch.positions] = (s.float() for s in stats)
+        return {"logprobs": logprobs, "entropy": entropy}
+
+    def micro_batches(self, rollouts: Rollouts, wanted: Tensor) -> Iterator[MicroBatch]:
+        hidden_size = self.model.get_input_embeddings().weight.shape[1]
+        return micro_batches(
+            rollouts, wanted, max_tokens=self.micro_batch_tokens, pack_limit=self._pack_limit, hidden_size=hidden_size
+        )
+
+    def hidden_states(self, batch: MicroBatch) -> Tensor:
+        """[N, d]: the trunk's output at the positions that predict the batch's tokens."""
+        return self._run(architecture.unwrapped(self.model).base_model, batch)
+
+    def states(self, batch: MicroBatch) -> Tensor:
+        """What `token_stats` and `loss` take: hidden states for the fused head, or else the model's own logits."""
+        return self.hidden_states(batch) if self.head else self._run(self.model, batch)
+
+    def token_stats(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        if not self.head:
+            return kernels.logit_stats(states, tokens, temperature=temperature)
+        with self.autocast():
+            return kernels.token_stats(states, tokens=tokens, temperature=temperature, **self._head_arguments())
+
+    def loss(
+        self, states: Tensor, tokens: Tensor, temperature: float, token_loss: Callable[..., Tensor], *, local: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `kernels.head.fused_loss`, by whichever path the model and the loss allow."""
+        if not (self.head and local):
+            logprobs, entropy = self.token_stats(states, tokens, temperature)
+            return token_loss(logprobs, entropy, slice(None)).sum(), logprobs.detach(), entropy.detach()
+        with self.autocast():
+            return kernels.fused_loss(
+                states, tokens=tokens, token_loss=token_loss, temperature=temperature, **self._head_arguments()
+            )
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.model.device.type, torch.bfloat16) if self.precision == "bf16" else nullcontext()
+
+    def _head_arguments(self) -> dict[str, Any]:
+        assert self.head
+        layer = self.head.layer
+        return {"weight": layer.weight, "bias": layer.bias, "scale": self.head.scale, "softcap": self.head.softcap}
+
+    def _run(self, module: Any, batch: MicroBatch) -> Tensor:
+        with self.autocast():
+            output = module.eval()(**batch.model_inputs(self.model.dtype))[0]
+        # Its backward pass sums into shared slots in a fixed order, which plain indexing does not.
+        return torch.nn.functional.embedding(batch.sources, output.flatten(0, 1))

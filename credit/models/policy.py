@@ -1,0 +1,195 @@
+"""`Policy`: a causal language model that samples responses and scores them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from credit.core.errors import CreditError, blamed_on, require
+from credit.core.ops import length_mask
+from credit.core.rollouts import Rollouts, pad_ids, prompt_key
+from credit.models import architecture
+from credit.models.network import Network
+from credit.models.prompts import Example, as_examples, encode
+from credit.models.rewards import Reward
+from credit.models.sampling import Samples, decode, draw
+
+
+class Policy:
+    """A Hugging Face causal LM with its tokenizer. The model is kept in eval mode, so dropout never applies.
+
+    Attributes:
+        sample_batch: the most responses decoded at once.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        self.network, self.tokenizer, self.sample_batch = Network(model), tokenizer, 512
+
+    @classmethod
+    def load(
+        cls, model: Any, tokenizer: Any = None, *, device: torch.device | str | None = None, dtype: Any = torch.float32
+    ) -> "Policy":
+        """Load by hub name or folder, on CUDA if there is one; or wrap a model object, which stays where it is."""
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        if isinstance(model, str | os.PathLike):
+            name, device = os.fspath(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
+            with blamed_on(f"Cannot load the model {name!r}", "Give the hub name or the folder of a causal LM."):
+                model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+            missing = sorted(loading["missing_keys"])
+            require(not missing, f"{name} has no weights for {missing[:3]}. Give a trained causal LM.")
+        require(
+            hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None,
+            f"model must be a hub name, a folder or a transformers causal LM, not a {type(model).__name__}.",
+        )
+        tokenizer = (model.name_or_path or None) if tokenizer is None else tokenizer
+        if isinstance(tokenizer, str | os.PathLike):
+            with blamed_on(f"Cannot load a tokenizer from {os.fspath(tokenizer)!r}", "Name one with tokenizer=."):
+                tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        with blamed_on(f"Cannot use the device {device!r}", "Choose cpu, cuda or cuda:N."):
+            model = model.to(device) if device else model
+        return cls(model, tokenizer)
+
+    @property
+    def model(self) -> Any:
+        return self.network.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def sample(
+        self,
+        prompts: Any,
+        group_size: int = 8,
+        reward: Any = None,
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        greedy: bool = False,
+        chat: bool = False,
+        seed: int | None = None,
+    ) -> Rollouts:
+        """Sample `group_size` responses to each prompt, recording their log-probabilities and entropy.
+
+        Args:
+            prompts: texts, chat messages or token ids; or dicts or a `Dataset` with those under "prompt".
+            reward: a function in TRL's signature, "file.py:name", a reward model's name, or a list of them.
+            chat: put text prompts through the chat template, as a user's message.
+            seed: None draws from torch's global generator.
+        """
+        require(min(group_size, max_new_tokens) >= 1, "group_size and max_new_tokens must be at least 1.")
+        require(temperature > 0, "temperature must be positive. For the likeliest tokens, pass greedy=True.")
+        examples = as_examples(prompts)
+        encoded = self.encode(examples, max_new_tokens, chat)
+        if reward is not None:
+            reward = reward if isinstance(reward, Reward) else Reward(reward, device=self.device)
+            reward.check(examples[0])
+        prompt_of_row = torch.arange(len(examples)).repeat_interleave(group_size)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        uniform = None if greedy else torch.rand(len(prompt_of_row), max_new_tokens, generator=generator)
+        samples = self._generate([encoded[i] for i in prompt_of_row.tolist()], uniform, max_new_tokens, temperature)
+
+        mask = length_mask(samples.lengths, int(samples.lengths.max()))
+        tokens, logprobs, entropy = (tensor[:, : mask.shape[1]].where(mask, 0) for tensor in samples[:3])
+        require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
+        signals = {"sampler_logprobs": logprobs}
+        if "recorded_signals" not in self.network.disabled:
+            exact = self.network.precision == "fp32" and self.model.dtype in (torch.float32, torch.float64)
+            # In lower precision, decoding and a whole-sequence pass round differently: two signals, not one.
+            signals |= {"entropy": entropy} | ({"logprobs": logprobs} if exact else {})
+        prompt_ids, prompt_lengths = pad_ids("prompts", encoded)
+        rollouts = Rollouts(
+            prompt_ids=prompt_ids[prompt_of_row],
+            prompt_lengths=prompt_lengths[prompt_of_row],
+            response_ids=tokens,
+            response_lengths=samples.lengths,
+            action_mask=mask,
+            rewards=torch.full((len(tokens),), torch.nan, dtype=torch.float64),
+            groups=prompt_of_row,
+            truncated=samples.truncated,
+            prompt_keys=tuple(key for key in map(prompt_key, encoded) for _ in range(group_size)),
+            signals=signals,
+            temperature=temperature,
+        ).to(self.device)
+        examples = [examples[i] for i in prompt_of_row.tolist()]
+        rollouts = rollouts.with_columns(**self._columns(rollouts, examples))
+        return rollouts if reward is None else reward.score(rollouts, examples)
+
+    def read(self, rollouts: Rollouts, temperature: float | None = None) -> dict[str, Tensor]:
+        """`logprobs` and `entropy` of the responses, each [B, T], by default at their sampling temperature."""
+        here = rollouts.to(self.device)
+        self._require_readable(here)
+        outputs = self.network.read(here, temperature or here.temperature)
+        return {name: values.to(rollouts.device) for name, values in outputs.items()}
+
+    def encode(self, examples: Sequence[Example], max_new_tokens: int, chat: bool) -> list[list[int]]:
+        """Each prompt's token ids, having checked that it leaves room for a response."""
+        encoded = encode([example["prompt"] for example in examples], self.tokenizer, chat)
+        limit, vocabulary = architecture.context_length(self.model), self._vocabulary
+        for number, (ids, example) in enumerate(zip(encoded, examples, strict=True), 1):
+            if not ids or len(ids) + max_new_tokens > limit or min(ids) < 0 or max(ids) >= vocabulary:
+                which = f"Prompt {number} ({example['prompt']!r:.60})"
+                require(ids, f"{which} has no tokens. Remove it.")
+                require(
+                    len(ids) + max_new_tokens <= limit,
+                    f"{which} is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} exceed the "
+                    f"model's context of {limit}. Shorten or remove it, or lower max_new_tokens.",
+                )
+                raise CreditError(f"{which} has ids outside the model's {vocabulary}. Use the model's own tokenizer.")
+        return encoded
+
+    def choose(
+        self, logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The next token of the responses `rows`, its log-probability and the entropy. Override for another sampler."""
+        return draw(logits, uniform, temperature)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.model.name_or_path or type(self.model).__name__}, {self.device})"
+
+    @property
+    def _vocabulary(self) -> int:
+        return self.model.get_input_embeddings().weight.shape[0]
+
+    @torch.no_grad()
+    def _generate(self, prompts: list[list[int]], uniform: Tensor | None, limit: int, temperature: float) -> Samples:
+        named = [getattr(owner, "eos_token_id", None) for owner in (self.tokenizer, self.model.generation_config)]
+        stops = {stop for ids in named if ids is not None for stop in ([ids] if isinstance(ids, int) else ids)}
+        stop_ids = torch.tensor(sorted(stops), dtype=torch.long, device=self.device)
+        noise, parts = None if uniform is None else uniform.to(self.device), []
+        for start in range(0, len(prompts), self.sample_batch):
+
+            def choose(
+                logits: Tensor, rows: Tensor, position: int, start: int = start
+            ) -> tuple[Tensor, Tensor, Tensor]:
+                rows = rows + start
+                return self.choose(
+                    logits, None if noise is None else noise[rows, position], temperature, position, rows
+                )
+
+            with self.network.autocast():
+                decoder = self.network.decoder(prompts[start : start + self.sample_batch], limit)
+                drop_finished = "drop_finished" not in self.network.disabled
+                parts.append(decode(decoder, choose, stop_ids, limit, drop_finished=drop_finished))
+        return Samples(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _columns(self, rollouts: Rollouts, examples: Sequence[Example]) -> dict[str, list[Any]]:
+        columns = {
+            "data_completion" if name == "completion" else name: [example[name] for example in examples]
+            for name in examples[0]
+        }
+        responses = rollouts.unpad(rollouts.response_ids)
+        texts = self.tokenizer.batch_decode(responses, skip_special_tokens=True) if self.tokenizer else responses
+        return columns | {"completion": texts}
+
+    def _require_readable(self, rollouts: Rollouts) -> None:
+        longest = int((rollouts.prompt_lengths + rollouts.response_lengths).max())
+        limit = architecture.context_length(self.model)
+        require(longest <= limit, f"A prompt and response of {longest} tokens exceed the model's context of {limit}.")
+        require(
+            all((ids < self._vocabulary).all() for ids in (rollouts.prompt_ids, rollouts.response_ids)),
+            f"The rollouts hold ids beyond this model's {self._vocabulary}. Use a model with their tokenizer.",
+        )

@@ -1,0 +1,104 @@
+"""`chain`: four steps of arithmetic mod 5, for a tiny model whose teacher had one bad habit.
+
+    2 +1 *3 +2 *2 =   ->   so +1 3 so *3 4 so +2 1 so *2 2 <eos>
+
+The teacher does *3 as +3 more often than not, so greedy decoding does not already solve the task.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from credit.core.errors import require
+from credit.tasks.task import Task
+from credit.tasks.warm_start import EOS, PAD, warm_start
+
+DIGITS = ("0", "1", "2", "3", "4")
+OPERATIONS = ("+1", "+2", "+3", "*2", "*3", "*4")
+FILLERS = ("so", "then", "next")
+WORDS = (*DIGITS, *OPERATIONS, *FILLERS, "=", EOS, PAD)
+STEPS, HELD_OUT = 4, 512
+HABIT_RATE, SLIP_RATE = 0.55, 0.1
+
+
+def calculate(digit: int, operation: str) -> int:
+    operand = int(operation[1])
+    return (digit + operand if operation[0] == "+" else digit * operand) % len(DIGITS)
+
+
+def chain_answer(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[float]:
+    """1 if the format is exact and the last digit is right, else 0. Mistakes on the way may cancel."""
+    rewards = []
+    for prompt, ids in zip(prompts, completion_ids, strict=True):
+        require(max(ids) < len(WORDS), "chain grades its own tiny vocabulary. Leave out model=, or use another task.")
+        (start, *operations, _), words = prompt.split(), [WORDS[token] for token in ids]
+        answer = int(start)
+        for operation in operations:
+            answer = calculate(answer, operation)
+        well_formed = (
+            len(words) == 3 * len(operations) + 1
+            and set(words[0:-1:3]) <= set(FILLERS)
+            and words[1::3] == operations
+            and set(words[2::3]) <= set(DIGITS)
+            and words[-1] == EOS
+        )
+        rewards.append(float(well_formed and words[-2] == str(answer)))
+    return rewards
+
+
+@dataclass(frozen=True)
+class ArithmeticChain(Task, name="chain"):
+    """`fillers` is how many words the teacher opens a step with. With three, they hold most of the entropy."""
+
+    defaults = {
+        "reward": "chain_answer",
+        "steps": 150,
+        "lr": 3e-4,
+        "max_new_tokens": 3 * STEPS + 1,
+        "micro_batch_tokens": 4096,
+        "eval_every": 50,
+        "eval_prompts": HELD_OUT,
+        "precision": "fp32",
+    }
+    rewards = {"chain_answer": chain_answer}
+
+    fillers: int = 1
+
+    def check(self) -> None:
+        require(1 <= self.fillers <= len(FILLERS), "chain: fillers must be 1, 2 or 3.")
+
+    def model(self) -> Path:
+        return warm_start(f"chain-v1-fillers{self.fillers}", WORDS, self.demonstrations, STEPS + 2, steps=800)
+
+    def data(self) -> tuple[Any, Any]:
+        prompts = [" ".join(WORDS[token] for token in ids) for ids in _prompt_ids().tolist()]
+        return prompts[HELD_OUT:], prompts[:HELD_OUT]
+
+    def demonstrations(self, count: int = 64) -> Tensor:
+        """[count, 19]: training prompts followed by the teacher's responses, which carry on from their mistakes."""
+        prompts = _prompt_ids()[torch.randint(HELD_OUT, len(_prompt_ids()), (count,))]
+        results = torch.tensor(
+            [[calculate(digit, operation) for digit in range(len(DIGITS))] for operation in OPERATIONS]
+        )
+        digit, response = prompts[:, 0], []
+        for operation in prompts[:, 1:-1].unbind(1):
+            habit = (operation == WORDS.index("*3")) & (torch.rand(count) < HABIT_RATE)
+            digit = results[operation.masked_fill(habit, WORDS.index("+3")) - len(DIGITS), digit]
+            slip = torch.randint(1, len(DIGITS), (count,)) * (torch.rand(count) < SLIP_RATE)
+            digit = (digit + slip) % len(DIGITS)
+            response += [WORDS.index(FILLERS[0]) + torch.randint(self.fillers, (count,)), operation, digit]
+        return torch.column_stack([prompts, *response, torch.full((count,), WORDS.index(EOS))])
+
+
+@cache
+def _prompt_ids() -> Tensor:
+    """All 6,480 prompts in a fixed random order; the first ones are held out."""
+    prompts = itertools.product(DIGITS, *[OPERATIONS] * STEPS, ["="])
+    ids = torch.tensor([[WORDS.index(word) for word in prompt] for prompt in prompts])
+    return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))]

@@ -1,0 +1,70 @@
+"""`gsm8k`: grade-school maths (Cobbe et al., arXiv 2110.14168), graded by math-verify."""
+
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from credit.core.errors import blamed_on, require
+from credit.models.prompts import Example, find_column
+from credit.tasks.task import Task
+
+INSTRUCTION = "\nThink step by step, then end with: The answer is <number>."
+
+
+def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
+    """1 if the final answer equals the column `answer` (its part after any ####), else 0. None if that is unreadable."""
+    from math_verify import parse, verify
+
+    # math-verify times out by a signal, which only the main thread may set.
+    seconds = 5 if threading.current_thread() is threading.main_thread() else None
+    rewards: list[float | None] = []
+    for completion, solution in zip(completions, answer, strict=True):
+        gold = parse(f"${str(solution).rpartition('####')[2].strip()}$", parsing_timeout=seconds)
+        given = parse(_text(completion), parsing_timeout=seconds)
+        rewards.append(float(verify(gold, given, timeout_seconds=seconds)) if gold else None)
+    return rewards
+
+
+def answer_format(completions: Sequence[Any]) -> list[float]:
+    """0.1 for a response that holds a digit, and 0.1 more if it says "answer is" before a number."""
+    patterns = (r"\d", r"(?i)answer is\W*\d")
+    return [0.1 * sum(bool(re.search(pattern, _text(c))) for pattern in patterns) for c in completions]
+
+
+@dataclass(frozen=True)
+class GSM8K(Task, name="gsm8k"):
+    """From the hub, or from `data=FILE` with the columns `question` and `answer`."""
+
+    defaults = {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "reward": "math_answer",
+        "prompt_column": "question",
+        "chat": "auto",
+        "max_new_tokens": 256,
+    }
+    rewards = {"math_answer": math_answer, "answer_format": answer_format}
+
+    dataset: str = "openai/gsm8k"
+
+    def data(self) -> tuple[Any, Any]:
+        from datasets import load_dataset
+
+        with blamed_on(f"Cannot load {self.dataset}", "Without the hub, give a local copy: data=train.jsonl."):
+            splits = load_dataset(self.dataset, "main")
+            return splits["train"], splits["test"]
+
+    def prepare(self, examples: list[Example]) -> list[Example]:
+        answer = find_column("answer", examples[0])
+        require(answer, f"gsm8k needs the column 'answer', but the data has only {list(examples[0])}. Add it.")
+        for number, example in enumerate(examples, 1):
+            require(example[str(answer)] not in (None, ""), f"Question {number} has no answer. Add one, or remove it.")
+        return [
+            example | {"prompt": example["prompt"] + INSTRUCTION} if isinstance(example["prompt"], str) else example
+            for example in examples
+        ]
+
+
+def _text(completion: Any) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]

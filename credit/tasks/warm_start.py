@@ -1,0 +1,81 @@
+"""Tiny models for the synthetic tasks: taught from demonstrations once, then loaded from a cache."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from credit.core.errors import blamed_on
+from credit.core.files import atomic
+
+PAD, EOS = "<pad>", "<eos>"
+logger = logging.getLogger("credit")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "token-credit"
+    return Path(os.environ.get("CREDIT_CACHE") or default)
+
+
+def warm_start(
+    key: str, words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int
+) -> Path:
+    """The folder of a two-layer Llama that has imitated `steps` batches from `demonstrate`. `key` names the recipe."""
+    folder = cache_folder() / key
+    if folder.exists():
+        return folder
+    with blamed_on(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{key}.lock")):
+        if not folder.exists():  # another process may have made it while this one waited
+            logger.info("Teaching a tiny model the task, once; it is kept in %s", folder)
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                torch.default_generator.manual_seed(0)
+                model = _imitate(words, demonstrate, prompt_length, steps)
+            with atomic(folder) as draft:
+                model.save_pretrained(draft)
+                word_tokenizer(words).save_pretrained(draft)
+    return folder
+
+
+def word_tokenizer(words: Sequence[str]) -> Any:
+    """A tokenizer that splits at spaces. `words` must include PAD and EOS."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=EOS)
+
+
+def _imitate(words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=512,
+        pad_token_id=words.index(PAD),
+        bos_token_id=None,
+        eos_token_id=words.index(EOS),
+    )
+    model = LlamaForCausalLM(config)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
+    for _ in range(steps):
+        ids = demonstrate()
+        logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return model

@@ -1,0 +1,181 @@
+"""The settings of a run, and how a preset, a file and overrides combine into them."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from credit.core.chain import Chain
+from credit.core.errors import CreditError, blamed_on, require, unknown
+from credit.core.objectives import Objective
+from credit.core.registry import Named
+from credit.core.typed import coerce_fields
+from credit.models.levers import Lever
+from credit.tasks import Task
+from credit.tasks.files import read_text
+
+FORMAT_VERSION = 1
+_MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every key of `credit train`, beside the task's and the objective's own. docs/training.md explains each."""
+
+    task: Any = "custom"
+    model: Any = None
+    tokenizer: Any = None
+    data: Any = None
+    eval_data: Any = None
+    held_out: int = 0
+    prompt_column: str = "prompt"
+    chat: bool | Literal["auto"] = False
+    reward: Any = None
+    reward_weights: tuple[float, ...] = ()
+    reward_label: str | None = None
+
+    estimator: Any = "grpo"
+    objective: Any = "clip"
+    critic: Literal["separate", "shared"] = "separate"
+    critic_lr: float | None = None
+    value_clip: float | None = 0.5
+    value_coef: float = 1.0
+
+    steps: int = 100
+    seed: int = 0
+    prompts_per_step: int = 8
+    group_size: int = 8
+    max_new_tokens: int = 64
+    temperature: float = 1.0
+    epochs: int = 1
+    minibatches: int = 1
+    lr: float = 1e-6
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    freeze_embeddings: bool = False
+
+    device: str | None = None
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    micro_batch_tokens: int | None = None
+    sample_batch: int = 512
+    gradient_checkpointing: bool = False
+    disable: tuple[Lever, ...] = ()
+
+    eval_every: int = 0
+    eval_prompts: int = 64
+    eval_samples: int = 4
+    pass_threshold: float = 0.5
+    save_every: int = 50
+    rollouts_every: int = 1
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        coerce_fields(self, "Bad setting")
+        for key, value in vars(self).items():
+            if type(value) in (int, float) and key != "pass_threshold":
+                zero_allowed = key not in _POSITIVE
+                require(
+                    math.isfinite(value) and (value > 0 or (value == 0 and zero_allowed)),
+                    f"Bad setting: {key} must be {'0 or more' if zero_allowed else 'above 0'}, not {value}.",
+                )
+        responses = self.prompts_per_step * self.group_size
+        require(self.minibatches <= responses, f"minibatches cannot exceed the {responses} responses of a step.")
+        require(not self.held_out or self.eval_data is None, "Give held_out or eval_data, not both.")
+        require(self.lora_rank or self.lora_alpha is None, "lora_alpha does nothing without lora_rank. Set that too.")
+
+
+_POSITIVE = {
+    *("steps", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "epochs", "minibatches"),
+    *("max_grad_norm", "lora_alpha", "micro_batch_tokens", "sample_batch", "eval_samples", "value_clip"),
+}
+_KEYS = [field.name for field in dataclasses.fields(Config)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A config with its task, estimator and objective built."""
+
+    config: Config
+    task: Task
+    chain: Chain
+    objective: Objective
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting as plain data. An object that came from Python is only named, in angle brackets."""
+        settings = vars(self.config) | self.task.settings() | self.objective.settings()
+        if not isinstance(self.config.estimator, str):
+            settings["estimator"] = str(self.chain)
+        for key in ("task", "objective"):
+            settings[key] = (
+                settings[key].partition("(")[0] if isinstance(settings[key], str) else getattr(self, key).name
+            )
+        if not isinstance(self.config.data, str | os.PathLike | None):
+            settings["data"] = "<prompts from Python>"
+        if not isinstance(self.config.eval_data, str | os.PathLike | None):
+            settings["eval_data"] = "<prompts from Python>"
+        return {key: _plain(value) for key, value in settings.items()}
+
+
+def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Plan:
+    """Later ones win: the defaults, the task's, those in the file that `source` may name, and `overrides`."""
+    given = dict(overrides)
+    if source is not None and (Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file()):
+        given = read_settings(Path(source)) | given
+    elif source is not None:
+        given = {"task": os.fspath(source)} | given
+    for key in ("model", "tokenizer", "data", "eval_data", "reward"):
+        values = given.get(key) if key == "reward" and isinstance(given.get(key), list) else [given.get(key)]
+        for value in values or ():
+            require(
+                not (isinstance(value, str) and value.startswith("<")),
+                f"{key} was {value}, an object that a file cannot hold. Pass it again: credit.train(..., {key}=...).",
+            )
+
+    def take(part: Named) -> dict[str, Any]:
+        # An objective's and a task's settings are keys too, so that each can be set, and swept, alone.
+        return {key: given.pop(key) for key in part.settings() if key in given and key not in _KEYS}
+
+    task, objective = Task.build(given.get("task", "custom")), Objective.build(given.get("objective", "clip"))
+    task, objective = Task.build(task, **take(task)), Objective.build(objective, **take(objective))
+    for key in sorted(given.keys() - set(_KEYS), key=str):
+        raise unknown("setting", key, [*_KEYS, *task.settings(), *objective.settings()])
+    config = Config(**{**task.defaults, **given})
+    if objective.aggregation == "constant" and objective.max_length is None:
+        objective = dataclasses.replace(objective, max_length=config.max_new_tokens)
+    return Plan(config, task, Chain(config.estimator), objective)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings in a YAML file, which may be a run's own config.yaml. `preset` is another name for `task`."""
+    require(path.is_file(), f"The config file {path} does not exist. Correct the path, or name a preset.")
+    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a config. Is it data=?")
+    with blamed_on(f"Cannot read {path} as YAML"):
+        text = read_text(path)
+        settings, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    require(isinstance(settings, dict), f"{path} must hold lines of `key: value`.")
+    keys = [key.value for key, _ in root.value]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise CreditError(f"{path} sets {key} more than once. Keep one.")
+    version = settings.pop("format_version", FORMAT_VERSION)
+    require(version == FORMAT_VERSION, f"{path} has format version {version}. Upgrade token-credit to read it.")
+    require(not {"preset", "task"} <= settings.keys(), f"{path} sets both preset and task. Keep one.")
+    settings.pop("about", None)
+    return {"task" if key == "preset" else key: value for key, value in settings.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,183 @@
+"""Turns a batch's credit into optimiser steps."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from credit.core.errors import blamed_on, require
+from credit.core.objectives import Objective, Tokens, value_loss
+from credit.core.result import Credit
+from credit.models.architecture import recomputing_layers
+from credit.models.critic import Critic
+from credit.models.network import Network
+from credit.models.packing import MicroBatch
+from credit.training.config import Config
+
+logger = logging.getLogger("credit")
+_MAX_SKIPS_IN_A_ROW = 5
+
+
+class Learner:
+    """AdamW at a constant rate on the policy and the critic, whose gradients are clipped apart."""
+
+    def __init__(self, network: Network, critic: Critic | None, objective: Objective, config: Config) -> None:
+        self.network, self.critic, self.objective, self.config = network, critic, objective, config
+        self.parts = {"policy": {name: w for name, w in network.model.named_parameters() if w.requires_grad}}
+        groups: list[dict[str, Any]] = [{"params": list(self.parts["policy"].values())}]
+        if critic:
+            self.parts["critic"] = critic.named_parameters()
+            lr = 3 * config.lr if config.critic_lr is None else config.critic_lr
+            groups.append({"params": list(self.parts["critic"].values()), "lr": lr})
+        self.optimizer = torch.optim.AdamW(groups, lr=config.lr, weight_decay=config.weight_decay, fused=True)
+        self.optimizer.zero_grad()
+        self._skips_in_a_row = 0
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """With one update a batch, the old log-probabilities are the update's own, and need no pass."""
+        one_update = self.config.epochs * self.config.minibatches == 1
+        return () if one_update and "recorded_signals" not in self.network.disabled else ("logprobs",)
+
+    def update(self, credit: Credit) -> dict[str, float]:
+        """Take `epochs` * `minibatches` optimiser steps, and return their mean metrics."""
+        history, skipped = defaultdict(list), 0
+        for part in self._minibatches(credit):
+            metrics = {name: float(value) for name, value in self.backward(part).items()}
+            skipped += not self._step(metrics)
+            for name, value in metrics.items():
+                history[name].append(value)
+        return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped}
+
+    def backward(self, credit: Credit) -> dict[str, Tensor]:
+        """Add one optimiser step's gradient to the weights' `.grad`, a micro-batch at a time."""
+        rollouts, network, objective, critic = credit.rollouts, self.network, self.objective, self.critic
+        with blamed_on(f"The objective {objective.name} failed"):
+            weights, constants = objective.weights(credit.loss_mask), objective.constants(credit)
+            active = rollouts.action_mask if "skipping" in network.disabled else objective.active(credit)
+        if not objective.local:
+            active = rollouts.action_mask & active.any(-1, keepdim=True)
+        # The critic learns every scored token's value, even where a modifier masks the policy: GAE reads them all.
+        valued = rollouts.action_mask & ~credit.outcomes.isnan()[:, None] & (credit.value_targets is not None)
+        value_weights = objective.weights(valued)
+        sums: dict[str, Tensor] = defaultdict(lambda: weights.new_zeros(()))
+        sums["loss"] += 0
+
+        def critic_loss(batch: MicroBatch, hidden: Tensor) -> Tensor:
+            assert critic
+            assert credit.value_targets is not None
+            old, targets = batch.pick(rollouts.signals["values"]), batch.pick(credit.value_targets)
+            losses = value_loss(critic.values(hidden), old, targets, self.config.value_clip)
+            loss = (losses * batch.pick(value_weights)).sum()
+            sums["value_loss"] += loss.detach()
+            return self.config.value_coef * loss
+
+        one_pass = bool(critic and critic.shared and credit.value_targets is not None)
+        wanted = active | valued if one_pass else active
+        for batch in network.micro_batches(rollouts, wanted):
+            with self._memory_saving(network):
+                states = network.states(batch)
+            loss, metrics = self._policy_loss(batch, states, credit, weights, constants)
+            sums["loss"] += loss.detach()
+            for name, values in metrics.items():
+                sums[name] += values.sum() / wanted.sum()
+            (loss + critic_loss(batch, states) if one_pass else loss).backward()
+        if critic and not critic.shared:
+            for batch in critic.network.micro_batches(rollouts, valued):
+                with self._memory_saving(critic.network):
+                    hidden = critic.network.hidden_states(batch)
+                critic_loss(batch, hidden).backward()
+        return dict(sums)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {}
+        for key, weight in self._weights():
+            state[f"weights/{key}"] = weight.detach()
+            state |= {f"{name}/{key}": value for name, value in self.optimizer.state.get(weight, {}).items()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for key, weight in self._weights():
+            stored = state.get(f"weights/{key}")
+            require(
+                stored is not None and stored.shape == weight.shape,
+                f"The checkpoint does not fit this model at {key}. Resume with the model that the run began with.",
+            )
+        for key, weight in self._weights():
+            weight.detach().copy_(state[f"weights/{key}"])
+            if f"step/{key}" in state:
+                moments = ("step", "exp_avg", "exp_avg_sq")
+                self.optimizer.state[weight] = {n: state[f"{n}/{key}"].to(weight.device, copy=True) for n in moments}
+
+    def _policy_loss(
+        self, batch: MicroBatch, states: Tensor, credit: Credit, weights: Tensor, constants: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Mapping[str, Tensor]]:
+        rollouts, objective = credit.rollouts, self.objective
+        weights, advantages = batch.pick(weights), batch.pick(credit.advantages)
+        constants = {name: batch.pick(values) for name, values in constants.items()}
+        old = batch.pick(rollouts.signals["logprobs"]) if "logprobs" in rollouts.signals else None
+
+        def tokens(logprobs: Tensor, entropy: Tensor, part: slice) -> Tokens:
+            old_logprobs = logprobs.detach() if old is None else old[part]
+            own = {name: values[part] for name, values in constants.items()}
+            return Tokens(logprobs, entropy, old_logprobs, advantages[part], batch.rows[part], own)
+
+        def token_loss(logprobs: Tensor, entropy: Tensor, part: slice) -> Tensor:
+            with blamed_on(f"The objective {objective.name} failed"):
+                losses = objective.token_loss(tokens(logprobs, entropy, part))
+            require(losses.shape == logprobs.shape, f"{objective.name}.token_loss must return one loss for each token.")
+            return losses.where(weights[part] != 0, 0) * weights[part]
+
+        ids = batch.pick(rollouts.response_ids)
+        loss, logprobs, entropy = self.network.loss(
+            states, ids, rollouts.temperature, token_loss, local=objective.local
+        )
+        return loss, objective.metrics(tokens(logprobs, entropy, slice(None)))
+
+    def _step(self, metrics: dict[str, float]) -> bool:
+        """Clip and step, unless something is not finite. Adds the gradient norms to `metrics`."""
+        norms = {}
+        for part, weights in self.parts.items():
+            for weight in weights.values():
+                if weight.grad is None:  # skipped work means a zero gradient, on which Adam still takes its step
+                    weight.grad = torch.zeros_like(weight)
+            norms[part] = nn.utils.get_total_norm([w.grad for w in weights.values() if w.grad is not None])
+            metrics["grad_norm" if part == "policy" else f"{part}_grad_norm"] = float(norms[part])
+        bad = [name for name, value in metrics.items() if name.endswith(("loss", "norm")) and not math.isfinite(value)]
+        if not bad:
+            for part, weights in self.parts.items():
+                if self.config.max_grad_norm and norms[part] > self.config.max_grad_norm:
+                    nn.utils.clip_grads_with_norm_(weights.values(), self.config.max_grad_norm, norms[part])
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._skips_in_a_row = self._skips_in_a_row + 1 if bad else 0
+        require(
+            self._skips_in_a_row < _MAX_SKIPS_IN_A_ROW,
+            f"{' and '.join(bad)} came out non-finite in {_MAX_SKIPS_IN_A_ROW} updates in a row; none reached the "
+            "weights. Lower lr, or check the objective and the scale of the rewards.",
+        )
+        if bad:
+            logger.warning("Skipped an update: its %s came out non-finite.", " and ".join(bad))
+        return not bad
+
+    def _minibatches(self, credit: Credit) -> Iterator[Credit]:
+        """Random parts of each epoch that keep groups together, so that their prefixes can be shared."""
+        groups = credit.rollouts.groups.cpu().unique(return_inverse=True)[1]
+        for _ in range(self.config.epochs):
+            if self.config.minibatches == 1:
+                yield credit
+            else:
+                order = torch.randperm(len(groups))[groups].argsort(stable=True)
+                yield from (credit[rows] for rows in order.tensor_split(self.config.minibatches))
+
+    def _memory_saving(self, network: Network) -> AbstractContextManager[None]:
+        return recomputing_layers(network.model) if self.config.gradient_checkpointing else nullcontext()
+
+    def _weights(self) -> list[tuple[str, nn.Parameter]]:
+        return [(f"{part}/{name}", weight) for part, weights in self.parts.items() for name, weight in weights.items()]

@@ -1,0 +1,179 @@
+"""The training loop: sample, estimate, update. GRPO, PPO and every other method differ only in the chain."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from credit.core.chain import estimate
+from credit.core.errors import blamed_on, require
+from credit.core.signals import supply
+from credit.models.policy import Policy
+from credit.models.prompts import Example
+from credit.training.config import Plan, make_plan
+from credit.training.learner import Learner
+from credit.training.metrics import batch_metrics, evaluate
+from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, RESUMABLE_CHANGES, RunFolder
+from credit.training.setup import Setup, seed_everything, set_up
+
+logger = logging.getLogger("credit")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, the trained policy, and the rows of metrics.jsonl and eval.jsonl."""
+
+    folder: Path
+    policy: Policy
+    metrics: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, steps={len(self.metrics)}, last reward={self.metrics[-1]['reward']})"
+
+
+def train(
+    source: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a model, in place if it is given as an object.
+
+    Args:
+        source: a preset's name or a YAML file.
+        out: the run folder, which must be new or empty; by default a new one under `runs/`.
+        resume: go on from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
+        settings: any key of docs/training.md, such as `model`, `task`, `estimator` or `steps`.
+    """
+    require(out is not None or not resume, "Say which run to resume, with --out DIR.")
+    if resume and source is None and settings.keys() <= RESUMABLE_CHANGES:
+        source = Path(str(out)).expanduser() / CONFIG
+    plan = make_plan(source, settings)
+    path = _unused_folder(plan.task.name) if out is None else Path(out).expanduser()
+    with RunFolder.claim(path, plan.settings(), resume=resume) as folder, set_up(plan) as setup, torch.enable_grad():
+        _Trainer(plan, setup, folder).run()
+    return Run(path, setup.policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+
+
+class _Trainer:
+    def __init__(self, plan: Plan, setup: Setup, folder: RunFolder) -> None:
+        self.plan, self.config, self.setup, self.folder = plan, plan.config, setup, folder
+        self.learner = Learner(setup.policy.network, setup.critic, plan.objective, plan.config)
+        self.done, state = folder.load_checkpoint(setup.fingerprint)
+        require(self.done <= self.config.steps, f"{folder.path} is at step {self.done} already. Raise steps to go on.")
+        if state:
+            self._load(state)
+        self.saved = self.done
+
+    def run(self) -> None:
+        config, network = self.config, self.setup.policy.network
+        about = {"chain": str(self.plan.chain), "device": str(network.model.device), "precision": network.precision}
+        about |= network.paths()
+        logger.info("; ".join(f"{key}: {value}" for key, value in about.items()))
+        self.folder.begin(self.plan.settings(), about, self.done)
+        self._evaluate()
+        with tqdm(initial=self.done, total=config.steps, unit="step", disable=not config.progress) as bar:
+            while self.done < config.steps:
+                metrics = self._step(self.done + 1)
+                self.done += 1
+                self.folder.log(METRICS, {"step": self.done, **metrics})
+                bar.set_postfix(reward=metrics["reward"], tied=metrics["tied_groups"], refresh=False)
+                bar.update()
+                if self._due(config.save_every):
+                    self._save()
+                self._evaluate()
+        self.folder.save_model(self.setup.policy)
+
+    def _step(self, step: int) -> dict[str, float]:
+        config, setup, started = self.config, self.setup, time.perf_counter()
+        seed_everything(config.seed, step)
+        setup.reward.trainer_state.global_step = step - 1
+
+        with self._saving_on_failure():
+            rollouts = setup.sample(self._prompts(step), config.group_size, None)
+            rollouts = supply(rollouts, [*setup.needs, *self.learner.needs], setup.models)
+            credit = estimate(rollouts, self.plan.chain)
+            if config.rollouts_every and (step == 1 or step % config.rollouts_every == 0):
+                self.folder.save_rollouts(step, credit)
+
+        metrics = batch_metrics(credit) | setup.reward.metrics | self.learner.update(credit)
+        for stage in self.plan.chain.stages:
+            with blamed_on(f"The stage {stage.name} failed to update"):
+                stage.update(credit)
+        if rollouts.device.type == "cuda":
+            torch.cuda.synchronize(rollouts.device)
+        return metrics | {"seconds": time.perf_counter() - started}
+
+    def _prompts(self, step: int) -> list[Example]:
+        """Each pass over the data has its own order, which depends on the seed alone."""
+        examples, size = self.setup.examples, self.config.prompts_per_step
+        places = (divmod(index, len(examples)) for index in range((step - 1) * size, step * size))
+        return [examples[_shuffled(len(examples), self.config.seed, epoch)[place]] for epoch, place in places]
+
+    def _evaluate(self) -> None:
+        """Before the first step, after the last, and every `eval_every`; unless a resumed run has done so."""
+        if not (self.setup.held_out and (self.done == 0 or self._due(self.config.eval_every))):
+            return
+        if all(row["step"] != self.done for row in self.folder.read_log(EVALUATIONS)):
+            seed_everything(self.config.seed, self.done)
+            self.setup.reward.trainer_state.global_step = self.done
+            with self._saving_on_failure():
+                results = evaluate(self.setup)
+            self.folder.log(EVALUATIONS, {"step": self.done, **results})
+            logger.info("Held out, step %d: %s", self.done, ", ".join(f"{k} {v:.3g}" for k, v in results.items()))
+
+    def _due(self, every: int) -> bool:
+        return self.done == self.config.steps or (every > 0 and self.done % every == 0)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Around work that changes no weight: if it fails or is interrupted, the finished steps are kept."""
+        try:
+            yield
+        except BaseException:
+            if self.saved < self.done:
+                self._save()
+                logger.warning("Saved step %d. Go on from it with --resume --out %s", self.done, self.folder.path)
+            raise
+
+    def _save(self) -> None:
+        state = self.learner.state_dict()
+        for index, stage in enumerate(self.plan.chain.stages):
+            with blamed_on(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
+                state |= {f"stage/{index}/{name}": value.detach().clone() for name, value in stage.state_dict().items()}
+        self.folder.save_checkpoint(self.done, state, self.setup.fingerprint)
+        self.saved = self.done
+
+    def _load(self, state: Mapping[str, Tensor]) -> None:
+        self.learner.load_state_dict(state)
+        for index, stage in enumerate(self.plan.chain.stages):
+            prefix = f"stage/{index}/"
+            own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+            with blamed_on(f"The stage {stage.name} failed to load its state"):
+                stage.load_state_dict(
+                    {name: value.to(self.setup.policy.device, copy=True) for name, value in own.items()}
+                )
+        logger.info("Resuming after step %d", self.done)
+
+
+@lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def _unused_folder(name: str) -> Path:
+    return next(path for number in count(1) if not (path := Path("runs", f"{name}-{number}")).exists())

@@ -1,0 +1,69 @@
+"""What is logged about a batch, and held-out evaluation. docs/training.md explains each number."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from credit.core.chain import estimate
+from credit.core.ops import tied
+from credit.core.result import Credit
+from credit.core.rollouts import Rollouts
+from credit.training.setup import Setup
+
+
+def batch_metrics(credit: Credit) -> dict[str, float]:
+    """A mean over nothing is NaN here, and null in the log."""
+    rollouts = credit.rollouts
+    mask, signals, scored = rollouts.action_mask, rollouts.signals, ~rollouts.rewards.isnan()
+    rewards, groups = rollouts.rewards[scored], rollouts.groups[scored]
+    mixed_groups = groups[~tied(rewards, groups)].unique()
+    like_grpo = torch.isclose(credit.advantages, estimate(rollouts, "grpo").advantages, rtol=1e-3, atol=1e-5)
+    metrics = {
+        "reward": float(rewards.mean()),
+        "tied_groups": 1 - len(mixed_groups) / len(rollouts.groups.unique()),
+        "differs_from_grpo": _mean(~like_grpo, mask),
+        "credited_tokens": _mean(credit.advantages != 0, mask),
+        "unscored": int((~scored).sum()),
+        "tokens": int(mask.sum()),
+        "length": float(mask.sum(-1).float().mean()),
+        "truncated": float(rollouts.truncated.float().mean()),
+    }
+    if "entropy" in signals:
+        metrics["entropy"] = _mean(signals["entropy"], mask)
+    if "ref_logprobs" in signals:
+        metrics["kl"] = _mean(signals.get("logprobs", signals["sampler_logprobs"]) - signals["ref_logprobs"], mask)
+    return metrics
+
+
+def evaluate(setup: Setup) -> dict[str, float]:
+    """One greedy and `eval_samples` sampled responses to each held-out prompt, with the same noise every time."""
+    config = setup.config
+    greedy = setup.sample(setup.held_out, 1, None, greedy=True)
+    sampled = setup.sample(setup.held_out, config.eval_samples, config.seed)
+    results = {
+        "reward": float(sampled.rewards.nanmean()),
+        "greedy_reward": float(greedy.rewards.nanmean()),
+        "greedy_accuracy": pass_at_k(greedy, 1, config.pass_threshold),
+        "unscored": int(greedy.rewards.isnan().sum() + sampled.rewards.isnan().sum()),
+    }
+    sizes = sorted({config.eval_samples, *(2**power for power in range(config.eval_samples.bit_length()))})
+    return results | {f"pass@{k}": pass_at_k(sampled, k, config.pass_threshold) for k in sizes}
+
+
+def pass_at_k(rollouts: Rollouts, k: int, threshold: float) -> float:
+    """The chance that one of k responses scores above `threshold`: 1 - C(n - c, k) / C(n, k) (arXiv 2107.03374).
+
+    Of a prompt's n scored responses, c pass. Prompts with fewer than k are left out.
+    """
+    groups = rollouts.groups.unique(return_inverse=True)[1]
+    scored, passed = (
+        torch.zeros_like(groups).index_add_(0, groups, flags.long()).tolist()
+        for flags in (~rollouts.rewards.isnan(), rollouts.rewards > threshold)
+    )
+    chances = [1 - math.comb(n - c, k) / math.comb(n, k) for n, c in zip(scored, passed, strict=True) if n >= k]
+    return sum(chances) / len(chances) if chances else math.nan
+
+
+def _mean(values: Tensor, mask: Tensor) -> float:
+    return float(values[mask].float().mean())

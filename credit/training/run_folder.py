@@ -1,0 +1,167 @@
+"""The run folder: config, logs, rollouts, the checkpoint and the final model. See docs/formats.md."""
+
+import copy
+import json
+import math
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from credit import __version__
+from credit.core.errors import CreditError, blamed_on, require
+from credit.core.files import atomic, remove
+from credit.core.result import Credit
+from credit.models.policy import Policy
+from credit.training.config import FORMAT_VERSION, read_settings
+
+CONFIG, CHECKPOINT, METRICS, EVALUATIONS = "config.yaml", "checkpoint.safetensors", "metrics.jsonl", "eval.jsonl"
+_LOCK = ".lock"
+# These change how long or where a run goes on, or what it records, but not what it learns.
+RESUMABLE_CHANGES = {
+    *("steps", "device", "micro_batch_tokens", "sample_batch", "gradient_checkpointing", "disable"),
+    *("eval_every", "save_every", "rollouts_every", "progress"),
+}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator["RunFolder"]:
+        """Hold the folder for one run. If a new run fails before logging a step, nothing is left to block a retry."""
+        folder, existed = cls(path), path.exists()
+        folder._require_usable(settings, resume)
+        with blamed_on(f"Cannot write to {path}", "Choose another folder."):
+            path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(path / _LOCK)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise CreditError(f"Another run is using {path}. Stop it, or choose another folder.") from None
+        new = False
+        try:
+            folder._require_usable(settings, resume)  # another run may have come and gone meanwhile
+            new = not (path / CONFIG).exists()
+            yield folder
+        except BaseException:
+            if new and not folder.read_log(METRICS):
+                for name in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts"):
+                    remove(path / name)
+            raise
+        finally:
+            lock.release()
+            with suppress(OSError):
+                if not (path / CONFIG).exists():
+                    remove(path / _LOCK)
+                    if not existed:
+                        path.rmdir()
+
+    def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any], step: int) -> None:
+        """Record the config, and forget whatever a killed run wrote after its checkpoint at `step`."""
+        document = {"format_version": FORMAT_VERSION, **settings, "about": {**about, "versions": _versions()}}
+        self._write(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+        for name in (METRICS, EVALUATIONS):
+            if (self.path / name).exists():
+                self._write(name, "".join(json.dumps(row) + "\n" for row in self.read_log(name) if row["step"] <= step))
+        for file in self.path.glob("rollouts/step-*.parquet"):
+            if int(file.stem.removeprefix("step-")) > step:
+                file.unlink()
+
+    def log(self, name: str, row: Mapping[str, float]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n")
+
+    def read_log(self, name: str) -> list[dict[str, Any]]:
+        text = (self.path / name).read_text(encoding="utf-8") if (self.path / name).exists() else ""
+        with blamed_on(f"{self.path / name} is damaged", "Remove the line that is not JSON."):
+            return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
+
+    def save_rollouts(self, step: int, credit: Credit) -> None:
+        # Not under "token_rewards": estimating on the saved batch would add those to its rewards.
+        used = {"advantages": credit.advantages, "loss_mask": credit.loss_mask, "used_rewards": credit.token_rewards}
+        credit.rollouts.with_signals(**used).save(self.path / "rollouts" / f"step-{step:06d}.parquet")
+
+    def save_checkpoint(self, step: int, state: Mapping[str, Tensor], fingerprint: str) -> None:
+        metadata = {"format_version": str(FORMAT_VERSION), "step": str(step), "fingerprint": fingerprint}
+        with (
+            blamed_on("Cannot write the checkpoint", "Any earlier one is intact."),
+            atomic(self.path / CHECKPOINT) as draft,
+        ):
+            save_file({name: tensor.contiguous() for name, tensor in state.items()}, draft, metadata)
+
+    def load_checkpoint(self, fingerprint: str) -> tuple[int, dict[str, Tensor]]:
+        """The step reached and the state there: 0 and nothing if there is no checkpoint."""
+        path = self.path / CHECKPOINT
+        if not path.exists():
+            return 0, {}
+        with blamed_on(f"Cannot read {path}", "Remove it to start the run again."), safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            require(int(metadata["format_version"]) <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
+            require(
+                metadata["fingerprint"] == fingerprint,
+                f"The prompts or the starting weights are not those that {self.path} began with. Resume with the same "
+                "data and a freshly loaded model: one that has been trained is not the run's reference.",
+            )
+            return int(metadata["step"]), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+    def save_model(self, policy: Policy) -> None:
+        """`model/` loads with `from_pretrained` alone: adapters are merged into it, and also kept in `adapter/`."""
+        model = policy.model
+        if hasattr(model, "peft_config"):
+            with self._replacing("adapter") as draft:
+                model.save_pretrained(draft, save_embedding_layers=False)
+            model = copy.deepcopy(model).merge_and_unload()
+        with self._replacing("model") as draft:
+            # Transformers refuses to save generation settings that contradict each other, though it loads them.
+            generation = model.generation_config
+            try:
+                generation.validate(strict=True)
+            except ValueError:
+                model.generation_config = type(generation)(eos_token_id=generation.eos_token_id)
+            model.save_pretrained(draft)
+            model.generation_config = generation
+            if policy.tokenizer is not None:
+                policy.tokenizer.save_pretrained(draft)
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        with atomic(self.path / name) as draft:
+            yield draft
+            remove(self.path / name)  # left by the shorter run that this one extends
+
+    def _write(self, name: str, text: str) -> None:
+        with atomic(self.path / name) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def _require_usable(self, settings: Mapping[str, Any], resume: bool) -> None:
+        path = self.path
+        require(not path.is_file(), f"{path} is a file. Name a folder for the run.")
+        if not (path / CONFIG).exists():
+            others = [entry for entry in path.glob("*") if entry.name not in (_LOCK, f".{CONFIG}.partial")]
+            require(not others, f"{path} already exists and holds other files. Choose a new or an empty folder.")
+            return
+        require(resume, f"{path} already exists and holds a run. Choose another folder, or go on with it: --resume.")
+        stored = read_settings(path / CONFIG)
+        # A key that the stored run lacks was added by a later release, with a default that changes nothing.
+        changed = [key for key in stored if key not in RESUMABLE_CHANGES and stored[key] != settings.get(key)]
+        differences = ", ".join(f"{key} was {stored[key]!r} and is now {settings.get(key)!r}" for key in changed)
+        require(not changed, f"Cannot resume {path}: {differences}. Keep the settings, or choose another folder.")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"token-credit": __version__, "python": platform.python_version()}
+    for package in ("torch", "transformers", "triton", "peft", "datasets", "numpy"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions

@@ -1,0 +1,208 @@
+"""Loads and checks everything that a run needs, cheapest first, before any step is taken."""
+
+import copy
+import hashlib
+import logging
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from credit.core.errors import CreditError, require, unknown
+from credit.core.parquet import encode_column
+from credit.core.rollouts import Rollouts
+from credit.core.signals import Signal, require_available, resolve
+from credit.models.architecture import checkpointable_layers, unwrapped
+from credit.models.critic import Critic
+from credit.models.network import Network
+from credit.models.policy import Policy
+from credit.models.prompts import Example, as_examples
+from credit.models.rewards import Reward
+from credit.tasks.files import read_rows
+from credit.training.config import Config, Plan
+
+logger = logging.getLogger("credit")
+_SUPPLIED_MODELS = ("policy", "reference", "critic", "reward")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The loaded parts of a run.
+
+    Attributes:
+        models: what computes the signals that the chain and the objective need, by role.
+        fingerprint: a digest of what a checkpoint leaves out: the prompts, the frozen weights and the reference.
+    """
+
+    config: Config
+    policy: Policy
+    critic: Critic | None
+    reward: Reward
+    examples: list[Example]
+    held_out: list[Example]
+    chat: bool
+    needs: list[Signal]
+    models: dict[str, Any]
+    fingerprint: str
+
+    def sample(self, examples: list[Example], group_size: int, seed: int | None, *, greedy: bool = False) -> Rollouts:
+        lengths: dict[str, Any] = {"max_new_tokens": self.config.max_new_tokens, "temperature": self.config.temperature}
+        return self.policy.sample(
+            examples, group_size, self.reward, greedy=greedy, chat=self.chat, seed=seed, **lengths
+        )
+
+
+@contextmanager
+def set_up(plan: Plan) -> Iterator[Setup]:
+    """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
+    config = plan.config
+    examples, held_out = _load_examples(plan)
+    columns = [*examples[0], "completion"]
+    signals = ("sampler_logprobs",)
+    plan.chain.check(signals, columns, _SUPPLIED_MODELS)
+    require_available(plan.objective.name, plan.objective.needs, signals, _SUPPLIED_MODELS)
+    device = _choose_device(config)
+    reward = _load_reward(plan, device)
+    for part in filter(None, (examples, held_out)):
+        reward.check(part[0])
+
+    policy = _load_policy(plan, device)
+    chat = bool(getattr(policy.tokenizer, "chat_template", None)) if config.chat == "auto" else bool(config.chat)
+    digest = hashlib.sha256()
+    for part in (examples, held_out):
+        digest.update(repr(policy.encode(part, config.max_new_tokens, chat)).encode())
+
+    seed_everything(config.seed, 0)
+    with _trainable(policy, config):
+        needs = resolve([*plan.chain.needs, *plan.objective.needs])
+        roles = {signal.model for signal in needs}
+        critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
+        models: dict[str, Any] = {"policy": policy, "reward": reward, "critic": critic}
+        fixed = [weight for weight in policy.model.parameters() if not weight.requires_grad]
+        if "reference" in roles:
+            models["reference"] = reference = copy.copy(policy)
+            reference.network = policy.network.clone()
+            fixed = list(reference.model.requires_grad_(False).parameters())
+        for weight in fixed:  # a thousand values of each tell one model from another
+            digest.update(weight.detach().flatten()[:: max(1, weight.numel() // 1000)].float().cpu().numpy().tobytes())
+        yield Setup(config, policy, critic, reward, examples, held_out, chat, needs, models, digest.hexdigest())
+
+
+def seed_everything(seed: int, step: int) -> None:
+    """Seed the global generators from the run's seed and the step, so that a checkpoint needs no random state."""
+    state = int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
+    random.seed(state)
+    np.random.seed(state)
+    torch.manual_seed(state)
+
+
+def _load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
+    config = plan.config
+
+    def load(data: Any, name: str) -> list[Example]:
+        if isinstance(data, str | os.PathLike):
+            data, name = read_rows(data, config.prompt_column), os.fspath(data)
+        return plan.task.prepare(as_examples(data, config.prompt_column, name))
+
+    data, eval_data = plan.task.data() if config.data is None else (config.data, None)
+    eval_data = eval_data if config.eval_data is None else config.eval_data
+    examples, held_out = load(data, "the data"), [] if eval_data is None else load(eval_data, "eval_data")
+    if config.held_out:
+        # By prompt, not by row, so that a repeated prompt is not on both sides; and the same for every seed.
+        prompts = list(dict.fromkeys(repr(example["prompt"]) for example in examples))
+        require(config.held_out < len(prompts), f"held_out must leave some of the {len(prompts)} prompts to train on.")
+        aside = set(random.Random(0).sample(prompts, config.held_out))
+        held_out = [example for example in examples if repr(example["prompt"]) in aside]
+        examples = [example for example in examples if repr(example["prompt"]) not in aside]
+    require(held_out or not config.eval_every, "eval_every needs held-out prompts: set eval_data=FILE or held_out=N.")
+    if config.rollouts_every:
+        for name in examples[0]:
+            encode_column(name, [example[name] for example in examples])
+    return examples, held_out[: config.eval_prompts]
+
+
+def _choose_device(config: Config) -> torch.device:
+    if config.device is None:
+        return getattr(config.model, "device", None) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if config.device not in devices:
+        raise unknown("or absent device", config.device, devices)
+    return torch.device(config.device)
+
+
+def _load_reward(plan: Plan, device: torch.device) -> Reward:
+    config, sources = plan.config, plan.config.reward
+    require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
+    if isinstance(sources, str):
+        sources = [source.strip() for source in sources.strip("[]").split(",")]
+    sources = sources if isinstance(sources, list | tuple) else [sources]
+    sources = [plan.task.rewards.get(source, source) if isinstance(source, str) else source for source in sources]
+    reward = Reward(sources, config.reward_weights, config.reward_label, device)
+    reward.trainer_state.max_steps = config.steps
+    return reward
+
+
+def _load_policy(plan: Plan, device: torch.device) -> Policy:
+    config = plan.config
+    model = plan.task.model() if config.model is None else config.model
+    require(config.tokenizer is None or not isinstance(model, Policy), "A Policy has its tokenizer. Drop tokenizer=.")
+    policy = model if isinstance(model, Policy) else Policy.load(model, config.tokenizer, device=device)
+    if policy.model.dtype.itemsize < 4:
+        logger.warning("Converting the weights from %s to fp32, or small updates would round away.", policy.model.dtype)
+        policy.model.float()
+    policy.model.to(device)
+    policy.sample_batch = config.sample_batch
+    if config.gradient_checkpointing and not checkpointable_layers(policy.model):
+        raise CreditError(f"{type(policy.model).__name__} marks no layers for gradient_checkpointing. Turn it off.")
+    return policy
+
+
+@contextmanager
+def _trainable(policy: Policy, config: Config) -> Iterator[None]:
+    model, plain = policy.model, policy.network
+    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    precision = config.precision
+    if precision == "auto":
+        precision = "bf16" if policy.device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+    with ExitStack() as stack:
+        stack.callback(lambda: setattr(policy, "network", Network(model, "fp32", plain.micro_batch_tokens)))
+        stack.callback(lambda: [weight.requires_grad_(flag) for weight, flag in flags])
+        trained = stack.enter_context(_with_lora(model, config)) if config.lora_rank else model
+        if config.freeze_embeddings:
+            tables = [module for module in trained.modules() if isinstance(module, torch.nn.Embedding)]
+            for module in (*tables, unwrapped(trained).get_output_embeddings()):
+                module.requires_grad_(False)
+        require(
+            any(w.requires_grad for w in trained.parameters()), "Every weight is frozen. Unfreeze some, or use LoRA."
+        )
+        policy.network = Network(trained, precision, config.micro_batch_tokens, config.disable)
+        yield
+
+
+@contextmanager
+def _with_lora(model: Any, config: Config) -> Iterator[Any]:
+    """Adapters on every linear layer but the head: merged into the model on success, and dropped on failure."""
+    from peft import LoraConfig, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    require(not hasattr(model, "peft_config"), "This model has adapters already, and they will train. Drop lora_rank.")
+    settings = LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    adapted = get_peft_model(model, settings)
+    try:
+        yield adapted
+    except BaseException:
+        adapted.unload()
+        raise
+    adapted.merge_and_unload()

@@ -1,0 +1,47 @@
+"""The 80/20 rule: train only on the tokens where the policy was least sure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from credit.core.errors import require
+from credit.core.result import Credit
+from credit.core.rollouts import Rollouts
+from credit.core.stages import Modifier, Output
+from credit.estimators.selection import kth_highest, top_tokens
+
+
+@dataclass(frozen=True)
+class EntropyForks(Modifier, name="entropy_forks"):
+    """Keeps the highest-entropy share of the batch's tokens.
+
+    Of the n tokens still in the loss mask, over the whole batch, `rule="topk"` (the authors') keeps exactly
+    max(1, floor(n top_ratio + 0.9999)); `rule="quantile"` (TRL's) keeps all at or above the interpolated
+    1 - top_ratio quantile, ties included. The others leave the loss and its denominator.
+    """
+
+    paper = "2506.01939"
+    evidence = "matches the authors' code; the quantile rule matches TRL"
+
+    top_ratio: float = 0.2
+    rule: Literal["topk", "quantile"] = "topk"
+
+    def check(self) -> None:
+        require(0 <= self.top_ratio <= 1, "entropy_forks: top_ratio must be between 0 and 1.")
+
+    @property
+    def needs(self) -> Sequence[str]:
+        return ("entropy",)
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
+        entropy, mask = rollouts.signals["entropy"], so_far.loss_mask
+        count = int(mask.sum())
+        if count == 0:
+            kept = mask
+        elif self.rule == "topk":
+            kept = top_tokens(entropy, mask, max(1, math.floor(count * self.top_ratio + 0.9999)), rollouts)
+        else:
+            # The quantile lies between two neighbours in sorted order, so the upper one makes the same cut.
+            kept = entropy >= kth_highest(entropy, mask, math.floor((count - 1) * self.top_ratio + 1e-9) + 1)
+        return Output(so_far.advantages, loss_mask=kept)

@@ -1,0 +1,127 @@
+"""Baselines that keep positions apart: each token is judged by the rewards that follow it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from credit.core.errors import require
+from credit.core.ops import (
+    centre,
+    close_gaps,
+    discounted_sums,
+    group_reduce,
+    length_mask,
+    reopen_gaps,
+    returns_to_go,
+    tied,
+    whiten,
+)
+from credit.core.result import Credit
+from credit.core.rollouts import Rollouts
+from credit.core.stages import Baseline, Output
+
+
+@dataclass(frozen=True)
+class Discounted(Baseline):
+    """A baseline on returns G[t] = r[t] + gamma G[t + 1]. Masked gaps are stepped over without discounting."""
+
+    gamma: float = 1.0
+
+    def check(self) -> None:
+        require(0 <= self.gamma <= 1, f"{self.name}: gamma must be between 0 and 1.")
+
+    @property
+    def keeps_positions(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class ReinforcePP(Discounted, name="reinforce_pp"):
+    """REINFORCE++: returns, whitened over all the tokens of the batch.
+
+    With `group_baseline`, R_i - mean is whitened in their place, and tied groups get 0.
+    """
+
+    paper = "2501.03262"
+    evidence = "matches another implementation (verl)"
+
+    group_baseline: bool = False
+
+    def check(self) -> None:
+        super().check()
+        require(self.gamma == 1 or not self.group_baseline, "reinforce_pp: group_baseline has no discount; drop gamma.")
+
+    @property
+    def keeps_positions(self) -> bool:
+        return not self.group_baseline
+
+    @property
+    def standardizes(self) -> bool:
+        return self.gamma == 1
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor | Output:
+        mask = rollouts.action_mask
+        if self.group_baseline:
+            advantages = whiten(centre(so_far.totals, rollouts.groups)[:, None].expand(mask.shape), mask)
+            return advantages.masked_fill(tied(so_far.totals, rollouts.groups)[:, None], 0)
+        returns = returns_to_go(so_far.token_rewards, mask, self.gamma)
+        return Output(whiten(returns, mask), value_targets=returns)
+
+
+@dataclass(frozen=True)
+class GAE(Discounted, name="gae"):
+    """Generalised advantage estimation, from a critic's values.
+
+    V[t] is the value before token t, and 0 after the last.
+
+        delta[t] = r[t] + gamma V[t + 1] - V[t]
+        A[t] = delta[t] + gamma lam A[t + 1]
+
+    The critic's targets are A + V, taken before A is whitened over the batch.
+    """
+
+    paper = "1506.02438"
+    evidence = "matches another implementation (verl)"
+
+    lam: float = 1.0
+    whiten: bool = True
+
+    def check(self) -> None:
+        super().check()
+        require(0 <= self.lam <= 1, "gae: lam must be between 0 and 1.")
+
+    @property
+    def needs(self) -> Sequence[str]:
+        return ("values",)
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
+        mask = rollouts.action_mask
+        values = close_gaps(rollouts.signals["values"].double(), mask)
+        deltas = close_gaps(so_far.token_rewards, mask) + self.gamma * F.pad(values[:, 1:], (0, 1)) - values
+        advantages = reopen_gaps(discounted_sums(deltas, self.gamma * self.lam), mask)
+        targets = advantages + rollouts.signals["values"]
+        return Output(whiten(advantages, mask) if self.whiten else advantages, value_targets=targets)
+
+
+@dataclass(frozen=True)
+class GroupReturns(Discounted, name="group_returns"):
+    """Returns minus the group's mean return at the same position: token rewards without a critic.
+
+    A[i, t] = G[i, t] - mean over j of G[j, t], where j runs over the group's responses that reach their t-th action.
+    Where one response outlasts all the others, the last mean that it shared stands in.
+    """
+
+    evidence = "our own; equals dr_grpo for outcome rewards on responses of one length"
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
+        mask, groups = rollouts.action_mask, rollouts.groups
+        returns = discounted_sums(close_gaps(so_far.token_rewards.double(), mask), self.gamma)
+        alive = length_mask(mask.sum(-1), mask.shape[1])
+        counts = group_reduce(alive.double(), groups, "sum")
+        means = group_reduce(returns, groups, "sum") / counts.clamp(min=1)
+        shared = (counts > 1).sum(-1, keepdim=True)
+        positions = torch.arange(mask.shape[1], device=mask.device).minimum(shared - 1).clamp(min=0)
+        return reopen_gaps((returns - means.gather(1, positions)).where(shared > 0, 0), mask)

@@ -1,0 +1,278 @@
+"""The chosen token's log-probability and the entropy of a language model's head, forward and backward.
+
+All three entry points use the distribution softmax(cap(scale * logits) / temperature), where
+cap(x) = softcap * tanh(x / softcap). Results are float32, or float64 for float64 inputs.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+__all__ = ["backend", "fused_loss", "logit_stats", "token_stats"]
+
+# Logits held at once. On a GPU, below some 2,000 rows the traffic to the weight gradient outweighs its matmul.
+_TILE_ELEMENTS = {"cpu": 2**25, "cuda": 2**29}
+_HAS_TRITON = find_spec("triton") is not None
+
+TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
+
+
+class _Shaping(NamedTuple):
+    scale: float
+    softcap: float | None
+    temperature: float
+
+
+def backend(tensor: Tensor) -> str:
+    """Which row kernels run on this tensor: "triton" on CUDA or under TRITON_INTERPRET=1, otherwise "torch"."""
+    wanted = tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    return "triton" if wanted and _HAS_TRITON and tensor.dtype != torch.float64 else "torch"
+
+
+def logit_stats(
+    logits: Tensor, tokens: Tensor, *, temperature: float = 1.0, softcap: float | None = None, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """`(logprobs, entropy)`, shaped like `tokens`, from `logits` [..., V]. Both are differentiable."""
+    shaping = _checked(logits, tokens, logits.shape[-1], scale, softcap, temperature)
+    rows = logits.reshape(-1, logits.shape[-1])
+    logprobs, entropy = _FromLogits.apply(rows if rows.stride(1) == 1 else rows.contiguous(), _flat(tokens), shaping)
+    return logprobs.view(tokens.shape), entropy.view(tokens.shape)
+
+
+def token_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    scale: float = 1.0,
+    fp32_logits: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`(logprobs, entropy)`, shaped like `tokens`, from `hidden` [..., d] and `weight` [V, d]. Both are differentiable.
+
+    Only one tile of logits exists at a time; the backward pass computes each again (four matmuls in all).
+    With bf16 inputs, `fp32_logits=False` halves the tile's traffic but rounds a logit near 20 by up to 0.06.
+    """
+    shaping = _checked(hidden, tokens, len(weight), scale, softcap, temperature)
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    logprobs, entropy = _FromHidden.apply(rows, weight, bias, _flat(tokens), shaping, fp32_logits)
+    return logprobs.view(tokens.shape), entropy.view(tokens.shape)
+
+
+def fused_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    token_loss: TokenLoss,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    scale: float = 1.0,
+    fp32_logits: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(loss, logprobs, entropy)` in three matmuls, for a loss that is a sum over tokens. Only `loss` has a gradient.
+
+    `token_loss(logprobs, entropy, rows)` gives the losses of the tokens in the slice `rows` of the N flattened ones.
+    It is differentiated while their logits are still at hand, with respect to those two arguments alone.
+    """
+    shaping = _checked(hidden, tokens, len(weight), scale, softcap, temperature)
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    loss, logprobs, entropy = _FusedLoss.apply(
+        rows, weight, bias, _flat(tokens), shaping, fp32_logits, token_loss, torch.is_grad_enabled()
+    )
+    return loss, logprobs.view(tokens.shape), entropy.view(tokens.shape)
+
+
+class _FromLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, shaping: _Shaping) -> tuple[Tensor, Tensor]:
+        logprobs, entropy, normalizer = _row_kernels(logits).statistics(logits, tokens, *shaping)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(logits, tokens, normalizer, entropy)
+        ctx.shaping = shaping
+        return logprobs, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        logits, tokens, normalizer, entropy = ctx.saved_tensors
+        out, upstream = logits.new_empty(logits.shape), _or_zeros(grad_logprobs, entropy)
+        _row_kernels(logits).gradient(logits, tokens, normalizer, entropy, upstream, grad_entropy, out, *ctx.shaping)
+        return out, None, None
+
+
+class _FromHidden(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, shaping: _Shaping, fp32: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.settings = shaping, _matmul_dtype(hidden, weight), fp32
+        tiles = _Tiles(hidden, weight, bias, tokens, *ctx.settings, wanted=(False, False, False))
+        for rows, logits in tiles:
+            tiles.record_statistics(rows, logits)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, bias, tokens, tiles.normalizer, tiles.entropy)
+        return tiles.logprobs, tiles.entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, tokens, normalizer, entropy = ctx.saved_tensors
+        shaping, dtype, fp32 = ctx.settings
+        tiles = _Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, ctx.needs_input_grad[:3])
+        tiles.normalizer, tiles.entropy, upstream = normalizer, entropy, _or_zeros(grad_logprobs, entropy)
+        for rows, logits in tiles:
+            tiles.backpropagate(rows, logits, upstream[rows], None if grad_entropy is None else grad_entropy[rows])
+        return *tiles.grads, None, None, None
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        tokens: Tensor,
+        shaping: _Shaping,
+        fp32: bool,
+        token_loss: TokenLoss,
+        grad_enabled: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        wanted = tuple(grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        tiles = _Tiles(hidden, weight, bias, tokens, shaping, _matmul_dtype(hidden, weight), fp32, wanted)
+        loss = tiles.logprobs.new_zeros(())
+        for rows, logits in tiles:
+            tiles.record_statistics(rows, logits)
+            inputs = [stat[rows].clone().requires_grad_(any(wanted)) for stat in (tiles.logprobs, tiles.entropy)]
+            with torch.enable_grad():
+                part = token_loss(inputs[0], inputs[1], rows).sum()
+            loss += part.detach()
+            if any(wanted):
+                upstream = torch.autograd.grad(part, inputs, allow_unused=True) if part.requires_grad else (None, None)
+                tiles.backpropagate(rows, logits, _or_zeros(upstream[0], inputs[0]), upstream[1])
+        ctx.grads = tiles.grads
+        ctx.mark_non_differentiable(tiles.logprobs, tiles.entropy)
+        return loss, tiles.logprobs, tiles.entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        # Handed over, not copied: the weight's gradient is as large as the head.
+        grads, ctx.grads = ctx.grads, None
+        if grads is None:
+            raise RuntimeError("fused_loss can be backpropagated only once. Use token_stats to keep the graph.")
+        return *(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None, None
+
+
+class _Tiles:
+    """Walks over the logits a tile of rows at a time, in one buffer, and gathers statistics and gradients."""
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        tokens: Tensor,
+        shaping: _Shaping,
+        dtype: torch.dtype,
+        fp32_logits: bool,
+        wanted: tuple[bool, ...],
+    ) -> None:
+        self.hidden, self.weight, self.bias = hidden.to(dtype), weight.to(dtype), bias
+        self.tokens, self.shaping, self.kernels = tokens, shaping, _row_kernels(self.hidden)
+        wide = torch.promote_types(dtype, torch.float32)
+        count, vocabulary = len(hidden), len(weight)
+        self.logprobs, self.entropy = hidden.new_empty(count, dtype=wide), hidden.new_empty(count, dtype=wide)
+        self.normalizer = hidden.new_empty(count, 2, dtype=wide)
+        self.grads = [
+            tensor.new_zeros(tensor.shape, dtype=wide) if tensor is not None and needed else None
+            for tensor, needed in zip((hidden, weight, bias), wanted, strict=True)
+        ]
+        limit = max(1, _TILE_ELEMENTS.get(hidden.device.type, 2**25) // vocabulary)
+        self.step = max(1, math.ceil(count / max(1, math.ceil(count / limit))))  # equal tiles: no thin last one
+
+        def buffer(dtype: torch.dtype) -> Tensor:  # rows aligned for vector loads, whatever the vocabulary
+            return hidden.new_empty(self.step, vocabulary + -vocabulary % 16, dtype=dtype)[:, :vocabulary]
+
+        self.logits = buffer(wide if fp32_logits else dtype)
+        self.grad_logits = buffer(dtype) if any(wanted) and self.logits.dtype != dtype else self.logits
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, len(self.hidden), self.step):
+            rows = slice(start, min(start + self.step, len(self.hidden)))
+            logits = self.logits[: rows.stop - start]
+            _matmul(self.hidden[rows], self.weight.T, logits, accumulate=False)
+            yield rows, logits if self.bias is None else logits.add_(self.bias)
+
+    def record_statistics(self, rows: slice, logits: Tensor) -> None:
+        statistics = self.kernels.statistics(logits, self.tokens[rows], *self.shaping)
+        self.logprobs[rows], self.entropy[rows], self.normalizer[rows] = statistics
+
+    def backpropagate(self, rows: slice, logits: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> None:
+        grad = self.grad_logits[: len(logits)]
+        saved = self.tokens[rows], self.normalizer[rows], self.entropy[rows]
+        self.kernels.gradient(logits, *saved, grad_logprobs, grad_entropy, grad, *self.shaping)
+        grad_hidden, grad_weight, grad_bias = self.grads
+        if grad_hidden is not None:
+            _matmul(grad, self.weight, grad_hidden[rows], accumulate=False)
+        if grad_weight is not None:
+            _matmul(grad.T, self.hidden[rows], grad_weight, accumulate=True)
+        if grad_bias is not None:
+            grad_bias += grad.sum(0, dtype=grad_bias.dtype)
+
+
+def _matmul(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool) -> None:
+    """out = a @ b, or out += a @ b, without first rounding the product to the dtype of the inputs."""
+    if a.dtype == out.dtype:
+        out.addmm_(a, b, beta=int(accumulate))
+    elif a.is_cuda:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    else:
+        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(accumulate))
+
+
+def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
+    if dtype != torch.float64 and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    # A logit's gradient is about 1 / (tokens * vocabulary), which fp16 rounds to zero.
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def _row_kernels(tensor: Tensor) -> Any:
+    return import_module(f"credit.kernels.{backend(tensor) if len(tensor) else 'torch'}_rows")
+
+
+def _checked(
+    inputs: Tensor, tokens: Tensor, vocabulary: int, scale: float, softcap: float | None, temperature: float
+) -> _Shaping:
+    if inputs.shape[:-1] != tokens.shape or tokens.is_floating_point() or tokens.device != inputs.device:
+        raise ValueError(f"tokens must be integers of shape {list(inputs.shape[:-1])} on {inputs.device}.")
+    if not (scale > 0 and temperature > 0 and (softcap is None or softcap > 0)):
+        raise ValueError(f"scale, softcap and temperature must be positive, not {scale}, {softcap}, {temperature}.")
+    in_range = ((tokens >= 0) & (tokens < vocabulary)).all()
+    message = f"tokens must lie between 0 and {vocabulary - 1}. Leave out ignored positions such as -100."
+    if not tokens.is_cpu:
+        torch._assert_async(in_range, message)  # checked on the device: the host does not wait
+    elif not in_range:
+        raise ValueError(message)
+    return _Shaping(float(scale), softcap, float(temperature))
+
+
+def _flat(tokens: Tensor) -> Tensor:
+    return tokens.reshape(-1).long().contiguous()
+
+
+def _or_zeros(grad: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if grad is None else grad
