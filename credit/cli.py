@@ -72,6 +72,7 @@ def _train(args: argparse.Namespace, extra: list[str]) -> None:
     disable_progress_bar()
     logger = logging.getLogger("credit")
     logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
     with logging_redirect_tqdm([logger]):
         run = train(source, out=args.out, resume=args.resume, **settings)
     if len(run.evaluations) > 1:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.ops import centre
@@ -31,20 +30,20 @@ class Tempo(GRPO, name="tempo"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         centred = centre(so_far.totals, rollouts.groups)
-        value = prefix_means(centred, rollouts)  # centred, so V(i, 0) = 0 and a tied group gets exactly 0
-        td = value - F.pad(value[:, :-1], (1, 0))
+        value = prefix_means(centred, rollouts)  # of centred rewards, so that a tied group gets exactly 0
+        td = value[:, 1:] - value[:, :-1]
         group_mean = (so_far.totals - centred).float()
         advantages = self.scaled(td + centred.float()[:, None], so_far)
-        return Output(advantages, details={"td": td, "prefix_value": value + group_mean[:, None]})
+        return Output(advantages, details={"td": td, "prefix_value": value[:, 1:] + group_mean[:, None]})
 
 
 def prefix_means(values: Tensor, rollouts: Rollouts) -> Tensor:
-    """[B, T]: the mean of `values` ([B]) over the responses of the group that share tokens 0..t with this one."""
+    """[B, T + 1]: the mean of `values` ([B]) over the group's responses that share this one's first t tokens."""
     order, shared = sort_by_prefix(rollouts.response_ids, rollouts.response_lengths, rollouts.groups)
-    depth = int(shared.max())  # below the deepest fork every response is alone
+    depth = int(shared.max()) + 1  # below the deepest fork every response is alone
     nodes = prefix_nodes(shared, depth).flatten()
     counts = torch.bincount(nodes)
     sums = values.new_zeros(len(counts)).index_add_(0, nodes, values[order].repeat(depth))
-    means = values.float()[:, None].repeat(1, rollouts.response_ids.shape[1])
+    means = values.float()[:, None].repeat(1, rollouts.response_ids.shape[1] + 1)
     means[order, :depth] = (sums / counts).float()[nodes].view(depth, len(order)).T
     return means

@@ -117,7 +117,7 @@ class _FromHidden(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, shaping: _Shaping, fp32: bool
     ) -> tuple[Tensor, Tensor]:
         ctx.settings = shaping, _matmul_dtype(hidden, weight), fp32
-        tiles = _Tiles(hidden, weight, bias, tokens, *ctx.settings, wanted=(False, False, False))
+        tiles = _Tiles(hidden, weight, bias, tokens, shaping, ctx.settings[1], fp32, (False, False, False))
         for rows, logits in tiles:
             tiles.record_statistics(rows, logits)
         ctx.set_materialize_grads(False)

@@ -131,9 +131,13 @@ def gradient_kernel(  # type: ignore[no-untyped-def]
         tl.store(out + tail, grad.to(out.dtype.element_ty), mask=tail < VOCAB)
 
 
-def launch_settings(vocabulary: int) -> dict[str, int]:
-    """Chosen from register counts and the assembly; not yet tuned on a GPU."""
-    return {"BLOCK": 4096 if vocabulary >= 4096 else 512, "num_warps": 4}
+def launch_settings(kernel: Any, vocabulary: int) -> dict[str, int]:
+    """Chosen from the compiler's output, not tuned on a GPU.
+
+    Wide blocks spread the cost of the statistics' reductions. The gradient has none, and spills registers at 4096.
+    """
+    widest = 4096 if kernel is statistics_kernel else 2048
+    return {"BLOCK": widest if vocabulary >= 4096 else 512, "num_warps": 4, "enable_fp_fusion": True}
 
 
 def statistics(
@@ -144,7 +148,12 @@ def statistics(
     normalizer = logits.new_empty(len(logits), 2, dtype=torch.float32)
     with _on_device_of(logits):
         statistics_kernel[(len(logits),)](
-            logits, tokens, logprobs, entropy, normalizer, **_arguments(logits, scale, softcap, temperature)
+            logits,
+            tokens,
+            logprobs,
+            entropy,
+            normalizer,
+            **_arguments(statistics_kernel, logits, scale, softcap, temperature),
         )
     return logprobs, entropy, normalizer
 
@@ -174,18 +183,18 @@ def gradient(
             out_stride=out.stride(0),
             chain=scale / temperature,
             ENTROPY=grad_entropy is not None,
-            **_arguments(logits, scale, softcap, temperature),
+            **_arguments(gradient_kernel, logits, scale, softcap, temperature),
         )
 
 
-def _arguments(logits: Tensor, scale: float, softcap: float | None, temperature: float) -> dict[str, Any]:
+def _arguments(kernel: Any, logits: Tensor, scale: float, softcap: float | None, temperature: float) -> dict[str, Any]:
     return {
         "row_stride": logits.stride(0),
         "squash": scale / softcap if softcap else 1.0,
         "slope": (softcap or scale) / temperature,
         "VOCAB": logits.shape[1],
         "CAPPED": bool(softcap),
-        **launch_settings(logits.shape[1]),
+        **launch_settings(kernel, logits.shape[1]),
     }
 
 

@@ -62,7 +62,7 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
 def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
     with blamed_on(f"Cannot read {path} as rollouts", "Name a Parquet file that Rollouts.save wrote."):
         table = pq.ParquetFile(path).read()
-        stored = (table.schema.metadata or {}).get(_METADATA_KEY)
+        stored = (table.schema.metadata or {}).get(_METADATA_KEY, b"")
         require(stored, f"{path} was not written by Rollouts.save. Use Rollouts.from_lists or from_texts.")
         metadata = json.loads(stored)
         require(

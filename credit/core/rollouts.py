@@ -104,7 +104,7 @@ class Rollouts:
             written = pad_rows("action_mask", action_mask, lengths)
             require(((written == 0) | (written == 1)).all(), "action_mask may hold only 0 and 1.")
             mask = written.bool()
-        labels = groups.tolist() if isinstance(groups, Tensor | np.ndarray) else list(groups)
+        labels = [group.item() if isinstance(group, Tensor | np.generic) else group for group in groups]
         rollouts = cls(
             prompt_ids=prompt_ids,
             prompt_lengths=prompt_lengths,

@@ -67,7 +67,8 @@ def require_available(
             computed = f", or pass {signal.model}=MODEL to credit.estimate to compute it" if signal.model else ""
             raise CreditError(
                 f"{reader} needs the signal {signal.name!r}, which the rollouts lack. Supply one value for each token, "
-                f"as in Rollouts.from_lists(..., {signal.name}=...) or rollouts.with_signals({signal.name}=...){computed}."
+                f"as in Rollouts.from_lists(..., {signal.name}=...) or rollouts.with_signals({signal.name}=...)"
+                f"{computed}. In training, declare how to compute it: needs=[credit.Signal(...)]."
             )
 
 
@@ -75,7 +76,7 @@ def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[st
     """The rollouts with every needed signal, making each distinct forward pass at most once."""
 
     def source(signal: Signal) -> tuple[Any, ...]:
-        model = id(models[signal.model]) if signal.model in models else signal.model
+        model = id(models[str(signal.model)]) if signal.model in models else signal.model
         return model, signal.temperature or rollouts.temperature, signal.context, signal.reader
 
     known = {

@@ -53,7 +53,7 @@ def _coerce(value: Any, hint: Any) -> Any:
             if hint is float and not math.isnan(number):
                 return number
             if number.is_integer():
-                return int(value) if str(value).isdigit() else int(number)  # long integers stay exact
+                return int(str(value)) if str(value).isdigit() else int(number)  # long integers stay exact
     elif hint is str:
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)

@@ -53,8 +53,9 @@ def linear_head(model: Any) -> LinearHead | None:
         return None
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     head = LinearHead(layer, scale, getattr(config, "final_logit_softcapping", None) or None)
-    inputs, seen = {"input_ids": probe_ids(model)[:1], "use_cache": False}, {}
-    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    ids = probe_ids(model)[:1]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    seen: dict[str, Tensor] = {}
 
     def inject(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         # Real logits may be too small to show a cap, so the layer's output is swapped for a wide ramp.

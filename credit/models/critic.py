@@ -19,7 +19,7 @@ class Critic:
     def __init__(self, policy: Network, *, shared: bool) -> None:
         require(
             policy.head or not shared,
-            "critic=shared needs the fused head, which this model or the `disable` setting rules out. Use critic=separate.",
+            "critic=shared needs the fused head, which this model or `disable` rules out. Use critic=separate.",
         )
         self.shared, self.network = shared, policy if shared else policy.clone()
         trunk, ids = unwrapped(self.network.model).base_model, probe_ids(policy.model)

@@ -22,6 +22,8 @@ class CachedDecoder:
         reserve: write keys and values into reserved memory.
     """
 
+    logits: Tensor
+
     def __init__(self, model: Any, ids: Tensor, lengths: Tensor, *, ready_masks: bool, reserve: bool) -> None:
         self.model, self.positions, self.ready_masks = model, lengths, ready_masks
         # Transformers has called this argument by three names.
@@ -55,6 +57,8 @@ class CachedDecoder:
 
 class PlainDecoder:
     """Reads every sequence whole at each step: slow, but right for any causal model."""
+
+    logits: Tensor
 
     def __init__(self, model: Any, ids: Tensor, lengths: Tensor) -> None:
         self.model, self.ids, self.lengths = model, ids, lengths
@@ -100,7 +104,7 @@ class _ReservedLayer(DynamicLayer):
 
     def __init__(self, layer: DynamicLayer) -> None:
         super().__init__()
-        vars(self).update(vars(layer))
+        self.__dict__.update(layer.__dict__)
         self.buffers: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -86,7 +86,7 @@ def micro_batches(
 
     rows = _fill_rows(lengths.tolist(), shared.tolist(), min(pack_limit, max_tokens), hidden_size)
     shared[[row.members[0] for row in rows]] = 0
-    for batch in _cut(rows, max_tokens, _PASS_OVERHEAD.get(rollouts.device.type, 128)):
+    for batch in _cut(rows, max_tokens, pack_limit, _PASS_OVERHEAD.get(rollouts.device.type, 128)):
         members = torch.tensor([member for row in batch for member in row.members])
         input_ids, position_ids, ends, slots = _lay_out(batch, tokens[members], lengths[members], shared[members])
         which, positions = wanted[kept[members]].nonzero(as_tuple=True)
@@ -112,7 +112,7 @@ def _fill_rows(lengths: list[int], shared: list[int], limit: int, hidden_size: i
 
     rows: list[_Row] = []
     for member, (length, common) in enumerate(zip(lengths, shared, strict=True)):
-        grown = rows[-1].size + length - common if common else limit + 1
+        grown = rows[-1].size + length - common if common > 0 else limit + 1
         if grown <= limit and cost(grown, 1) - cost(rows[-1].size, 1) < cost(length, 0.5):
             rows[-1].members.append(member)
             rows[-1].size = grown
@@ -121,14 +121,16 @@ def _fill_rows(lengths: list[int], shared: list[int], limit: int, hidden_size: i
     return rows
 
 
-def _cut(rows: list[_Row], max_tokens: int, pass_overhead: int) -> list[list[_Row]]:
+def _cut(rows: list[_Row], max_tokens: int, pack_limit: int, pass_overhead: int) -> list[list[_Row]]:
     """Longest rows first, so that each micro-batch holds rows of like size."""
     batches: list[list[_Row]] = []
     rows = sorted(rows, key=lambda row: -row.size)
     for index, row in enumerate(rows):
         width = batches[-1][0].size if batches else max_tokens + 1
         room = min(max_tokens // width - len(batches[-1]), len(rows) - index) if batches else 0
-        if room > 0 and (width - row.size) * room <= pass_overhead:
+        # One tree gives the whole micro-batch a ready-made mask, which would be wrong for a row past the limit.
+        fits = len(row.members) == 1 or width <= pack_limit
+        if room > 0 and fits and (width - row.size) * room <= pass_overhead:
             batches[-1].append(row)
         else:
             batches.append([row])

@@ -80,7 +80,7 @@ class Reward:
         return rollouts.with_rewards(totals.tolist()).with_columns(**extras)
 
     def _arguments_of(self, name: str, offered: Mapping[str, Any]) -> dict[str, Any]:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for parameter in inspect.signature(self.functions[name]).parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 return {key: value for key, value in offered.items() if key != "prompt"} | arguments

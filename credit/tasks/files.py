@@ -46,7 +46,7 @@ def _json(text: str, path: Path, first_line: int) -> Any:
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise CreditError(
-            f"{path}, line {line}, is not JSON: {error.msg}. A .jsonl file has one object a line, a .json file one list."
+            f"{path}, line {line}, is not JSON: {error.msg}. Put one object a line in .jsonl, one list in .json."
         ) from None
 
 

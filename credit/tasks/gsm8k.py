@@ -14,7 +14,7 @@ INSTRUCTION = "\nThink step by step, then end with: The answer is <number>."
 
 
 def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
-    """1 if the final answer equals the column `answer` (its part after any ####), else 0. None if that is unreadable."""
+    """1 if the final answer equals the column `answer` (its part after any ####), else 0; None if unreadable."""
     from math_verify import parse, verify
 
     # math-verify times out by a signal, which only the main thread may set.

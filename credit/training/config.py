@@ -160,7 +160,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         text = read_text(path)
         settings, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     require(isinstance(settings, dict), f"{path} must hold lines of `key: value`.")
-    keys = [key.value for key, _ in root.value]
+    keys = [key.value for key, _ in root.value] if root else []
     for key in keys:
         if keys.count(key) > 1:
             raise CreditError(f"{path} sets {key} more than once. Keep one.")

@@ -1,0 +1,84 @@
+"""The real Triton kernels without a GPU: run in the interpreter, and compiled for A100 and H100."""
+
+import itertools
+import os
+import re
+import subprocess
+
+import pytest
+
+import credit
+from tests.helpers import DEVICE, close, python, saved_weights
+
+triton = pytest.importorskip("triton")
+without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="the other tests run the kernels on the GPU")
+
+
+@without_gpu
+def test_values_and_gradients_in_the_interpreter():
+    result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_head.py", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@without_gpu
+def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
+    (tmp_path / "data.csv").write_text("prompt\na b c\nd\n")
+    settings = {
+        "model": model_folder,
+        "data": tmp_path / "data.csv",
+        "reward": "tests/helpers.py:share_of_even_ids",
+        "estimator": "kl_penalty | tempo",
+        "entropy_coef": 0.01,
+        "temperature": 0.8,
+        "steps": 1,
+        "epochs": 2,
+        "lr": 1e-3,
+        "prompts_per_step": 2,
+        "max_new_tokens": 6,
+    }
+    words = [f"{key}={value}" for key, value in settings.items()]
+    result = python("-m", "credit", "train", *words, "--out", tmp_path / "triton", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stderr
+    assert "kernels: triton" in result.stderr
+    interpreted = credit.train(out=tmp_path / "triton", resume=True).metrics[0]
+    twin = credit.train(**settings, out=tmp_path / "twin")
+    for key in ("loss", "grad_norm"):
+        assert interpreted[key] == pytest.approx(twin.metrics[0][key], rel=1e-4)
+    for name, weight in saved_weights(tmp_path / "triton/model").items():
+        close(weight, saved_weights(twin.folder / "model")[name], atol=5e-5)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="interpreted kernels cannot be compiled")
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("vocabulary", [1000, 50_257, 151_936])  # both block sizes, and an odd tail
+@pytest.mark.parametrize("types", ["fp32 fp32", "bf16 bf16", "fp16 fp16", "fp32 bf16"])
+def test_every_configuration_compiles_without_spills(architecture, vocabulary, types, tmp_path):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from credit.kernels.triton_rows import gradient_kernel, launch_settings, statistics_kernel
+
+    logits, out = types.split()
+    kinds = {"logits": f"*{logits}", "out": f"*{out}", "tokens": "*i64", "row_stride": "i32", "out_stride": "i32"}
+    kinds |= dict.fromkeys(["squash", "slope", "chain"], "fp32")
+    variants = [(gradient_kernel, {"ENTROPY": flag}) for flag in (False, True)]
+    variants += [(statistics_kernel, {})] if logits == out else []
+    # Rows are misaligned only when a caller brings logits of an odd vocabulary.
+    alignments = [True, False] if vocabulary % 16 and logits == out else [True]
+    for (kernel, flags), capped, aligned in itertools.product(variants, [False, True], alignments):
+        options = launch_settings(kernel, vocabulary)
+        constants = {"VOCAB": vocabulary, "BLOCK": options.pop("BLOCK"), "CAPPED": capped, **flags}
+        signature = {name: "constexpr" if name in constants else kinds.get(name, "*fp32") for name in kernel.arg_names}
+        divisible = ["logits", "out", *(["row_stride", "out_stride"] if aligned else [])]
+        hints = {
+            (index,): [["tt.divisibility", 16]] for index, name in enumerate(kernel.arg_names) if name in divisible
+        }
+        compiled = triton.compile(
+            ASTSource(kernel, signature, constants, hints),
+            target=GPUTarget("cuda", architecture, 32),
+            options=options,
+        )
+        (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
+        assert re.search(rb"STACK:0\b.*LOCAL:0\b", usage), (constants, usage)
+        assert not aligned or re.search(r"ld\.global\S*\.v[24]", compiled.asm["ptx"]), constants

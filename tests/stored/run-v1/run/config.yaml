@@ -1,0 +1,71 @@
+format_version: 1
+task: custom
+model: start
+tokenizer: null
+data: data.csv
+eval_data: null
+held_out: 0
+prompt_column: prompt
+chat: false
+reward: reward.py:length
+reward_weights: []
+reward_label: null
+estimator: kl_penalty | gae
+objective: clip
+critic: separate
+critic_lr: null
+value_clip: 0.5
+value_coef: 1.0
+steps: 2
+seed: 0
+prompts_per_step: 1
+group_size: 2
+max_new_tokens: 4
+temperature: 1.0
+epochs: 1
+minibatches: 1
+lr: 0.001
+weight_decay: 0.0
+max_grad_norm: 1.0
+lora_rank: 0
+lora_alpha: null
+freeze_embeddings: false
+device: null
+precision: fp32
+micro_batch_tokens: null
+sample_batch: 512
+gradient_checkpointing: false
+disable: []
+eval_every: 0
+eval_prompts: 64
+eval_samples: 4
+pass_threshold: 0.5
+save_every: 50
+rollouts_every: 1
+progress: false
+aggregation: token_mean
+max_length: null
+eps_low: 0.2
+eps_high: 0.2
+dual_clip: null
+kl_coef: 0.0
+kl_estimator: k3
+kl_clamp: 10.0
+entropy_coef: 0.0
+about:
+  chain: kl_penalty | gae
+  device: cpu
+  precision: fp32
+  kernels: torch
+  head: fused
+  layout: prefix trees where cheaper
+  decoding: cached
+  versions:
+    token-credit: 0.1.0
+    python: 3.11.7
+    torch: 2.13.0+cpu
+    transformers: 5.27.1
+    triton: 3.9.0
+    peft: 0.22.0
+    datasets: 5.2.0
+    numpy: 2.4.6
