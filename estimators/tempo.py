@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from credit.core.ops import centre
-from credit.core.prefixes import prefix_nodes, sort_by_prefix
+from credit.core.prefixes import fork_depths, prefix_nodes, sort_by_prefix
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Output
@@ -30,20 +30,17 @@ class Tempo(GRPO, name="tempo"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         centred = centre(so_far.totals, rollouts.groups)
-        value = prefix_means(centred, rollouts)  # of centred rewards, so that a tied group gets exactly 0
-        td = value[:, 1:] - value[:, :-1]
-        group_mean = (so_far.totals - centred).float()
-        advantages = self.scaled(td + centred.float()[:, None], so_far)
-        return Output(advantages, details={"td": td, "prefix_value": value[:, 1:] + group_mean[:, None]})
+        td = temporal_differences(centred, rollouts)  # of centred rewards, so that a tied group gets exactly 0
+        value = td.cumsum(-1).add_((so_far.totals - centred).float()[:, None])
+        return Output(self.scaled(td + centred.float()[:, None], so_far), details={"td": td, "prefix_value": value})
 
 
-def prefix_means(values: Tensor, rollouts: Rollouts) -> Tensor:
-    """[B, T + 1]: the mean of `values` ([B]) over the group's responses that share this one's first t tokens."""
+def temporal_differences(rewards: Tensor, rollouts: Rollouts) -> Tensor:
+    """[B, T]: V(i, t + 1) - V(i, t). V changes only where the group forks, so it is computed only there."""
     order, shared = sort_by_prefix(rollouts.response_ids, rollouts.response_lengths, rollouts.groups)
-    depth = int(shared.max()) + 1  # below the deepest fork every response is alone
-    nodes = prefix_nodes(shared, depth).flatten()
-    counts = torch.bincount(nodes)
-    sums = values.new_zeros(len(counts)).index_add_(0, nodes, values[order].repeat(depth))
-    means = values.float()[:, None].repeat(1, rollouts.response_ids.shape[1] + 1)
-    means[order, :depth] = (sums / counts).float()[nodes].view(depth, len(order)).T
-    return means
+    depths = fork_depths(shared)
+    nodes = prefix_nodes(shared, depths)
+    sums = rewards.new_zeros(nodes.numel()).index_add_(0, nodes.flatten(), rewards[order].repeat(len(depths)))
+    values = sums[nodes] / torch.bincount(nodes.flatten())[nodes]
+    td = rewards.new_zeros(len(order), rollouts.response_ids.shape[1] + 1, dtype=torch.float32)
+    return td.index_put_((order, depths[1:] - 1), values.diff(dim=0).float(), accumulate=True)[:, :-1]

@@ -2,7 +2,8 @@
 
     python -m experiments.gpu_check --out gpu.json
 
-It needs torch, triton, transformers, peft, pyarrow, scipy, pytest and pytest-xdist. Without a GPU it runs at small sizes.
+It needs torch, triton, transformers, peft, pyarrow, scipy, pytest and pytest-xdist.
+Without a GPU it runs at small sizes.
 """
 
 import argparse

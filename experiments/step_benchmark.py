@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--levers", action="store_true", help="compare our trainer with itself, lever by lever")
-    parser.add_argument("--trl-splits", type=int, nargs="+", default=[1, 2, 4], metavar="N")
+    parser.add_argument("--trl-splits", type=int, nargs="+", default=[2, 4], metavar="N")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, required=True)

@@ -38,7 +38,8 @@ def _fold(u, slope2, peak, total, moment):  # type: ignore[no-untyped-def]
     return new_peak, kept * total + tl.sum(weights, 0), kept * moment + (kept * drop) * total + tl.sum(weights * d, 0)
 
 
-@triton.jit
+# Per-row vectors arrive as slices at any offset; telling their alignments apart would only cause recompiling.
+@triton.jit(do_not_specialize_on_alignment=["tokens", "logprobs", "entropy", "normalizer"])
 def statistics_kernel(  # type: ignore[no-untyped-def]
     logits,
     tokens,
@@ -88,7 +89,7 @@ def _block_gradient(  # type: ignore[no-untyped-def]
     return grad
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["tokens", "normalizer", "entropy", "grad_logprobs", "grad_entropy"])
 def gradient_kernel(  # type: ignore[no-untyped-def]
     logits,
     out,

@@ -50,6 +50,12 @@ class Chain:
         """Raise if the chain would erase its own credit, or needs something that is not at hand."""
         _refuse_erasure(self.stages)
         for stage in self.stages:
+            for signal in resolve(_listed(stage.needs)):
+                require(
+                    signal.name in signals or signal.name not in columns or signal.model in models,
+                    f"{stage.name} needs {signal.name!r} as a signal, with one number for each token of each response, "
+                    "but it was given in another shape. Correct its lengths, or list it under needs_columns.",
+                )
             require_available(stage.name, _listed(stage.needs), signals, models)
             for column in _listed(stage.needs_columns):
                 require(

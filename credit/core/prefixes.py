@@ -23,10 +23,22 @@ def sort_by_prefix(tokens: Tensor, lengths: Tensor, groups: Tensor) -> tuple[Ten
     return order, F.pad(common.where(groups[1:] == groups[:-1], -1), (1, 0), value=-1)
 
 
-def prefix_nodes(shared: Tensor, depth: int) -> Tensor:
-    """[depth, B] node numbers for sorted rows: equal at [t, i] and [t, j] iff i and j share their first t tokens.
+def fork_depths(shared: Tensor) -> Tensor:
+    """[K, B]: for each sorted row, 0 and then every prefix length at which some rows of its group have just parted.
 
-    Nodes count from 0, level by level. Every position past a row's end is a node of its own.
+    They rise, and the last is repeated to fill K, which is at most the size of the largest group.
     """
-    opens_node = torch.arange(depth, device=shared.device)[:, None] > shared
-    return opens_node.flatten().cumsum(0).sub_(1).view(depth, len(shared))
+    span = int(shared.max()) + 2
+    start = ((shared < 0).cumsum(0) - 1) * span
+    forks = (start + shared + 1).unique()
+    first, last = torch.searchsorted(forks, start), torch.searchsorted(forks, start + span) - 1
+    levels = torch.arange(int((last - first).max()) + 1, device=shared.device)
+    return forks[(first + levels[:, None]).minimum(last)] - start
+
+
+def prefix_nodes(shared: Tensor, depths: Tensor) -> Tensor:
+    """[K, B] node numbers, equal at [k, i] and [k, j] iff sorted rows i and j share their first `depths[k]` tokens.
+
+    A row that is shorter than that is a node of its own.
+    """
+    return (depths > shared).flatten().cumsum(0).sub_(1).view(depths.shape)

@@ -87,7 +87,7 @@ class Named:
             spec, settings = cls.registry.find(terms[0][0]), terms[0][1] | settings
         if not (isinstance(spec, cls) or (isinstance(spec, type) and issubclass(spec, cls))):
             hint = " Decorate a function with @credit.stage(kind)." if what == "estimator" else ""
-            raise CreditError(f"{getattr(spec, '__name__', spec)!r} is no {what}.{hint}")
+            raise CreditError(f"{getattr(spec, '__name__', spec)!r} cannot be used as the {what}.{hint}")
         known = [field.name for field in dataclasses.fields(spec) if field.init]
         for key in settings:
             if key not in known:

@@ -39,4 +39,5 @@ class Credit:
         return Credit(self.rollouts[index], **tensors, details={k: v[index] for k, v in self.details.items()})
 
     def __repr__(self) -> str:
-        return f"Credit(advantages={list(self.advantages.shape)}, details={list(self.details)})"
+        unscored = int(self.outcomes.isnan().sum())
+        return f"Credit(advantages={list(self.advantages.shape)}, details={list(self.details)}, unscored={unscored})"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from credit.kernels.head import vocabulary_blocks
 from credit.models.packing import MicroBatch
 
 UNLIMITED = 2**31
@@ -43,6 +44,18 @@ class LinearHead:
     scale: float
     softcap: float | None
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, V], whole: for the few rows of a decoding step."""
+        weight, bias, blocks = self.layer.weight, self.layer.bias, vocabulary_blocks(self.layer.weight)
+        if len(blocks) == 1:
+            return self.shaped(self.layer(hidden))  # autocast caches its cast of a weight, but not of a slice
+        parts = [nn.functional.linear(hidden, weight[words], None if bias is None else bias[words]) for words in blocks]
+        return self.shaped(torch.cat(parts, -1))
+
+    def shaped(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
+
 
 @torch.no_grad()
 def linear_head(model: Any) -> LinearHead | None:
@@ -67,9 +80,7 @@ def linear_head(model: Any) -> LinearHead | None:
         logits = model(**inputs).logits
     if not seen or scale <= 0:
         return None
-    expected = seen["output"] * scale
-    expected = head.softcap * (expected / head.softcap).tanh() if head.softcap else expected
-    hidden = inner.base_model(**inputs)[0]
+    expected, hidden = head.shaped(seen["output"]), inner.base_model(**inputs)[0]
     same = agree(seen["input"], hidden.to(seen["input"].dtype)) and agree(logits.to(expected.dtype), expected)
     return head if same else None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from credit.core.ops import length_mask
-from credit.models.architecture import accepts, agree, probe_ids
+from credit.models.architecture import LinearHead, accepts, agree, probe_ids, unwrapped
 from credit.models.packing import additive_mask
 
 _RESERVED_TOKENS = 128
@@ -18,14 +18,19 @@ class CachedDecoder:
     """Reads left-padded prompts once, then one token a row at each step. `logits` is [rows, V].
 
     Args:
+        head: applied to the trunk's output in place of the model's own.
         ready_masks: give the model finished masks. It otherwise inspects ours at each step, which waits for the GPU.
         reserve: write keys and values into reserved memory.
     """
 
     logits: Tensor
 
-    def __init__(self, model: Any, ids: Tensor, lengths: Tensor, *, ready_masks: bool, reserve: bool) -> None:
-        self.model, self.positions, self.ready_masks = model, lengths, ready_masks
+    def __init__(
+        self, model: Any, head: LinearHead | None, ids: Tensor, lengths: Tensor, *, ready_masks: bool, reserve: bool
+    ) -> None:
+        model = unwrapped(model).base_model if head else model
+        self.model, self.head, self.positions, self.ready_masks = model, head, lengths, ready_masks
+        self.dtype = model.dtype
         # Transformers has called this argument by three names.
         self.cache_name = next(name for name in ("cache", "past_key_values", "cache_params") if accepts(model, name))
         self.takes_positions = accepts(model, "position_ids")
@@ -45,14 +50,15 @@ class CachedDecoder:
 
     def append(self, tokens: Tensor) -> None:
         self.visible = F.pad(self.visible, (0, 1), value=True)
-        mask = additive_mask(self.visible[:, None, None], self.model.dtype) if self.ready_masks else self.visible.long()
+        mask = additive_mask(self.visible[:, None, None], self.dtype) if self.ready_masks else self.visible.long()
         self._forward(tokens[:, None], self.positions[:, None], mask)
         self.positions = self.positions + 1
 
     def _forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> None:
         inputs = {self.cache_name: self.cache} | ({"position_ids": positions} if self.takes_positions else {})
         output = self.model(input_ids=ids, attention_mask=mask, **inputs, **self.options)
-        self.cache, self.logits = output[self.cache_name], output.logits[:, -1]
+        self.cache = output[self.cache_name]
+        self.logits = self.head.logits(output[0][:, -1]) if self.head else output.logits[:, -1]
 
 
 class PlainDecoder:
@@ -79,7 +85,7 @@ class PlainDecoder:
 
 
 @torch.no_grad()
-def cache_works(model: Any) -> bool:
+def cache_works(model: Any, head: LinearHead | None) -> bool:
     """Whether cached decoding of padded, repeated and dropped rows gives the logits of the plain forward pass."""
     ids = probe_ids(model)
     lengths, rows = ids.new_tensor([4, 2]), ids.new_tensor([1, 1, 0])
@@ -93,7 +99,7 @@ def cache_works(model: Any) -> bool:
 
     expected = logits_of(PlainDecoder(model, ids, lengths))
     try:
-        cached = logits_of(CachedDecoder(model, ids, lengths, ready_masks=False, reserve=True))
+        cached = logits_of(CachedDecoder(model, head, ids, lengths, ready_masks=False, reserve=True))
     except Exception:  # a model with a cache of its own design may fail in any way
         return False
     return agree(cached.to(model.dtype), expected.to(model.dtype))

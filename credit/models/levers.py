@@ -9,6 +9,6 @@ Lever = Literal[
     "recorded_signals",  # take entropy and old log-probabilities from the sampler instead of another pass
     "packing",  # compute a shared prefix once when training and scoring
     "skipping",  # leave out the rows, trailing tokens and head rows that carry no weight
-    "fused_head",  # never hold all the logits, and differentiate the loss as they are made
+    "fused_head",  # our head in place of the model's: tiles of logits, differentiated as they are made
 ]
 LEVERS: tuple[Lever, ...] = get_args(Lever)

@@ -39,7 +39,7 @@ class Network:
         self.head = None if "fused_head" in disabled else architecture.linear_head(model)
         self._mask_limit = architecture.pack_limit(model) if model.dtype.itemsize >= 4 else 0
         self._pack_limit = 0 if "packing" in disabled else self._mask_limit
-        self._cache_works = cache_works(model)
+        self._cache_works = cache_works(model, self.head)
 
     def clone(self) -> "Network":
         """A copy that shares the frozen weights, so that under LoRA it costs only the adapters."""
@@ -65,7 +65,9 @@ class Network:
         if self._cache_works:
             ready_masks = ids.shape[1] + max_new_tokens <= self._mask_limit
             reserve = "reserved_cache" not in self.disabled
-            decoder = CachedDecoder(self.model.eval(), ids, lengths, ready_masks=ready_masks, reserve=reserve)
+            decoder = CachedDecoder(
+                self.model.eval(), self.head, ids, lengths, ready_masks=ready_masks, reserve=reserve
+            )
         else:
             decoder = PlainDecoder(self.model.eval(), ids, lengths)
         if share:

@@ -53,7 +53,7 @@ def _json(text: str, path: Path, first_line: int) -> Any:
 def _csv_rows(text: str, path: Path, prompt_column: str) -> list[dict[str, str]]:
     csv.field_size_limit(MAX_BYTES - 1)
     # The delimiter is the one under which the header names the prompts.
-    headers = {mark: next(iter(_records(text, mark, path, 1)), (0, []))[1] for mark in ",;\t|"}
+    headers = {mark: next(iter(_records(text, mark, path, limit=1)), (0, []))[1] for mark in ",;\t|"}
     fitting = [mark for mark, header in headers.items() if prompt_column.casefold() in map(_folded, header)]
     default = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiter = default if default in fitting or not fitting else fitting[0]
@@ -65,8 +65,10 @@ def _csv_rows(text: str, path: Path, prompt_column: str) -> list[dict[str, str]]
     )
     repeated = sorted({name for name in names if name and names.count(name) > 1})
     require(not repeated, f"{path} has more than one column called {repeated}. Rename them.")
+    # "a, b" in the header shows that such spaces are layout. Otherwise a cell's leading space is part of its text.
+    spaced = len(names) > 1 and all(name.startswith(" ") for name in headers[delimiter][1:])
     rows = []
-    for line, cells in _records(text, delimiter, path)[1:]:
+    for line, cells in _records(text, delimiter, path, spaced=spaced)[1:]:
         require(
             len(cells) >= len(names) - names.count("") and not any(cells[len(names) :]),
             f"{path}, line {line}, has {len(cells)} cells under a header of {len(names)}. "
@@ -76,9 +78,11 @@ def _csv_rows(text: str, path: Path, prompt_column: str) -> list[dict[str, str]]
     return rows
 
 
-def _records(text: str, delimiter: str, path: Path, limit: int | None = None) -> list[tuple[int, list[str]]]:
+def _records(
+    text: str, delimiter: str, path: Path, *, limit: int | None = None, spaced: bool = False
+) -> list[tuple[int, list[str]]]:
     """The records that are not blank, each with its line. Strict when reading all: an open quote would eat rows."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=limit is None)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=limit is None)
     records: list[tuple[int, list[str]]] = []
     line = 1
     try:

@@ -28,8 +28,8 @@ def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float
 
 
 def answer_format(completions: Sequence[Any]) -> list[float]:
-    """0.1 for a response that holds a digit, and 0.1 more if it says "answer is" before a number."""
-    patterns = (r"\d", r"(?i)answer is\W*\d")
+    """0.1 for showing a calculation such as 3 + 4 = 7, and 0.1 for saying "answer is" before a number."""
+    patterns = (r"\d\s*=\s*\$?\d", r"(?i)answer is\W*\d")
     return [0.1 * sum(bool(re.search(pattern, _text(c))) for pattern in patterns) for c in completions]
 
 

@@ -64,9 +64,14 @@ def train(
         source = Path(str(out)).expanduser() / CONFIG
     plan = make_plan(source, settings)
     path = _unused_folder(plan.task.name) if out is None else Path(out).expanduser()
-    with RunFolder.claim(path, plan.settings(), resume=resume) as folder, set_up(plan) as setup, torch.enable_grad():
-        _Trainer(plan, setup, folder).run()
-    return Run(path, setup.policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+    with RunFolder.claim(path, plan.settings(), resume=resume) as folder:
+        with set_up(plan) as setup, torch.enable_grad():
+            _Trainer(plan, setup, folder).run()
+        folder.save_model(setup.policy)  # by now LoRA's adapters are merged
+    run = Run(path, setup.policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+    if not any(row["grad_norm"] for row in run.metrics):
+        logger.warning("No step had a gradient, so nothing was learnt. See tied_groups and unscored in the metrics.")
+    return run
 
 
 class _Trainer:
@@ -96,7 +101,7 @@ class _Trainer:
                 if self._due(config.save_every):
                     self._save()
                 self._evaluate()
-        self.folder.save_model(self.setup.policy)
+        self.folder.save_adapter(self.setup.policy)
 
     def _step(self, step: int) -> dict[str, float]:
         config, setup, started = self.config, self.setup, time.perf_counter()

@@ -115,12 +115,15 @@ class RunFolder:
             )
             return int(metadata["step"]), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
-    def save_model(self, policy: Policy) -> None:
-        """`model/` loads with `from_pretrained` alone: adapters are merged into it, and also kept in `adapter/`."""
-        model = policy.model
-        if hasattr(model, "peft_config"):
+    def save_adapter(self, policy: Policy) -> None:
+        if hasattr(policy.model, "peft_config"):
             with self._replacing("adapter") as draft:
-                model.save_pretrained(draft, save_embedding_layers=False)
+                policy.model.save_pretrained(draft, save_embedding_layers=False)
+
+    def save_model(self, policy: Policy) -> None:
+        """`model/` loads with `from_pretrained` alone."""
+        model = policy.model
+        if hasattr(model, "peft_config"):  # the user's own adapters, which their object keeps unmerged
             model = copy.deepcopy(model).merge_and_unload()
         with self._replacing("model") as draft:
             # Transformers refuses to save generation settings that contradict each other, though it loads them.

@@ -171,7 +171,11 @@ def _trainable(policy: Policy, config: Config) -> Iterator[None]:
     if precision == "auto":
         precision = "bf16" if policy.device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
     with ExitStack() as stack:
-        stack.callback(lambda: setattr(policy, "network", Network(model, "fp32", plain.micro_batch_tokens)))
+        stack.callback(
+            lambda: setattr(
+                policy, "network", Network(model, plain.precision, plain.micro_batch_tokens, plain.disabled)
+            )
+        )
         stack.callback(lambda: [weight.requires_grad_(flag) for weight, flag in flags])
         trained = stack.enter_context(_with_lora(model, config)) if config.lora_rank else model
         if config.freeze_embeddings:

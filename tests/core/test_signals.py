@@ -80,6 +80,11 @@ def test_one_name_cannot_mean_two_signals(rollouts, policy):
             estimate(rollouts, reading(*needs), policy=policy)
 
 
+def test_a_users_signal_of_the_wrong_length_is_explained():
+    with pytest.raises(CreditError, match="one number for each token"):
+        estimate(batch([[1, 2]], [1], [0], saliency=[[0.5]]), reading("saliency"))
+
+
 def test_a_signal_that_is_not_finite_is_refused(rollouts):
     with pytest.raises(CreditError, match="'entropy' is not finite"):
         estimate(rollouts.with_signals(entropy=rollouts.response_ids * torch.nan), "entropy_forks")

@@ -55,6 +55,12 @@ def test_the_soft_cap_is_reached_in_that_test():
     assert model.lm_head(hidden).abs().max() > model.config.final_logit_softcapping
 
 
+def test_a_head_wider_than_one_block():
+    policy = policy_of("phi_with_bias", vocab_size=512 * torch.get_num_threads() + 70)
+    rollouts = policy.sample(PROMPTS, 2, max_new_tokens=4, seed=0)
+    close(rollouts.signals["logprobs"], own_forward(policy.model, rollouts)[0])
+
+
 def test_eager_attention():
     model = tiny_model("gpt2")
     model.set_attn_implementation("eager")

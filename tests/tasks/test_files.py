@@ -22,6 +22,7 @@ def examples(path):
     [
         ("clean.csv", f"prompt,answer\n{QUOTED},007\nNA,NA\n"),
         ("excel.CSV", f"\ufeffPrompt; answer ;\n{QUOTED};007;\n;;\n\nNA;NA;".replace("\n", "\r\n")),
+        ("spaced.csv", f"answer, prompt\n007, {QUOTED}\nNA, NA\n"),
         ("tabs.tsv", f"\nanswer\tprompt\n007\t{QUOTED}\nNA\tNA"),
         ("clean.jsonl", JSONL),
         ("windows.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n") + "\r\n"),

@@ -53,7 +53,7 @@ def test_gsm8k_grading():
     ]
     assert math_answer(completions, ["Add 80.\n#### 1,080"] * 5) == [1, 1, 1, 0, 0]
     assert math_answer([[{"role": "assistant", "content": "The answer is -3"}]] * 2, ["#### -3", 3]) == [1, 0]
-    assert answer_format(completions) == pytest.approx([0.2, 0.1, 0.1, 0.2, 0])
+    assert answer_format(completions) == pytest.approx([0.2, 0, 0, 0.1, 0])
 
 
 def test_gsm8k_through_datasets(tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def test_the_run_folder(train):
     assert AutoTokenizer.from_pretrained(run.folder / "model")("a b")["input_ids"] == [2, 3]
 
 
-def test_logs_tell_a_zero_loss_that_learns_from_one_that_does_not(train, model_folder):
+def test_logs_tell_a_zero_loss_that_learns_from_one_that_does_not(train, model_folder, caplog):
     learning = train(aggregation="sequence_mean").metrics[0]
     assert learning["loss"] == pytest.approx(0, abs=1e-5)
     assert learning["grad_norm"] > 0.01
@@ -54,6 +54,7 @@ def test_logs_tell_a_zero_loss_that_learns_from_one_that_does_not(train, model_f
     tied = train("tied", reward=lambda prompts: [0.7] * len(prompts))
     assert [tied.metrics[0][key] for key in ("loss", "grad_norm", "tied_groups", "credited_tokens")] == [0, 0, 1, 0]
     assert not changed(tied, model_folder)
+    assert caplog.text.count("nothing was learnt") == 1
 
 
 def test_an_estimator_that_does_nothing_shows(train):
@@ -117,6 +118,15 @@ def test_lora_trains_adapters_only_and_saves_a_plain_model(train, tmp_path, name
     assert all(weight.requires_grad and "lora" not in key for key, weight in policy.model.named_parameters())
     rollouts = policy.sample(PROMPTS, 2, max_new_tokens=5)
     close(Policy.load(run.folder / "model").read(rollouts)["logprobs"], rollouts.signals["logprobs"], atol=1e-4)
+
+
+def test_a_model_that_comes_with_adapters_keeps_them(train, model_folder):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(tiny_model("llama"), LoraConfig(target_modules=["v_proj"], lora_dropout=0.5))
+    run = train(model=model, tokenizer=tiny_tokenizer(), kl_coef=0.1)
+    assert changed(run, model_folder) == {f"model.layers.{layer}.self_attn.v_proj.weight" for layer in (0, 1)}
+    assert any("lora" in key for key in model.state_dict())
 
 
 def test_frozen_embeddings_and_half_precision_weights(train, model_folder):
