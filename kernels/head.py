@@ -244,8 +244,10 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool) -> None:
     """out = a @ b, or out += a @ b, without first rounding the product to the dtype of the inputs."""
     if a.dtype == out.dtype:
         out.addmm_(a, b, beta=int(accumulate))
+    elif a.is_cuda and accumulate:
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     elif a.is_cuda:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(accumulate))
 
