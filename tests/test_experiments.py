@@ -1,0 +1,27 @@
+"""The benchmarks run, at sizes too small to mean anything."""
+
+import json
+
+import pytest
+
+from tests.helpers import python
+
+pytestmark = pytest.mark.slow
+
+
+def results(tmp_path, *arguments):
+    done = python("-m", *arguments, "--out", tmp_path / "results.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads((tmp_path / "results.json").read_text())
+
+
+def test_the_gpu_check_and_its_contenders_agree(tmp_path):
+    head = results(tmp_path, "experiments.gpu_check")["benchmark"]["results"]
+    race = next(part for name, part in head.items() if name.startswith("width"))
+    assert race["token_stats"]["gradient_difference"] < 0.02
+    assert race["trl"]["gradient_difference"] < 0.02
+
+
+def test_the_step_benchmark(tmp_path):
+    tiny = results(tmp_path, "experiments.step_benchmark", "tiny", "--trl-splits", "4")["tiny"]
+    assert len(tiny["ours"]["each_step"]) == len(tiny["trl_by_micro_batches"]["4"]["each_step"]) == 3
