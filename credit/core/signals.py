@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from credit.core.errors import CreditError, require
+from credit.core.errors import CreditError, blamed_on, require
 from credit.core.rollouts import Rollouts
 
 
@@ -75,25 +75,35 @@ def require_available(
 def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
     """The rollouts with every needed signal, making each distinct forward pass at most once."""
 
-    def source(signal: Signal) -> tuple[Any, ...]:
-        model = id(models[str(signal.model)]) if signal.model in models else signal.model
-        return model, signal.temperature or rollouts.temperature, signal.context, signal.reader
+    def conditions(signal: Signal) -> tuple[Any, ...]:
+        return signal.temperature or rollouts.temperature, signal.context, signal.reader
 
-    known = {
-        (source(signal), signal.quantity): rollouts.signals[name]
+    # A held signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
+    held = {
+        (signal.model, signal.quantity, conditions(signal)): rollouts.signals[name]
         for name, signal in STANDARD.items()
         if name in rollouts.signals
     }
-    computed = {}
+    passes: dict[tuple[Any, ...], Mapping[str, Tensor]] = {}
+    supplied = {}
     for signal in resolve(needs):
         if signal.name in rollouts.signals:
             continue
-        if (source(signal), signal.quantity) not in known:
-            model, temperature = models[str(signal.model)], signal.temperature or rollouts.temperature
-            require(signal.reader or hasattr(model, "read"), f"Wrap {signal.model}= in credit.Policy.load(...).")
-            shown = signal.context(rollouts) if signal.context else rollouts
-            outputs = signal.reader(model, shown, temperature) if signal.reader else model.read(shown, temperature)
-            require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
-            known = {(source(signal), quantity): values for quantity, values in outputs.items()} | known
-        computed[signal.name] = known[source(signal), signal.quantity]
-    return rollouts.with_signals(**computed) if computed else rollouts
+        if (key := (signal.model, signal.quantity, conditions(signal))) in held:
+            supplied[signal.name] = held[key]
+            continue
+        model = models[str(signal.model)]
+        if (source := (id(model), conditions(signal))) not in passes:
+            passes[source] = _read(signal, model, rollouts)
+        outputs = passes[source]
+        require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
+        supplied[signal.name] = outputs[signal.quantity]
+    return rollouts.with_signals(**supplied) if supplied else rollouts
+
+
+def _read(signal: Signal, model: Any, rollouts: Rollouts) -> Mapping[str, Tensor]:
+    require(signal.reader or hasattr(model, "read"), f"Wrap {signal.model}= in credit.Policy.load(...).")
+    with blamed_on(f"Computing the signal {signal.name!r} failed"):
+        shown = signal.context(rollouts) if signal.context else rollouts
+        temperature = signal.temperature or rollouts.temperature
+        return signal.reader(model, shown, temperature) if signal.reader else model.read(shown, temperature)

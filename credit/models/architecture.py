@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from credit.core.errors import require
 from credit.kernels.head import vocabulary_blocks
 from credit.models.packing import MicroBatch
 
@@ -34,6 +35,17 @@ def agree(a: Tensor, b: Tensor) -> bool:
     """Whether two ways of computing the same logits differ by rounding alone."""
     tolerance = 1e-4 if a.dtype in (torch.float32, torch.float64) else 4e-2
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
+
+
+@torch.no_grad()
+def require_causal(model: Any) -> None:
+    """Transformers loads an encoder such as BERT as a causal LM, although it would read the tokens that it predicts."""
+    ids = probe_ids(model)
+    first, second = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[:, 0]
+    require(
+        agree(first, second) or not first.isfinite().all(),
+        f"{type(model).__name__} lets a token see later ones. Give a causal LM, such as GPT-2 or Llama.",
+    )
 
 
 @dataclass(frozen=True)

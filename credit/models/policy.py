@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Policy:
     """
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        architecture.require_causal(model.eval())
         self.network, self.tokenizer, self.sample_batch = Network(model), tokenizer, 512
 
     @classmethod
@@ -160,20 +162,16 @@ class Policy:
         stops = {stop for ids in named if ids is not None for stop in ([ids] if isinstance(ids, int) else ids)}
         stop_ids = torch.tensor(sorted(stops), dtype=torch.long, device=self.device)
         noise, parts = None if uniform is None else uniform.to(self.device), []
+        drop_finished = "drop_finished" not in self.network.disabled
+
+        def choose(first_row: int, logits: Tensor, rows: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:
+            rows = first_row + rows
+            return self.choose(logits, None if noise is None else noise[rows, position], temperature, position, rows)
+
         for start in range(0, len(prompts), self.sample_batch):
-
-            def choose(
-                logits: Tensor, rows: Tensor, position: int, start: int = start
-            ) -> tuple[Tensor, Tensor, Tensor]:
-                rows = rows + start
-                return self.choose(
-                    logits, None if noise is None else noise[rows, position], temperature, position, rows
-                )
-
             with self.network.autocast():
                 decoder = self.network.decoder(prompts[start : start + self.sample_batch], limit)
-                drop_finished = "drop_finished" not in self.network.disabled
-                parts.append(decode(decoder, choose, stop_ids, limit, drop_finished=drop_finished))
+                parts.append(decode(decoder, partial(choose, start), stop_ids, limit, drop_finished=drop_finished))
         return Samples(*map(torch.cat, zip(*parts, strict=True)))
 
     def _columns(self, rollouts: Rollouts, examples: Sequence[Example]) -> dict[str, list[Any]]:
@@ -182,7 +180,9 @@ class Policy:
             for name in examples[0]
         }
         responses = rollouts.unpad(rollouts.response_ids)
-        texts = self.tokenizer.batch_decode(responses, skip_special_tokens=True) if self.tokenizer else responses
+        texts = (
+            responses if self.tokenizer is None else self.tokenizer.batch_decode(responses, skip_special_tokens=True)
+        )
         return columns | {"completion": texts}
 
     def _require_readable(self, rollouts: Rollouts) -> None:

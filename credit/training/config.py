@@ -140,7 +140,9 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
 
     def take(part: Named) -> dict[str, Any]:
         # An objective's and a task's settings are keys too, so that each can be set, and swept, alone.
-        return {key: given.pop(key) for key in part.settings() if key in given and key not in _KEYS}
+        clashes = sorted(part.settings().keys() & set(_KEYS))
+        require(not clashes, f"{part.name} has the settings {clashes}, which are the trainer's too. Rename them.")
+        return {key: given.pop(key) for key in part.settings() if key in given}
 
     task, objective = Task.build(given.get("task", "custom")), Objective.build(given.get("objective", "clip"))
     task, objective = Task.build(task, **take(task)), Objective.build(objective, **take(objective))

@@ -47,6 +47,12 @@ class Learner:
 
     def update(self, credit: Credit) -> dict[str, float]:
         """Take `epochs` * `minibatches` optimiser steps, and return their mean metrics."""
+        if self.critic and credit.value_targets is None:
+            require(
+                not credit.loss_mask.any(),
+                "The estimator reads the critic's values but gives it nothing to learn from. Use gae, or have the "
+                "baseline return credit.Output(advantages, value_targets=...).",
+            )
         history, skipped = defaultdict(list), 0
         for part in self._minibatches(credit):
             metrics = {name: float(value) for name, value in self.backward(part).items()}

@@ -66,6 +66,12 @@ def test_a_signal_is_known_by_model_temperature_and_context(rollouts, policy):
     close(signals["blind"], own_forward(policy.model, first_token_only(rollouts), 0.6)[0])
 
 
+def test_stored_log_probabilities_never_stand_in_for_the_reference(rollouts, policy):
+    from_a_later_step = rollouts.with_signals(logprobs=torch.zeros_like(rollouts.response_ids).float())
+    result = estimate(from_a_later_step, "kl_penalty", policy=policy, reference=policy)
+    close(result.details["kl"], -own_forward(policy.model, rollouts, 0.6)[0])
+
+
 def test_a_reader_reduces_beside_any_model(rollouts):
     def lookup(table, rollouts, temperature):
         return {"score": table.to(rollouts.device)[rollouts.response_ids]}

@@ -216,6 +216,16 @@ def test_bad_prompts(prompts, message):
         policy_of().sample(prompts)
 
 
+def test_an_encoder_is_refused():
+    from transformers import BertConfig, BertLMHeadModel
+
+    config = BertConfig(
+        vocab_size=20, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.3
+    )
+    with pytest.raises(CreditError, match="see later ones"):
+        Policy.load(BertLMHeadModel(config))
+
+
 def test_loading(model_folder, tmp_path):
     assert Policy.load(model_folder).tokenizer.eos_token_id == EOS
     with pytest.raises(CreditError, match="Cannot load the model"):

@@ -173,6 +173,21 @@ def test_a_stage_that_learns_is_updated_once_a_batch_after_estimating(train):
     assert stage.updates == [0, 1, 2]
 
 
+def test_a_critic_that_could_never_learn_is_refused(train):
+    untaught = credit.stage("baseline", name="untaught", needs=["values"])(lambda r, so_far: r.signals["values"])
+    with pytest.raises(CreditError, match="value_targets"):
+        train(estimator=untaught)
+
+
+def test_an_objective_cannot_hide_a_setting_of_the_trainer(train):
+    @dataclass(frozen=True)
+    class Soft(credit.Clip):
+        temperature: float = 2.0
+
+    with pytest.raises(CreditError, match=r"\['temperature'\], which are the trainer's too"):
+        train(objective=Soft)
+
+
 def test_every_prompt_is_seen_once_an_epoch_and_held_out_ones_never(train):
     seen = {1: [], 2: [], 3: []}
 
