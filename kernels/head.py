@@ -235,7 +235,7 @@ class _Tiles:
 
 
 def vocabulary_blocks(weight: Tensor) -> list[slice]:
-    """A CPU multiplies few rows by a wide head up to 1.5 times faster in blocks that fit its cache."""
+    """A CPU multiplies few rows by a wide head faster in blocks that fit its cache."""
     size = 512 * torch.get_num_threads() if weight.is_cpu else len(weight)
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
