@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `import credit` and `credit --help` do not wait for torch.
 _EXPORTS = {
-    "credit.core.chain": ["Chain", "estimate"],
+    "credit.core.chain": ["Chain"],
     "credit.core.errors": ["CreditError"],
     "credit.core.objectives": ["Clip", "Objective", "Tokens"],
     "credit.core.result": ["Credit"],
@@ -15,13 +15,17 @@ _EXPORTS = {
     "credit.core.signals": ["Signal"],
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
     "credit.models.policy": ["Policy"],
+    "credit.models.reward_model": ["RewardModel"],
+    "credit.models.roles": ["estimate"],
+    "credit.training.dpo": ["train_dpo"],
     "credit.training.loop": ["Run", "train"],
+    "credit.training.search": ["search"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
-    from credit.core.chain import Chain, estimate
+    from credit.core.chain import Chain
     from credit.core.errors import CreditError
     from credit.core.objectives import Clip, Objective, Tokens
     from credit.core.result import Credit
@@ -29,7 +33,11 @@ if TYPE_CHECKING:
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
     from credit.models.policy import Policy
+    from credit.models.reward_model import RewardModel
+    from credit.models.roles import estimate
+    from credit.training.dpo import train_dpo
     from credit.training.loop import Run, train
+    from credit.training.search import search
 
 
 def __getattr__(name: str) -> Any:

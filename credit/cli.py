@@ -4,8 +4,9 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from credit import __version__
+import credit
 from credit.core.errors import CreditError, require
 
 _TRAIN_EXAMPLES = """examples:
@@ -14,12 +15,21 @@ _TRAIN_EXAMPLES = """examples:
   credit train model=NAME data=prompts.jsonl reward=my.py:score
   credit train --resume --out runs/ppo steps=100
 """
+_DPO_EXAMPLES = """examples:
+  credit dpo chain --out runs/dpo                   pairs made of the task's own rollouts
+  credit dpo model=NAME data=pairs.jsonl beta=0.1   columns prompt, chosen and rejected
+  credit train chain recipe=rto dpo=runs/dpo
+"""
+_SEARCH_EXAMPLES = """examples:
+  credit search chain reward=chain_model estimator="mix(budget=32) | gae" steps=20 --out runs/search
+  credit search --resume --out runs/search trials=40
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, extra = parser.parse_known_args(argv)  # settings may follow the flags, too
-    if extra and (args.command is not _train or any(word.startswith("-") for word in extra)):
+    if extra and ("words" not in args or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)} (a setting is written key=value, without dashes)")
     try:
         args.command(args, extra)
@@ -36,23 +46,32 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="credit", description="Token-level credit assignment for language models.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=credit.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    train = commands.add_parser(
-        "train", help="train a model", epilog=_TRAIN_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    train.add_argument(
-        "words", nargs="*", metavar="PRESET_OR_FILE key=value", help="chain, sentiment, gsm8k or a YAML file; settings"
-    )
-    train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
-    train.add_argument("--resume", action="store_true", help="go on with the run in DIR")
-    train.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
-    train.set_defaults(command=_train)
+    for name, command, summary, examples in (
+        ("train", _train, "train a model", _TRAIN_EXAMPLES),
+        ("dpo", _dpo, "train a DPO model, whose implicit reward dpo_reward reads", _DPO_EXAMPLES),
+        ("search", _search, "choose the weights of the estimator mix by Bayesian optimisation", _SEARCH_EXAMPLES),
+    ):
+        run = commands.add_parser(
+            name, help=summary, epilog=examples, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        run.add_argument(
+            "words",
+            nargs="*",
+            metavar="PRESET_OR_FILE key=value",
+            help="chain, sentiment, gsm8k or a YAML file; settings",
+        )
+        run.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+        run.add_argument("--resume", action="store_true", help="go on with the run in DIR")
+        run.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
+        run.set_defaults(command=command)
     commands.add_parser("methods", help="list the estimators").set_defaults(command=_methods)
     return parser
 
 
-def _train(args: argparse.Namespace, extra: list[str]) -> None:
+def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
+    """Call `credit.FUNCTION` with the command line's preset and settings, showing its log."""
     source, settings = None, {}
     for index, word in enumerate([*args.words, *extra]):
         key, equals, value = word.partition("=")
@@ -67,28 +86,46 @@ def _train(args: argparse.Namespace, extra: list[str]) -> None:
     from tqdm.contrib.logging import logging_redirect_tqdm
     from transformers.utils.logging import disable_progress_bar
 
-    from credit.training.loop import train
-
     disable_progress_bar()
     logger = logging.getLogger("credit")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
     with logging_redirect_tqdm([logger]):
-        run = train(source, out=args.out, resume=args.resume, **settings)
+        return getattr(credit, function)(source, out=args.out, resume=args.resume, **settings)
+
+
+def _train(args: argparse.Namespace, extra: list[str]) -> None:
+    run = _run("train", args, extra)
     if len(run.evaluations) > 1:
         first, last = run.evaluations[0], run.evaluations[-1]
         print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} in {last['step']} steps.")
     print(f"The run is in {run.folder}, and the trained model in {run.folder / 'model'}.")
 
 
+def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
+    run = _run("train_dpo", args, extra)
+    for row in run.evaluations[-1:]:
+        print(f"Of {row['pairs']} held-out pairs, it ranks {row['accuracy']:.0%} rightly.")
+    print(f"The run is in {run.folder}. Use it with: credit train ... recipe=rto dpo={run.folder}")
+
+
+def _search(args: argparse.Namespace, extra: list[str]) -> None:
+    best = max(_run("search", args, extra), key=lambda row: row["score"])
+    print(f"Trial {best['trial']} was best, with {best['score']:.3f} held out: {best['weights']}")
+
+
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.core.recipes import recipes
     from credit.core.stages import Stage
 
     for name, stage in sorted(Stage.registry.classes().items()):
         assert issubclass(stage, Stage)
         paper = f"arXiv {stage.paper}; " if stage.paper else ""
         summary = (stage.__doc__ or "").partition("\n")[0]
-        print(f"{name:<15}{stage.kind:<10}{summary}\n{'':<25}{paper}{stage.evidence}")
+        print(f"{name:<22}{stage.kind:<10}{summary}\n{'':<32}{paper}{stage.evidence}")
+    for name, recipe in sorted(recipes().items()):
+        print(f"{name:<22}{'recipe':<10}{recipe.summary}\n{'':<32}{recipe.estimator}")
+        print(f"{'':<32}arXiv {recipe.paper}; {recipe.evidence}")
 
 
 def _figure(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""Chains of stages, and `estimate`, which runs one on a batch."""
+"""Chains of stages, and how one runs on a batch."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.ops import on_last_token
+from credit.core.recipes import recipes
 from credit.core.registry import parse
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, require_available, resolve, supply
+from credit.core.signals import Signal, borrow, require_available, resolve, supply
 from credit.core.stages import KINDS, Baseline, OutcomeStage, Output, RewardStage, Stage
 
 
@@ -46,17 +47,29 @@ class Chain:
     def needs(self) -> list[Signal]:
         return resolve(need for stage in self.stages for need in _listed(stage.needs))
 
+    def roles(self, models: Collection[str]) -> set[str]:
+        """The roles of the models that the chain would read, given those at hand."""
+        direct = {role for stage in self.stages for role in _listed(stage.needs_models)}
+        return direct | {role for signal in self.needs if (role := signal.role(models))}
+
     def check(self, signals: Collection[str], columns: Collection[str], models: Collection[str]) -> None:
         """Raise if the chain would erase its own credit, or needs something that is not at hand."""
         _refuse_erasure(self.stages)
         for stage in self.stages:
             for signal in resolve(_listed(stage.needs)):
                 require(
-                    signal.name in signals or signal.name not in columns or signal.model in models,
+                    signal.name in signals or signal.name not in columns or signal.role(models) in models,
                     f"{stage.name} needs {signal.name!r} as a signal, with one number for each token of each response, "
                     "but it was given in another shape. Correct its lengths, or list it under needs_columns.",
                 )
             require_available(stage.name, _listed(stage.needs), signals, models)
+            for role in _models_wanted(stage, signals):
+                instead = " and ".join(_listed(stage.instead_of_models))
+                require(
+                    role in models,
+                    f"{stage.name} reads a model. Pass {role}=MODEL to credit.estimate"
+                    + (f", or supply the signals {instead}." if instead else "."),
+                )
             for column in _listed(stage.needs_columns):
                 require(
                     column in columns,
@@ -83,16 +96,9 @@ class Chain:
         return f"Chain({str(self)!r})"
 
 
-def estimate(rollouts: Rollouts, estimator: Any = "grpo", **models: Any) -> Credit:
-    """Assign credit to the tokens of a batch. The batch must hold whole groups. No state changes.
-
-    Args:
-        estimator: a string such as "tempo | entropy_forks(top_ratio=0.2)", a stage or a chain.
-        models: `policy=`, `reference=` and any others that compute the signals which the rollouts lack.
-    """
-    require(isinstance(rollouts, Rollouts), f"estimate takes credit.Rollouts first, not {type(rollouts).__name__}.")
-    chain = Chain(estimator)
-    models = {role: model for role, model in models.items() if model is not None}
+def run_chain(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
+    """`credit.estimate`, once its models are loaded."""
+    rollouts = borrow(rollouts, chain.needs, models)
     chain.check(rollouts.signals, rollouts.columns, models)
     with torch.no_grad():
         rollouts = supply(rollouts, chain.needs, models)
@@ -101,7 +107,7 @@ def estimate(rollouts: Rollouts, estimator: Any = "grpo", **models: Any) -> Cred
         outcomes = rollouts.rewards.double()
         for stage in chain.stages:
             if isinstance(stage, OutcomeStage):
-                outcomes = _apply(stage, _initial(rollouts, outcomes)).values.double()
+                outcomes = _apply(stage, _initial(rollouts, outcomes), models).values.double()
                 require(not outcomes.isinf().any(), f"{stage.name} returned an infinite outcome.")
         # Unscored responses are taken out here, so that no stage has to know of them.
         scored = ~outcomes.isnan()
@@ -110,7 +116,7 @@ def estimate(rollouts: Rollouts, estimator: Any = "grpo", **models: Any) -> Cred
         if credit.loss_mask.any():
             for stage in chain.stages:
                 if not isinstance(stage, OutcomeStage):
-                    credit = _merge(stage, _apply(stage, credit), credit)
+                    credit = _merge(stage, _apply(stage, credit, models), credit)
         return credit if everyone else _with_unscored(credit, rollouts, scored)
 
 
@@ -119,7 +125,10 @@ def _stages_in(part: Any) -> Iterator[Stage]:
         yield from part._written
     elif isinstance(part, str):
         for name, settings in parse(part):
-            found = Stage.registry.find(name)
+            recipe = None if name in Stage.registry.classes() else recipes().get(name)
+            if recipe:
+                require(not settings, f"{name} is a recipe, and takes no settings. Write it out: {recipe.estimator}")
+            found = Chain(recipe.estimator) if recipe else Stage.registry.find(name)
             yield from _stages_in(
                 found if isinstance(found, Chain) and not settings else Stage.build(found, **settings)
             )
@@ -131,14 +140,20 @@ def _listed(names: Any) -> Sequence[Any]:
     return [names] if isinstance(names, str | Signal) else names
 
 
+def _models_wanted(stage: Stage, signals: Collection[str]) -> Sequence[str]:
+    instead = _listed(stage.instead_of_models)
+    return () if instead and all(name in signals for name in instead) else _listed(stage.needs_models)
+
+
 def _refuse_erasure(stages: Sequence[Stage]) -> None:
     baseline = next(stage for stage in stages if isinstance(stage, Baseline))
     spreaders = [stage.name for stage in stages if isinstance(stage, RewardStage) and stage.redistributes]
     require(len(spreaders) <= 1, f"{' and '.join(spreaders)} each redistribute the outcome. Keep one.")
     if spreaders and not baseline.keeps_positions:
         raise CreditError(
-            f"{baseline.name} sums each response's token rewards, which undoes {spreaders[0]}. "
-            "Follow it with a baseline that keeps positions apart: group_returns or gae."
+            f"{baseline.name} sums each response's token rewards, which undoes {spreaders[0]}: where it put the "
+            f"reward would make no difference. Follow {spreaders[0]} with a baseline that "
+            "keeps positions apart: group_returns (the default) or gae."
         )
     before = stages[stages.index(baseline) - 1]
     if isinstance(before, OutcomeStage) and before.rescales and baseline.standardizes:
@@ -159,9 +174,10 @@ def _initial(rollouts: Rollouts, outcomes: Tensor) -> Credit:
     return Credit(rollouts, outcomes, totals, token_rewards, torch.zeros_like(token_rewards), mask.clone())
 
 
-def _apply(stage: Stage, so_far: Credit) -> Output:
+def _apply(stage: Stage, so_far: Credit, models: Mapping[str, Any]) -> Output:
+    wanted = {role: models[role] for role in _models_wanted(stage, so_far.rollouts.signals)}
     with blamed_on(f"The stage {stage.name} failed"):
-        result = stage.apply(so_far.rollouts, so_far)
+        result = stage.apply(so_far.rollouts, so_far, **wanted)
     output = result if isinstance(result, Output) else Output(result)
     shape = tuple(so_far.advantages.shape)
     allowed = {"outcome": [shape[:1]], "baseline": [shape, shape[:1]]}.get(stage.kind, [shape])

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from credit.core.errors import CreditError, require
 from credit.core.ops import length_mask
+from credit.core.origin import Origin
 
 # Names that always mean one number a token, so that a wrong length is an error and not a column of lists.
 _PER_TOKEN = {"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values", "token_rewards", "advantages"}
@@ -48,6 +49,7 @@ class Rollouts:
         columns: per-response values of any type, by name.
         temperature: the sampling temperature.
         retokenized: true if the ids come from encoding text, and so may not be the ones sampled.
+        origin: the tokenizer, policy and reward that made the batch, where known. It is not saved.
     """
 
     prompt_ids: Tensor
@@ -63,6 +65,7 @@ class Rollouts:
     columns: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     temperature: float = 1.0
     retokenized: bool = False
+    origin: Origin = field(default_factory=Origin)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "signals", FrozenDict(self.signals))
@@ -143,7 +146,8 @@ class Rollouts:
             prompts if groups is None else groups,
             tokenizer(list(prompts))["input_ids"],
         )
-        return dataclasses.replace(rollouts.with_columns(prompt=prompts, completion=responses), retokenized=True)
+        rollouts = rollouts.with_columns(prompt=prompts, completion=responses).with_tokenizer(tokenizer)
+        return dataclasses.replace(rollouts, retokenized=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the batch as Parquet, atomically."""
@@ -161,6 +165,10 @@ class Rollouts:
     @property
     def device(self) -> torch.device:
         return self.response_ids.device
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.origin.tokenizer
 
     def to(self, device: torch.device | str) -> Self:
         moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self._tensors().items()}
@@ -183,7 +191,12 @@ class Rollouts:
 
     def with_rewards(self, rewards: Sequence[float | None]) -> Self:
         """A copy with other rewards."""
-        return dataclasses.replace(self, rewards=reward_tensor(rewards).to(self.device))
+        origin = self.origin.with_model("reward", None)  # whatever gave the old rewards does not explain these
+        return dataclasses.replace(self, rewards=reward_tensor(rewards).to(self.device), origin=origin)
+
+    def with_tokenizer(self, tokenizer: Any) -> Self:
+        """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""
+        return dataclasses.replace(self, origin=dataclasses.replace(self.origin, tokenizer=tokenizer))
 
     def unpad(self, per_token: Tensor) -> list[list[Any]]:
         """A [B, T] tensor as one list a response, without padding."""

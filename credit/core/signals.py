@@ -1,9 +1,11 @@
 """Signals: the per-token values that a stage reads beyond ids and rewards, and how missing ones get computed."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from credit.core.errors import CreditError, blamed_on, require
@@ -23,6 +25,7 @@ class Signal:
         temperature: None for the temperature at which the rollouts were sampled.
         context: changes what the model is shown, for example by removing part of the prompt.
         reader: `(model, rollouts, temperature) -> {quantity: [B, T]}`, in place of the model's own `read`.
+        otherwise: the keyword of the model to use if none is given under `model`.
     """
 
     name: str
@@ -31,6 +34,22 @@ class Signal:
     temperature: float | None = None
     context: Callable[[Rollouts], Rollouts] | None = None
     reader: Callable[[Any, Rollouts, float], Mapping[str, Tensor]] | None = None
+    otherwise: str | None = None
+
+    def role(self, models: Collection[str]) -> str | None:
+        """Which of `models` computes it."""
+        return self.model if self.model in models else self.otherwise or self.model
+
+
+def read_by(reader: Any, quantity: str, model: str) -> Signal:
+    """The signal that a frozen dataclass of settings computes when called.
+
+    Settings other than the defaults join the name, as in "shap(budget=64)", so that a stored signal never stands in
+    for one that was computed differently.
+    """
+    values = [(field, getattr(reader, field.name)) for field in dataclasses.fields(reader)]
+    changed = ", ".join(f"{field.name}={value!r}" for field, value in values if value != field.default)
+    return Signal(f"{quantity}({changed})" if changed else quantity, quantity, model, reader=reader)
 
 
 STANDARD = {
@@ -63,37 +82,47 @@ def require_available(
 ) -> None:
     """Raise unless each signal is held or can be computed by one of `models`."""
     for signal in resolve(needs):
-        if signal.name not in held and signal.model not in models:
-            computed = f", or pass {signal.model}=MODEL to credit.estimate to compute it" if signal.model else ""
+        if signal.name not in held and (role := signal.role(models)) not in models:
+            keyword = f"{signal.name}=..." if signal.name.isidentifier() else f"**{{{signal.name!r}: ...}}"
+            remedy = (
+                f", or pass {role}=MODEL to credit.estimate to compute it."
+                if role
+                else ". In training, declare how to compute it: needs=[credit.Signal(...)]."
+            )
             raise CreditError(
                 f"{reader} needs the signal {signal.name!r}, which the rollouts lack. Supply one value for each token, "
-                f"as in Rollouts.from_lists(..., {signal.name}=...) or rollouts.with_signals({signal.name}=...)"
-                f"{computed}. In training, declare how to compute it: needs=[credit.Signal(...)]."
+                f"as in Rollouts.from_lists(..., {keyword}) or rollouts.with_signals({keyword}){remedy}"
             )
+
+
+def borrow(rollouts: Rollouts, needs: Iterable[str | Signal], models: Collection[str]) -> Rollouts:
+    """The rollouts with each needed signal that is a held standard one under another name."""
+    # A held signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
+    held = {
+        (signal.model, signal.quantity, _conditions(signal, rollouts)): rollouts.signals[name]
+        for name, signal in STANDARD.items()
+        if name in rollouts.signals and signal.model
+    }
+    borrowed = {
+        signal.name: held[key]
+        for signal in resolve(needs)
+        if signal.name not in rollouts.signals
+        and (key := (signal.role(models), signal.quantity, _conditions(signal, rollouts))) in held
+    }
+    return rollouts.with_signals(**borrowed) if borrowed else rollouts
 
 
 def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
     """The rollouts with every needed signal, making each distinct forward pass at most once."""
-
-    def conditions(signal: Signal) -> tuple[Any, ...]:
-        return signal.temperature or rollouts.temperature, signal.context, signal.reader
-
-    # A held signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
-    held = {
-        (signal.model, signal.quantity, conditions(signal)): rollouts.signals[name]
-        for name, signal in STANDARD.items()
-        if name in rollouts.signals
-    }
+    needs = resolve(needs)
+    rollouts = borrow(rollouts, needs, models)
     passes: dict[tuple[Any, ...], Mapping[str, Tensor]] = {}
     supplied = {}
-    for signal in resolve(needs):
+    for signal in needs:
         if signal.name in rollouts.signals:
             continue
-        if (key := (signal.model, signal.quantity, conditions(signal))) in held:
-            supplied[signal.name] = held[key]
-            continue
-        model = models[str(signal.model)]
-        if (source := (id(model), conditions(signal))) not in passes:
+        model = models[str(signal.role(models))]
+        if (source := (id(model), _conditions(signal, rollouts))) not in passes:
             passes[source] = _read(signal, model, rollouts)
         outputs = passes[source]
         require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
@@ -101,6 +130,11 @@ def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[st
     return rollouts.with_signals(**supplied) if supplied else rollouts
 
 
+def _conditions(signal: Signal, rollouts: Rollouts) -> tuple[Any, ...]:
+    return signal.temperature or rollouts.temperature, signal.context, signal.reader
+
+
+@torch.no_grad()
 def _read(signal: Signal, model: Any, rollouts: Rollouts) -> Mapping[str, Tensor]:
     require(signal.reader or hasattr(model, "read"), f"Wrap {signal.model}= in credit.Policy.load(...).")
     with blamed_on(f"Computing the signal {signal.name!r} failed"):

@@ -53,12 +53,31 @@ class Stage(Named):
         """The per-response columns that `apply` reads."""
         return ()
 
+    @property
+    def needs_models(self) -> Sequence[str]:
+        """The models that `apply` takes as keywords, by role: for what depends on more than one response."""
+        return ()
+
+    @property
+    def instead_of_models(self) -> Sequence[str]:
+        """Signals that make those models needless, if the rollouts hold them all. `apply` then gets no model."""
+        return ()
+
+    @property
+    def makes_models(self) -> Sequence[str]:
+        """The roles of the models that `start` returns."""
+        return ()
+
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor | Output:
         """Compute the stage's output from a whole batch and from what earlier stages made. Must change no state.
 
         Except in an outcome stage, unscored responses have been taken out. Masked positions may hold anything.
         """
         raise NotImplementedError(f"{self.name} must define apply(self, rollouts, so_far).")
+
+    def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Check that a run suits the stage, and make any models of its own. The trainer calls this before step 1."""
+        return {}
 
     def update(self, credit: Credit) -> None:
         """Learn from a batch. The trainer calls this once a step, after estimating."""
@@ -129,7 +148,7 @@ def stage(kind: str, *, name: str | None = None, **declarations: Any) -> Callabl
 
     Args:
         kind: "outcome", "reward", "baseline" or "modifier".
-        declarations: what a class would declare: `needs`, `needs_columns`, `redistributes` and so on.
+        declarations: what a class would declare: `needs`, `needs_models`, `redistributes` and so on.
     """
     require(isinstance(kind, str), "Say which kind of stage it is, as in @credit.stage('modifier').")
     if kind not in KINDS:
@@ -140,7 +159,9 @@ def stage(kind: str, *, name: str | None = None, **declarations: Any) -> Callabl
         raise unknown(f"declaration for a {kind} stage:", key, declarable)
 
     def decorate(function: Callable[..., Any]) -> Stage:
-        parameters = list(inspect.signature(function).parameters.values())
+        roles = declarations.get("needs_models", ())
+        roles = [roles] if isinstance(roles, str) else roles
+        parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in roles]
         require(
             len(parameters) >= 2 and all(p.default is not p.empty for p in parameters[2:]),
             f"{function.__name__} must take (rollouts, so_far), and then only settings that have defaults.",
@@ -148,8 +169,8 @@ def stage(kind: str, *, name: str | None = None, **declarations: Any) -> Callabl
         for parameter in parameters[2:]:
             require(not hasattr(base, parameter.name), f"A setting cannot be called {parameter.name!r}. Rename it.")
 
-        def apply(self: Stage, rollouts: Rollouts, so_far: Credit) -> Tensor | Output:
-            return function(rollouts, so_far, **self.settings())
+        def apply(self: Stage, rollouts: Rollouts, so_far: Credit, **models: Any) -> Tensor | Output:
+            return function(rollouts, so_far, **self.settings(), **models)
 
         cls: Any = dataclasses.make_dataclass(
             name or function.__name__,

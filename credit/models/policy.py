@@ -1,7 +1,8 @@
 """`Policy`: a causal language model that samples responses and scores them."""
 
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.ops import length_mask
+from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts, pad_ids, prompt_key
 from credit.models import architecture
+from credit.models.attention import response_attention
+from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
 from credit.models.prompts import Example, as_examples, encode
 from credit.models.rewards import Reward
@@ -34,7 +38,7 @@ class Policy:
         cls, model: Any, tokenizer: Any = None, *, device: torch.device | str | None = None, dtype: Any = torch.float32
     ) -> "Policy":
         """Load by hub name or folder, on CUDA if there is one; or wrap a model object, which stays where it is."""
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoModelForCausalLM
 
         if isinstance(model, str | os.PathLike):
             name, device = os.fspath(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,13 +50,20 @@ class Policy:
             hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None,
             f"model must be a hub name, a folder or a transformers causal LM, not a {type(model).__name__}.",
         )
-        tokenizer = (model.name_or_path or None) if tokenizer is None else tokenizer
-        if isinstance(tokenizer, str | os.PathLike):
-            with blamed_on(f"Cannot load a tokenizer from {os.fspath(tokenizer)!r}", "Name one with tokenizer=."):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        tokenizer = cls.load_tokenizer((model.name_or_path or None) if tokenizer is None else tokenizer)
         with blamed_on(f"Cannot use the device {device!r}", "Choose cpu, cuda or cuda:N."):
             model = model.to(device) if device else model
         return cls(model, tokenizer)
+
+    @staticmethod
+    def load_tokenizer(tokenizer: Any) -> Any:
+        """By hub name or folder; an object stays as it is."""
+        if not isinstance(tokenizer, str | os.PathLike):
+            return tokenizer
+        from transformers import AutoTokenizer
+
+        with blamed_on(f"Cannot load a tokenizer from {os.fspath(tokenizer)!r}", "Name one with tokenizer=."):
+            return AutoTokenizer.from_pretrained(tokenizer)
 
     @property
     def model(self) -> Any:
@@ -115,6 +126,7 @@ class Policy:
             prompt_keys=tuple(key for key in map(prompt_key, encoded) for _ in range(group_size)),
             signals=signals,
             temperature=temperature,
+            origin=Origin(self.tokenizer, {"policy": partial(self._if_unchanged, self.weight_sample())}),
         ).to(self.device)
         examples = [examples[i] for i in prompt_of_row.tolist()]
         rollouts = rollouts.with_columns(**self._columns(rollouts, examples))
@@ -126,6 +138,42 @@ class Policy:
         self._require_readable(here)
         outputs = self.network.read(here, temperature or here.temperature)
         return {name: values.to(rollouts.device) for name, values in outputs.items()}
+
+    @torch.no_grad()
+    def read_head(self, rollouts: Rollouts) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """What enters the head for each action, [N, d] in the order of `action_mask`; and the head, to logits."""
+        here, network = rollouts.to(self.device), self.network
+        self._require_readable(here)
+        head = network.head or architecture.linear_head(self.model)
+        if head is None:
+            raise CreditError(f"The head of {self!r} is not one linear layer. Supply the signals hidden and logits.")
+        places = here.action_mask.flatten().cumsum(0).view_as(here.action_mask) - 1
+        hidden = head.layer.weight.new_zeros(int(here.action_mask.sum()), head.layer.in_features)
+        for batch in network.micro_batches(here, here.action_mask):
+            hidden[batch.pick(places)] = network.hidden_states(batch).to(hidden.dtype)
+        return hidden, head.logits
+
+    def read_attention(
+        self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]
+    ) -> dict[int, Tensor]:
+        """See `attention.response_attention`. `layers` chooses from the number that the model has."""
+        here = rollouts.to(self.device)
+        self._require_readable(here)
+        require(here.prompt_lengths.min() > 0, "A model can only read responses that have prompts. Pass prompts=.")
+        return dict(response_attention(self.network, here, layers, reduce))
+
+    def frozen_copy(self) -> "Policy":
+        frozen = copy.copy(self)
+        frozen.network = self.network.clone()
+        frozen.model.requires_grad_(False)
+        return frozen
+
+    def trainable_copy(self, lr: float, **settings: Any) -> ImplicitRewardModel:
+        return ImplicitRewardModel(self.network.clone(), lr, **settings)
+
+    def weight_sample(self) -> Tensor:
+        """A few values of each weight: enough to tell a model from itself after an update."""
+        return torch.cat([weight.detach().flatten()[:2].float() for weight in self.model.parameters()])
 
     def encode(self, examples: Sequence[Example], max_new_tokens: int, chat: bool) -> list[list[int]]:
         """Each prompt's token ids, having checked that it leaves room for a response."""
@@ -155,6 +203,9 @@ class Policy:
     @property
     def _vocabulary(self) -> int:
         return self.model.get_input_embeddings().weight.shape[0]
+
+    def _if_unchanged(self, weights: Tensor) -> "Policy | None":
+        return self if torch.equal(weights.cpu(), self.weight_sample().cpu()) else None
 
     @torch.no_grad()
     def _generate(self, prompts: list[list[int]], uniform: Tensor | None, limit: int, temperature: float) -> Samples:

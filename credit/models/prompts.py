@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from credit.core.errors import CreditError, blamed_on, require
+from credit.core.rollouts import Rollouts
+from credit.core.text import Speller
 
 # "prompt" holds text, chat messages or token ids. The other keys are the task's own columns.
 Example = dict[str, Any]
@@ -38,6 +40,24 @@ def as_examples(prompts: Any, prompt_column: str = "prompt", source: str = "the 
     return examples
 
 
+def examples_of(rollouts: Rollouts) -> list[Example]:
+    """The data that each response answered, from the batch's columns. Without a prompt there, its ids are decoded."""
+    columns = {name: values for name, values in rollouts.columns.items() if name != "completion"}
+    columns = {"completion" if name == "data_completion" else name: values for name, values in columns.items()}
+    examples = [{name: values[row] for name, values in columns.items()} for row in range(len(rollouts))]
+    speller = None if rollouts.tokenizer is None else Speller(rollouts)
+    for row, example in enumerate(examples):
+        if "prompt" not in example:
+            ids = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]]
+            example["prompt"] = speller.prompt(row) if speller else ids.tolist()
+    return examples
+
+
+def readable(prompt: Any, speller: Speller, row: int) -> Any:
+    """The prompt as text or messages, for a model with a tokenizer of its own."""
+    return speller.prompt(row) if _is_ids(prompt) else prompt
+
+
 def find_column(name: str, names: Iterable[str]) -> str | None:
     """The column called `name`, in that letter case if there is one and otherwise in any."""
     matches = [candidate for candidate in names if str(candidate).casefold() == name.casefold()]
@@ -52,6 +72,22 @@ def is_chat(prompt: Any) -> bool:
 def encode(prompts: Sequence[Any], tokenizer: Any, chat: bool) -> list[list[int]]:
     """Token ids. Messages go through the chat template, and so does text if `chat`, as one user message."""
     return [_encode_one(prompt, tokenizer, chat) for prompt in prompts]
+
+
+def encode_response(prompt: Any, response: Any, tokenizer: Any, chat: bool) -> list[int]:
+    """The ids that follow `encode`'s for a finished response, text or chat messages, up to its stop token."""
+    if not is_chat(response):
+        ids = tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids + [tokenizer.eos_token_id] * (tokenizer.eos_token_id not in (None, *ids[-1:]))
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and chat else prompt
+    require(is_chat(messages), "A response given as chat messages needs its prompt as messages too, or chat=true.")
+    with blamed_on(f"The chat template failed on {response!r:.80}"):
+        opening = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        whole = tokenizer.apply_chat_template([*messages, *response], tokenize=False)
+    require(whole.startswith(opening), "The chat template rewrites the prompt once it is answered. Give plain text.")
+    ids = tokenizer(whole[len(opening) :], add_special_tokens=False, verbose=False)["input_ids"]
+    stops = [place for place, token in enumerate(ids) if token == tokenizer.eos_token_id]
+    return ids[: stops[-1] + 1] if stops else ids  # a template may add a line break that no model samples
 
 
 def _encode_one(prompt: Any, tokenizer: Any, chat: bool) -> list[int]:

@@ -1,10 +1,12 @@
 """Calls reward functions written in TRL's signature, and checks what they return."""
 
 import asyncio
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +16,8 @@ import torch
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.registry import load_object
 from credit.core.rollouts import Rollouts, reward_tensor
-from credit.models.prompts import Example, find_column, is_chat
+from credit.core.text import Speller
+from credit.models.prompts import Example, examples_of, find_column, is_chat, readable
 from credit.models.reward_model import RewardModel
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -26,22 +29,25 @@ class Reward:
     Attributes:
         trainer_state: handed to the functions; the trainer keeps its `global_step` and `max_steps` current.
         metrics: of the last call: each function's mean, if there are several, and what they gave to `log_metric`.
+        calls: how many responses it has scored, edited ones included.
+        progress: whether long work with it shows a bar.
     """
 
     def __init__(
-        self, sources: Any, weights: Sequence[float] = (), label: str | None = None, device: torch.device | str = "cpu"
+        self, sources: Any, weights: Sequence[float] = (), label: str | None = None, device: torch.device | None = None
     ) -> None:
         from transformers import TrainerState
 
         sources = sources if isinstance(sources, list | tuple) else [sources]
         require(len(weights) in (0, len(sources)), f"reward_weights must have one weight for each of {len(sources)}.")
         self.functions: dict[str, Callable[..., Any]] = {}
-        for function in (_load(source, label, torch.device(device)) for source in sources):
+        for function in (_load(source, label, device) for source in sources):
             name = getattr(function, "__name__", type(function).__name__)
             self.functions[f"{name}_{len(self.functions)}" if name in self.functions else name] = function
         self.weights = torch.tensor(weights or [1.0] * len(sources), dtype=torch.float64)
         self.trainer_state = TrainerState()
         self.metrics: dict[str, float] = {}
+        self.calls, self.progress = 0, True
 
     def check(self, columns: Collection[str]) -> None:
         """Raise if a function asks for a column that the data lacks."""
@@ -51,33 +57,89 @@ class Reward:
             self._arguments_of(name, dict.fromkeys([*_ARGUMENTS, *columns]))
 
     def score(self, rollouts: Rollouts, examples: Sequence[Example]) -> Rollouts:
-        """The rollouts with rewards. `examples` has the data of each response, and the column `completion` its text."""
-        prompts, extras = [example["prompt"] for example in examples], {}
+        """The rollouts with rewards. `examples` has the data of each response."""
+        extras: dict[str, Any] = {}
         logged: dict[str, list[float]] = {}
-        scores = {}
-        for name, function in self.functions.items():
-            # Built afresh for each function, which may change the lists that it is given.
-            offered = {key: [example[key] for example in examples] for key in examples[0]} | {
-                "prompts": list(prompts),
-                "completions": [
-                    [{"role": "assistant", "content": text}] if is_chat(prompt) else text
-                    for prompt, text in zip(prompts, rollouts.columns["completion"], strict=True)
-                ],
-                "completion_ids": rollouts.unpad(rollouts.response_ids),
-                "trainer_state": self.trainer_state,
-                "log_extra": lambda column, values: extras.update({column: values}),
-                "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
-            }
-            remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
-            with blamed_on(f"The reward function {name} failed", remedy):
-                scores[name] = _checked(name, _finish(function(**self._arguments_of(name, offered))), len(rollouts))
+        logs = {
+            "log_extra": lambda column, values: extras.update({column: values}),
+            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
+        }
+        responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
+        scores = {name: self._call(name, responses, logs) for name in self.functions}
+        self.calls += len(rollouts)
         self.metrics = {f"reward/{name}": fmean(values) for name, values in logged.items()}
         if len(scores) > 1:
             extras |= {f"reward/{name}": _with_none(score) for name, score in scores.items()}
             self.metrics |= {f"reward/{name}": float(score.nanmean()) for name, score in scores.items()}
+        scored = rollouts.with_rewards(self._total(scores).tolist()).with_columns(**extras)
+        return dataclasses.replace(scored, origin=scored.origin.with_model("reward", self))
+
+    def rescorer(self, rollouts: Rollouts) -> Callable[[int, Sequence[Sequence[int]]], list[float]]:
+        """`(row, edited responses) -> rewards`: what other ids would have earned in that row. None is scored twice."""
+        examples, known = examples_of(rollouts), dict[tuple[str, tuple[int, ...]], float]()
+        self.check(examples[0])
+        names = [name for name, weight in zip(self.functions, self.weights, strict=True) if weight]
+        require(names, "Every reward has the weight 0, so there is nothing to explain. Correct reward_weights.")
+        logs = dict.fromkeys(("log_extra", "log_metric"), lambda *args, **kwargs: None)
+
+        def rescore(row: int, edits: Sequence[Sequence[int]]) -> list[float]:
+            data = repr({key: value for key, value in examples[row].items() if not key.startswith("reward/")})
+            keys = [(data, tuple(ids)) for ids in edits]
+            if new := list(dict.fromkeys(key for key in keys if key not in known)):
+                edited = _Responses(rollouts, [row] * len(new), [examples[row]] * len(new), [ids for _, ids in new])
+                totals = self._total({name: self._call(name, edited, logs) for name in names})
+                require(
+                    not totals.isnan().any(),
+                    f"The reward gave no verdict on response {row} with tokens taken out. To be explained, it must "
+                    "score any part of a response, and an empty one: return a number for those.",
+                )
+                self.calls += len(new)
+                known.update(zip(new, totals.tolist(), strict=True))
+            return [known[key] for key in keys]
+
+        return rescore
+
+    def model(self, reader: str) -> tuple[RewardModel, float]:
+        """The one reward model among the functions, and its weight, for a stage that looks inside it."""
+        pairs = zip(self.functions.values(), self.weights.tolist(), strict=True)
+        found = [(function, weight) for function, weight in pairs if isinstance(function, RewardModel)]
+        require(
+            len(found) == 1,
+            f"{reader} looks inside one reward model, but the reward is {', '.join(self.functions)}. Give one as the "
+            "reward (on the task chain: reward=chain_model), or use shap, lime or red, which explain any function.",
+        )
+        return found[0]
+
+    def causal_model(self) -> tuple[RewardModel, float] | None:
+        """The model and its weight, if the whole reward is one that scores every prefix in a pass."""
+        counted = [pair for pair in zip(self.functions.values(), self.weights.tolist(), strict=True) if pair[1]]
+        model, weight = counted[0] if len(counted) == 1 else (None, 0.0)
+        return (model, weight) if isinstance(model, RewardModel) and model.scores_every_prefix else None
+
+    def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any]) -> torch.Tensor:
+        function, examples = self.functions[name], responses.examples
+        if isinstance(function, RewardModel):
+            with blamed_on(f"The reward model {name} failed"):
+                return _checked(name, function(*responses.running_texts()), len(examples))
+        # Built afresh for each function, which may change the lists that it is given.
+        offered = {key: [example[key] for example in examples] for key in examples[0]} | {
+            "prompts": [example["prompt"] for example in examples],
+            "completions": [
+                [{"role": "assistant", "content": text}] if is_chat(example["prompt"]) else text
+                for example, text in zip(examples, responses.texts, strict=True)
+            ],
+            "completion_ids": [list(ids) for ids in responses.ids],
+            "trainer_state": self.trainer_state,
+            **logs,
+        }
+        remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
+        with blamed_on(f"The reward function {name} failed", remedy):
+            return _checked(name, _finish(function(**self._arguments_of(name, offered))), len(examples))
+
+    def _total(self, scores: Mapping[str, torch.Tensor]) -> torch.Tensor:
         table = torch.stack(list(scores.values()), 1)
-        totals = (table * self.weights).nansum(1).masked_fill(table.isnan().all(1), torch.nan)
-        return rollouts.with_rewards(totals.tolist()).with_columns(**extras)
+        weights = self.weights[[name in scores for name in self.functions]]
+        return (table * weights).nansum(1).masked_fill(table.isnan().all(1), torch.nan)
 
     def _arguments_of(self, name: str, offered: Mapping[str, Any]) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
@@ -98,13 +160,38 @@ class Reward:
         return arguments
 
 
-def _load(source: Any, label: str | None, device: torch.device) -> Callable[..., Any]:
+@dataclasses.dataclass
+class _Responses:
+    """Token ids to score, each in the place of a row of `rollouts`."""
+
+    rollouts: Rollouts
+    rows: Sequence[int]
+    examples: Sequence[Example]
+    ids: Sequence[Sequence[int]]
+
+    @cached_property
+    def texts(self) -> Sequence[Any]:
+        """As TRL decodes completions."""
+        ids, tokenizer = list(map(list, self.ids)), self.rollouts.tokenizer
+        return ids if tokenizer is None else tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+    def running_texts(self) -> tuple[list[Any], list[str]]:
+        """The prompts, and the responses as they read after them."""
+        speller = Speller(self.rollouts)
+        prompts = [readable(each["prompt"], speller, row) for each, row in zip(self.examples, self.rows, strict=True)]
+        return prompts, [speller.text(row, ids) for row, ids in zip(self.rows, self.ids, strict=True)]
+
+
+def _load(source: Any, label: str | None, device: torch.device | None) -> Callable[..., Any]:
     if isinstance(source, str | Path):
         name = str(source)
-        source = load_object(name) if ".py:" in name or name.endswith(".py") else RewardModel(name, label, device)
+        is_file = ".py:" in name or name.endswith(".py")
+        source = load_object(name) if is_file else RewardModel(name, label=label, device=device)
+    if isinstance(source, torch.nn.Module):
+        source = RewardModel(source, label=label)
     require(
-        callable(source) and not isinstance(source, torch.nn.Module),
-        f"A reward is a function, file.py:name, or a reward model's name or folder; not a {type(source).__name__}.",
+        callable(source),
+        f"A reward is a function, file.py:name, or a reward model or its name; not a {type(source).__name__}.",
     )
     return source
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from credit.core.errors import require
 from credit.tasks.task import Task
-from credit.tasks.warm_start import EOS, PAD, warm_start
+from credit.tasks.warm_start import EOS, PAD, tiny_reward_model, warm_start
 
 DIGITS = ("0", "1", "2", "3", "4")
 OPERATIONS = ("+1", "+2", "+3", "*2", "*3", "*4")
@@ -25,6 +25,7 @@ FILLERS = ("so", "then", "next")
 WORDS = (*DIGITS, *OPERATIONS, *FILLERS, "=", EOS, PAD)
 STEPS, HELD_OUT = 4, 512
 HABIT_RATE, SLIP_RATE = 0.55, 0.1
+SPOILT_RATE = 0.15
 
 
 def calculate(digit: int, operation: str) -> int:
@@ -32,11 +33,17 @@ def calculate(digit: int, operation: str) -> int:
     return (digit + operand if operation[0] == "+" else digit * operand) % len(DIGITS)
 
 
+_RESULTS = torch.tensor([[calculate(digit, operation) for digit in range(len(DIGITS))] for operation in OPERATIONS])
+
+
 def chain_answer(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[float]:
     """1 if the format is exact and the last digit is right, else 0. Mistakes on the way may cancel."""
     rewards = []
     for prompt, ids in zip(prompts, completion_ids, strict=True):
-        require(max(ids) < len(WORDS), "chain grades its own tiny vocabulary. Leave out model=, or use another task.")
+        require(
+            max(ids, default=0) < len(WORDS),
+            "chain grades its own tiny vocabulary. Leave out model=, or use another task.",
+        )
         (start, *operations, _), words = prompt.split(), [WORDS[token] for token in ids]
         answer = int(start)
         for operation in operations:
@@ -76,6 +83,12 @@ class ArithmeticChain(Task, name="chain"):
     def model(self) -> Path:
         return warm_start(f"chain-v1-fillers{self.fillers}", WORDS, self.demonstrations, STEPS + 2, steps=800)
 
+    def reward(self, name: str) -> Any:
+        """`chain_model` is a tiny reward model that has learnt whether every step is right."""
+        if name != "chain_model":
+            return super().reward(name)
+        return tiny_reward_model(f"chain-reward-v1-fillers{self.fillers}", WORDS, self.model(), self.judged, steps=1000)
+
     def data(self) -> tuple[Any, Any]:
         prompts = [" ".join(WORDS[token] for token in ids) for ids in _prompt_ids().tolist()]
         return prompts[HELD_OUT:], prompts[:HELD_OUT]
@@ -83,17 +96,28 @@ class ArithmeticChain(Task, name="chain"):
     def demonstrations(self, count: int = 64) -> Tensor:
         """[count, 19]: training prompts followed by the teacher's responses, which carry on from their mistakes."""
         prompts = _prompt_ids()[torch.randint(HELD_OUT, len(_prompt_ids()), (count,))]
-        results = torch.tensor(
-            [[calculate(digit, operation) for digit in range(len(DIGITS))] for operation in OPERATIONS]
-        )
         digit, response = prompts[:, 0], []
         for operation in prompts[:, 1:-1].unbind(1):
             habit = (operation == WORDS.index("*3")) & (torch.rand(count) < HABIT_RATE)
-            digit = results[operation.masked_fill(habit, WORDS.index("+3")) - len(DIGITS), digit]
+            digit = _RESULTS[operation.masked_fill(habit, WORDS.index("+3")) - len(DIGITS), digit]
             slip = torch.randint(1, len(DIGITS), (count,)) * (torch.rand(count) < SLIP_RATE)
             digit = (digit + slip) % len(DIGITS)
             response += [WORDS.index(FILLERS[0]) + torch.randint(self.fillers, (count,)), operation, digit]
         return torch.column_stack([prompts, *response, torch.full((count,), WORDS.index(EOS))])
+
+    def judged(self, count: int = 64) -> tuple[Tensor, Tensor]:
+        """Demonstrations less their stop token, some with a random word; and each word as it should have been."""
+        ids, opening = self.demonstrations(count)[:, :-1], STEPS + 2
+        spoilt = (torch.rand(count) < SPOILT_RATE).nonzero()[:, 0]
+        ids[spoilt, torch.randint(opening, ids.shape[1], spoilt.shape)] = torch.randint(WORDS.index(EOS), spoilt.shape)
+        fillers, operations, first = ids[:, opening::3], ids[:, 1 : STEPS + 1], WORDS.index(FILLERS[0])
+        digits_before = torch.column_stack([ids[:, 0], ids[:, opening + 2 : -1 : 3]]) % len(DIGITS)
+        steps = [
+            fillers.clamp(first, first + len(FILLERS) - 1),
+            operations,
+            _RESULTS[operations - len(DIGITS), digits_before],
+        ]
+        return ids, torch.column_stack([ids[:, :opening], torch.stack(steps, -1).flatten(1)])
 
 
 @cache

@@ -21,6 +21,10 @@ class Task(Named):
     def model(self) -> Any:
         raise CreditError("Say which model to train: model=NAME_OR_FOLDER.")
 
+    def reward(self, name: str) -> Any:
+        """What `reward=NAME` means under this task."""
+        return self.rewards.get(name, name)
+
     def data(self) -> tuple[Any, Any]:
         """The training prompts, and the held-out ones or None."""
         presets = ", ".join(sorted(self.registry.classes().keys() - {"custom"}))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor
 
@@ -26,21 +27,40 @@ def warm_start(
     key: str, words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int
 ) -> Path:
     """The folder of a two-layer Llama that has imitated `steps` batches from `demonstrate`. `key` names the recipe."""
-    folder = cache_folder() / key
-    if folder.exists():
-        return folder
-    with blamed_on(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{key}.lock")):
-        if not folder.exists():  # another process may have made it while this one waited
-            logger.info("Teaching a tiny model the task, once; it is kept in %s", folder)
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                torch.default_generator.manual_seed(0)
-                model = _imitate(words, demonstrate, prompt_length, steps)
-            with atomic(folder) as draft:
-                model.save_pretrained(draft)
-                word_tokenizer(words).save_pretrained(draft)
-    return folder
+
+    def loss(model: Any) -> Tensor:
+        ids = demonstrate()
+        logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
+        return F.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten())
+
+    return _cached(key, words, lambda: _fit(_tiny_llama(words), loss, steps))
+
+
+def tiny_reward_model(
+    key: str, words: Sequence[str], policy: Path, judged: Callable[[], tuple[Tensor, Tensor]], steps: int
+) -> Path:
+    """The folder of a classifier on the trunk of `policy`, which tells whether a text has no wrong word.
+
+    `judged` gives texts and their corrections. The score is taught at the last position only, as a real reward
+    model's is. A second head, then thrown away, learns the corrections: without it the score stays near chance.
+    """
+    from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
+
+    def loss(parts: Any) -> Tensor:
+        (model, corrector), (ids, corrected) = parts, judged()
+        hidden = model.model(input_ids=ids, use_cache=False)[0]
+        verdict = F.cross_entropy(model.score(hidden[:, -1]), (ids == corrected).all(-1).long())
+        return verdict + F.cross_entropy(corrector(hidden).flatten(0, 1), corrected.flatten())
+
+    def make() -> Any:
+        start = AutoModelForCausalLM.from_pretrained(policy)
+        start.config.id2label, start.config.label2id = {0: "wrong", 1: "right"}, {"wrong": 0, "right": 1}
+        model = LlamaForSequenceClassification(start.config)
+        model.model.load_state_dict(start.model.state_dict())
+        _fit(torch.nn.ModuleList([model, torch.nn.Linear(start.config.hidden_size, len(words))]), loss, steps)
+        return model
+
+    return _cached(key, words, make)
 
 
 def word_tokenizer(words: Sequence[str]) -> Any:
@@ -53,7 +73,25 @@ def word_tokenizer(words: Sequence[str]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=EOS)
 
 
-def _imitate(words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int) -> Any:
+def _cached(key: str, words: Sequence[str], make: Callable[[], Any]) -> Path:
+    folder = cache_folder() / key
+    if folder.exists():
+        return folder
+    with blamed_on(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{key}.lock")):
+        if not folder.exists():  # another process may have made it while this one waited
+            logger.info("Teaching a tiny model the task, once; it is kept in %s", folder)
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                torch.default_generator.manual_seed(0)
+                model = make()
+            with atomic(folder) as draft:
+                model.save_pretrained(draft)
+                word_tokenizer(words).save_pretrained(draft)
+    return folder
+
+
+def _tiny_llama(words: Sequence[str]) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -67,13 +105,14 @@ def _imitate(words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_len
         bos_token_id=None,
         eos_token_id=words.index(EOS),
     )
-    model = LlamaForCausalLM(config)
+    return LlamaForCausalLM(config)
+
+
+def _fit(model: Any, loss: Callable[[Any], Tensor], steps: int) -> Any:
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for _ in range(steps):
-        ids = demonstrate()
-        logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten()).backward()
+        loss(model).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()

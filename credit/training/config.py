@@ -13,6 +13,7 @@ import yaml
 from credit.core.chain import Chain
 from credit.core.errors import CreditError, blamed_on, require, unknown
 from credit.core.objectives import Objective
+from credit.core.recipes import recipes
 from credit.core.registry import Named
 from credit.core.typed import coerce_fields
 from credit.models.levers import Lever
@@ -38,7 +39,10 @@ class Config:
     reward: Any = None
     reward_weights: tuple[float, ...] = ()
     reward_label: str | None = None
+    dpo: Any = None
+    dpo_reference: Any = None
 
+    recipe: str | None = None
     estimator: Any = "grpo"
     objective: Any = "clip"
     critic: Literal["separate", "shared"] = "separate"
@@ -124,13 +128,13 @@ class Plan:
 
 
 def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Plan:
-    """Later ones win: the defaults, the task's, those in the file that `source` may name, and `overrides`."""
-    given = dict(overrides)
-    if source is not None and (Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file()):
-        given = read_settings(Path(source)) | given
-    elif source is not None:
-        given = {"task": os.fspath(source)} | given
-    for key in ("model", "tokenizer", "data", "eval_data", "reward"):
+    """Later ones win: the defaults, the task's, the recipe's, those in the file `source`, and `overrides`."""
+    given = given_settings(source, overrides)
+    if (name := str(given.get("recipe"))).lower() not in ("none", "null"):
+        if name not in recipes():
+            raise unknown("recipe", name, recipes())
+        given = {"estimator": recipes()[name].estimator, **recipes()[name].settings} | given
+    for key in ("model", "tokenizer", "data", "eval_data", "reward", "dpo", "dpo_reference"):
         values = given.get(key) if key == "reward" and isinstance(given.get(key), list) else [given.get(key)]
         for value in values or ():
             require(
@@ -152,6 +156,14 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     if objective.aggregation == "constant" and objective.max_length is None:
         objective = dataclasses.replace(objective, max_length=config.max_new_tokens)
     return Plan(config, task, Chain(config.estimator), objective)
+
+
+def given_settings(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` laid over what `source` says: a preset's name or a file."""
+    if source is None:
+        return dict(overrides)
+    is_file = Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file()
+    return (read_settings(Path(source)) if is_file else {"task": os.fspath(source)}) | dict(overrides)
 
 
 def read_settings(path: Path) -> dict[str, Any]:

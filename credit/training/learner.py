@@ -1,15 +1,12 @@
 """Turns a batch's credit into optimiser steps."""
 
-import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from statistics import fmean
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from credit.core.errors import blamed_on, require
 from credit.core.objectives import Objective, Tokens, value_loss
@@ -17,27 +14,19 @@ from credit.core.result import Credit
 from credit.models.architecture import recomputing_layers
 from credit.models.critic import Critic
 from credit.models.network import Network
+from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
 from credit.training.config import Config
 
-logger = logging.getLogger("credit")
-_MAX_SKIPS_IN_A_ROW = 5
-
 
 class Learner:
-    """AdamW at a constant rate on the policy and the critic, whose gradients are clipped apart."""
+    """Updates the policy, and the critic if there is one."""
 
     def __init__(self, network: Network, critic: Critic | None, objective: Objective, config: Config) -> None:
         self.network, self.critic, self.objective, self.config = network, critic, objective, config
-        self.parts = {"policy": {name: w for name, w in network.model.named_parameters() if w.requires_grad}}
-        groups: list[dict[str, Any]] = [{"params": list(self.parts["policy"].values())}]
-        if critic:
-            self.parts["critic"] = critic.named_parameters()
-            lr = 3 * config.lr if config.critic_lr is None else config.critic_lr
-            groups.append({"params": list(self.parts["critic"].values()), "lr": lr})
-        self.optimizer = torch.optim.AdamW(groups, lr=config.lr, weight_decay=config.weight_decay, fused=True)
-        self.optimizer.zero_grad()
-        self._skips_in_a_row = 0
+        parts = {"policy": trainable_weights(network.model)} | ({"critic": critic.named_parameters()} if critic else {})
+        rates = {"policy": config.lr, "critic": 3 * config.lr if config.critic_lr is None else config.critic_lr}
+        self.optimizer = Optimizer(parts, rates, config.weight_decay, config.max_grad_norm)
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -56,7 +45,7 @@ class Learner:
         history, skipped = defaultdict(list), 0
         for part in self._minibatches(credit):
             metrics = {name: float(value) for name, value in self.backward(part).items()}
-            skipped += not self._step(metrics)
+            skipped += not self.optimizer.step(metrics)
             for name, value in metrics.items():
                 history[name].append(value)
         return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped}
@@ -101,26 +90,6 @@ class Learner:
                 critic_loss(batch, hidden).backward()
         return dict(sums)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        state = {}
-        for key, weight in self._weights():
-            state[f"weights/{key}"] = weight.detach()
-            state |= {f"{name}/{key}": value for name, value in self.optimizer.state.get(weight, {}).items()}
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for key, weight in self._weights():
-            stored = state.get(f"weights/{key}")
-            require(
-                stored is not None and stored.shape == weight.shape,
-                f"The checkpoint does not fit this model at {key}. Resume with the model that the run began with.",
-            )
-        for key, weight in self._weights():
-            weight.detach().copy_(state[f"weights/{key}"])
-            if f"step/{key}" in state:
-                moments = ("step", "exp_avg", "exp_avg_sq")
-                self.optimizer.state[weight] = {n: state[f"{n}/{key}"].to(weight.device, copy=True) for n in moments}
-
     def _policy_loss(
         self, batch: MicroBatch, states: Tensor, credit: Credit, weights: Tensor, constants: Mapping[str, Tensor]
     ) -> tuple[Tensor, Mapping[str, Tensor]]:
@@ -146,32 +115,6 @@ class Learner:
         )
         return loss, objective.metrics(tokens(logprobs, entropy, slice(None)))
 
-    def _step(self, metrics: dict[str, float]) -> bool:
-        """Clip and step, unless something is not finite. Adds the gradient norms to `metrics`."""
-        norms = {}
-        for part, weights in self.parts.items():
-            for weight in weights.values():
-                if weight.grad is None:  # skipped work means a zero gradient, on which Adam still takes its step
-                    weight.grad = torch.zeros_like(weight)
-            norms[part] = nn.utils.get_total_norm([w.grad for w in weights.values() if w.grad is not None])
-            metrics["grad_norm" if part == "policy" else f"{part}_grad_norm"] = float(norms[part])
-        bad = [name for name, value in metrics.items() if name.endswith(("loss", "norm")) and not math.isfinite(value)]
-        if not bad:
-            for part, weights in self.parts.items():
-                if self.config.max_grad_norm and norms[part] > self.config.max_grad_norm:
-                    nn.utils.clip_grads_with_norm_(weights.values(), self.config.max_grad_norm, norms[part])
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        self._skips_in_a_row = self._skips_in_a_row + 1 if bad else 0
-        require(
-            self._skips_in_a_row < _MAX_SKIPS_IN_A_ROW,
-            f"{' and '.join(bad)} came out non-finite in {_MAX_SKIPS_IN_A_ROW} updates in a row; none reached the "
-            "weights. Lower lr, or check the objective and the scale of the rewards.",
-        )
-        if bad:
-            logger.warning("Skipped an update: its %s came out non-finite.", " and ".join(bad))
-        return not bad
-
     def _minibatches(self, credit: Credit) -> Iterator[Credit]:
         """Random parts of each epoch that keep groups together, so that their prefixes can be shared."""
         groups = credit.rollouts.groups.cpu().unique(return_inverse=True)[1]
@@ -184,6 +127,3 @@ class Learner:
 
     def _memory_saving(self, network: Network) -> AbstractContextManager[None]:
         return recomputing_layers(network.model) if self.config.gradient_checkpointing else nullcontext()
-
-    def _weights(self) -> list[tuple[str, nn.Parameter]]:
-        return [(f"{part}/{name}", weight) for part, weights in self.parts.items() for name, weight in weights.items()]

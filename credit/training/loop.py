@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from credit.core.chain import estimate
+from credit.core.chain import run_chain
 from credit.core.errors import blamed_on, require
 from credit.core.signals import supply
 from credit.models.policy import Policy
@@ -24,7 +23,7 @@ from credit.models.prompts import Example
 from credit.training.config import Plan, make_plan
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, evaluate
-from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, RESUMABLE_CHANGES, RunFolder
+from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
 from credit.training.setup import Setup, seed_everything, set_up
 
 logger = logging.getLogger("credit")
@@ -40,7 +39,8 @@ class Run:
     evaluations: list[dict[str, Any]]
 
     def __repr__(self) -> str:
-        return f"Run({str(self.folder)!r}, steps={len(self.metrics)}, last reward={self.metrics[-1]['reward']})"
+        key = "reward" if "reward" in self.metrics[-1] else "loss"
+        return f"Run({str(self.folder)!r}, steps={len(self.metrics)}, last {key}={self.metrics[-1][key]})"
 
 
 def train(
@@ -59,16 +59,12 @@ def train(
         resume: go on from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
         settings: any key of docs/training.md, such as `model`, `task`, `estimator` or `steps`.
     """
-    require(out is not None or not resume, "Say which run to resume, with --out DIR.")
-    if resume and source is None and settings.keys() <= RESUMABLE_CHANGES:
-        source = Path(str(out)).expanduser() / CONFIG
-    plan = make_plan(source, settings)
-    path = _unused_folder(plan.task.name) if out is None else Path(out).expanduser()
-    with RunFolder.claim(path, plan.settings(), resume=resume) as folder:
+    plan = make_plan(locate_run(source, out, resume, settings), settings)
+    with RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume) as folder:
         with set_up(plan) as setup, torch.enable_grad():
             _Trainer(plan, setup, folder).run()
         folder.save_model(setup.policy)  # by now LoRA's adapters are merged
-    run = Run(path, setup.policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+    run = Run(folder.path, setup.policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
     if not any(row["grad_norm"] for row in run.metrics):
         logger.warning("No step had a gradient, so nothing was learnt. See tied_groups and unscored in the metrics.")
     return run
@@ -107,15 +103,17 @@ class _Trainer:
         config, setup, started = self.config, self.setup, time.perf_counter()
         seed_everything(config.seed, step)
         setup.reward.trainer_state.global_step = step - 1
+        scored_before = setup.reward.calls
 
         with self._saving_on_failure():
             rollouts = setup.sample(self._prompts(step), config.group_size, None)
             rollouts = supply(rollouts, [*setup.needs, *self.learner.needs], setup.models)
-            credit = estimate(rollouts, self.plan.chain)
+            credit = run_chain(rollouts, self.plan.chain, setup.models)
             if config.rollouts_every and (step == 1 or step % config.rollouts_every == 0):
                 self.folder.save_rollouts(step, credit)
 
         metrics = batch_metrics(credit) | setup.reward.metrics | self.learner.update(credit)
+        metrics["reward_calls"] = setup.reward.calls - scored_before
         for stage in self.plan.chain.stages:
             with blamed_on(f"The stage {stage.name} failed to update"):
                 stage.update(credit)
@@ -156,7 +154,7 @@ class _Trainer:
             raise
 
     def _save(self) -> None:
-        state = self.learner.state_dict()
+        state = self.learner.optimizer.state_dict()
         for index, stage in enumerate(self.plan.chain.stages):
             with blamed_on(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
                 state |= {f"stage/{index}/{name}": value.detach().clone() for name, value in stage.state_dict().items()}
@@ -164,7 +162,7 @@ class _Trainer:
         self.saved = self.done
 
     def _load(self, state: Mapping[str, Tensor]) -> None:
-        self.learner.load_state_dict(state)
+        self.learner.optimizer.load_state_dict(state)
         for index, stage in enumerate(self.plan.chain.stages):
             prefix = f"stage/{index}/"
             own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
@@ -178,7 +176,3 @@ class _Trainer:
 @lru_cache(maxsize=2)
 def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
-
-
-def _unused_folder(name: str) -> Path:
-    return next(path for number in count(1) if not (path := Path("runs", f"{name}-{number}")).exists())

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from credit.core.chain import estimate
 from credit.core.ops import tied
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
+from credit.models.roles import estimate
 from credit.training.setup import Setup
 
 

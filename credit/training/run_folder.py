@@ -3,10 +3,12 @@
 import copy
 import json
 import math
+import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +34,37 @@ RESUMABLE_CHANGES = {
 }
 
 
+def locate_run(source: Any, out: str | os.PathLike[str] | None, resume: bool, settings: Mapping[str, Any]) -> Any:
+    """Where the settings come from: `source`, or the run's own config if it is resumed without them."""
+    require(out is not None or not resume, "Say which run to resume, with --out DIR.")
+    if resume and source is None and settings.keys() <= {*RESUMABLE_CHANGES, "trials"}:
+        return Path(str(out)).expanduser() / CONFIG
+    return source
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @classmethod
     @contextmanager
-    def claim(cls, path: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator["RunFolder"]:
-        """Hold the folder for one run. If a new run fails before logging a step, nothing is left to block a retry."""
+    def claim(
+        cls,
+        out: str | os.PathLike[str] | None,
+        name: str,
+        settings: Mapping[str, Any],
+        *,
+        resume: bool,
+        free: Collection[str] = RESUMABLE_CHANGES,
+    ) -> Iterator["RunFolder"]:
+        """Hold `out`, or a new runs/NAME-N, for one run. Of its settings, resuming may change only the `free` ones.
+
+        If a new run fails before it has done anything, nothing is left to block a retry.
+        """
+        unused = (path for number in count(1) if not (path := Path("runs", f"{name}-{number}")).exists())
+        path = next(unused) if out is None else Path(out).expanduser()
         folder, existed = cls(path), path.exists()
-        folder._require_usable(settings, resume)
+        folder._require_usable(settings, resume, free)
         with blamed_on(f"Cannot write to {path}", "Choose another folder."):
             path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(path / _LOCK)
@@ -51,13 +74,13 @@ class RunFolder:
                 raise CreditError(f"Another run is using {path}. Stop it, or choose another folder.") from None
         new = False
         try:
-            folder._require_usable(settings, resume)  # another run may have come and gone meanwhile
+            folder._require_usable(settings, resume, free)  # another run may have come and gone meanwhile
             new = not (path / CONFIG).exists()
             yield folder
         except BaseException:
-            if new and not folder.read_log(METRICS):
-                for name in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts"):
-                    remove(path / name)
+            if new and not folder.read_log(METRICS) and not any(path.glob(f"*/{CONFIG}")):
+                for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts"):
+                    remove(path / entry)
             raise
         finally:
             lock.release()
@@ -70,10 +93,10 @@ class RunFolder:
     def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any], step: int) -> None:
         """Record the config, and forget whatever a killed run wrote after its checkpoint at `step`."""
         document = {"format_version": FORMAT_VERSION, **settings, "about": {**about, "versions": _versions()}}
-        self._write(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+        self.write(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
-                self._write(name, "".join(json.dumps(row) + "\n" for row in self.read_log(name) if row["step"] <= step))
+                self.rewrite_log(name, [row for row in self.read_log(name) if row["step"] <= step])
         for file in self.path.glob("rollouts/step-*.parquet"):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
@@ -81,6 +104,9 @@ class RunFolder:
     def log(self, name: str, row: Mapping[str, float]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n")
+
+    def rewrite_log(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def read_log(self, name: str) -> list[dict[str, Any]]:
         text = (self.path / name).read_text(encoding="utf-8") if (self.path / name).exists() else ""
@@ -143,11 +169,11 @@ class RunFolder:
             yield draft
             remove(self.path / name)  # left by the shorter run that this one extends
 
-    def _write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str) -> None:
         with atomic(self.path / name) as draft:
             draft.write_text(text, encoding="utf-8")
 
-    def _require_usable(self, settings: Mapping[str, Any], resume: bool) -> None:
+    def _require_usable(self, settings: Mapping[str, Any], resume: bool, free: Collection[str]) -> None:
         path = self.path
         require(not path.is_file(), f"{path} is a file. Name a folder for the run.")
         if not (path / CONFIG).exists():
@@ -157,7 +183,7 @@ class RunFolder:
         require(resume, f"{path} already exists and holds a run. Choose another folder, or go on with it: --resume.")
         stored = read_settings(path / CONFIG)
         # A key that the stored run lacks was added by a later release, with a default that changes nothing.
-        changed = [key for key in stored if key not in RESUMABLE_CHANGES and stored[key] != settings.get(key)]
+        changed = [key for key in stored if key not in free and stored[key] != settings.get(key)]
         differences = ", ".join(f"{key} was {stored[key]!r} and is now {settings.get(key)!r}" for key in changed)
         require(not changed, f"Cannot resume {path}: {differences}. Keep the settings, or choose another folder.")
 

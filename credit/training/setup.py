@@ -1,6 +1,5 @@
 """Loads and checks everything that a run needs, cheapest first, before any step is taken."""
 
-import copy
 import hashlib
 import logging
 import os
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from credit.core.errors import CreditError, require, unknown
+from credit.core.errors import CreditError, blamed_on, require, unknown
 from credit.core.parquet import encode_column
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, require_available, resolve
@@ -23,11 +22,13 @@ from credit.models.network import Network
 from credit.models.policy import Policy
 from credit.models.prompts import Example, as_examples
 from credit.models.rewards import Reward
+from credit.models.roles import load_models, model_in, require_compatible
 from credit.tasks.files import read_rows
 from credit.training.config import Config, Plan
 
 logger = logging.getLogger("credit")
 _SUPPLIED_MODELS = ("policy", "reference", "critic", "reward")
+_GIVEN_MODELS = ("dpo", "dpo_reference")
 
 
 @dataclass(frozen=True)
@@ -61,35 +62,48 @@ class Setup:
 def set_up(plan: Plan) -> Iterator[Setup]:
     """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
     config = plan.config
-    examples, held_out = _load_examples(plan)
+    examples, held_out = load_examples(plan)
     columns = [*examples[0], "completion"]
     signals = ("sampler_logprobs",)
-    plan.chain.check(signals, columns, _SUPPLIED_MODELS)
-    require_available(plan.objective.name, plan.objective.needs, signals, _SUPPLIED_MODELS)
-    device = _choose_device(config)
-    reward = _load_reward(plan, device)
+    given = {role: model for role in _GIVEN_MODELS if (model := getattr(config, role)) is not None}
+    at_hand = [*_SUPPLIED_MODELS, *given, *(role for stage in plan.chain.stages for role in stage.makes_models)]
+    needs = resolve([*plan.chain.needs, *plan.objective.needs])
+    roles = plan.chain.roles(at_hand) | {signal.role(at_hand) for signal in needs}
+    require(
+        "dpo" in given or "dpo" not in roles,
+        "The estimator reads a DPO model. Train one with `credit dpo`; set dpo=DIR.",
+    )
+    for role in given.keys() - roles:
+        raise CreditError(f"{role} is set, but nothing reads it. Add dpo_reward to the estimator, or use recipe=rto.")
+    plan.chain.check(signals, columns, at_hand)
+    require_available(plan.objective.name, plan.objective.needs, signals, at_hand)
+    device = choose_device(config)
+    reward = load_reward(plan, device)
     for part in filter(None, (examples, held_out)):
         reward.check(part[0])
 
-    policy = _load_policy(plan, device)
-    chat = bool(getattr(policy.tokenizer, "chat_template", None)) if config.chat == "auto" else bool(config.chat)
+    policy = load_policy(plan, device)
+    given = load_models(given, device)
+    require_compatible({"reference": policy, **given}, policy.tokenizer)
+    chat = uses_chat(config, policy)
     digest = hashlib.sha256()
     for part in (examples, held_out):
         digest.update(repr(policy.encode(part, config.max_new_tokens, chat)).encode())
 
     seed_everything(config.seed, 0)
-    with _trainable(policy, config):
-        needs = resolve([*plan.chain.needs, *plan.objective.needs])
-        roles = {signal.model for signal in needs}
+    with trainable(policy, config):
         critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
-        models: dict[str, Any] = {"policy": policy, "reward": reward, "critic": critic}
+        models: dict[str, Any] = {"policy": policy, "reward": reward, "critic": critic, **given}
         fixed = [weight for weight in policy.model.parameters() if not weight.requires_grad]
         if "reference" in roles:
-            models["reference"] = reference = copy.copy(policy)
-            reference.network = policy.network.clone()
-            fixed = list(reference.model.requires_grad_(False).parameters())
+            models["reference"] = policy.frozen_copy()
+            fixed = list(models["reference"].model.parameters())
+        fixed += [weight for model in given.values() for weight in model.model.parameters()]
         for weight in fixed:  # a thousand values of each tell one model from another
             digest.update(weight.detach().flatten()[:: max(1, weight.numel() // 1000)].float().cpu().numpy().tobytes())
+        for stage in plan.chain.stages:
+            with blamed_on(f"The stage {stage.name} failed to start"):
+                models |= stage.start(models, vars(config))
         yield Setup(config, policy, critic, reward, examples, held_out, chat, needs, models, digest.hexdigest())
 
 
@@ -101,7 +115,11 @@ def seed_everything(seed: int, step: int) -> None:
     torch.manual_seed(state)
 
 
-def _load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
+def uses_chat(config: Config, policy: Policy) -> bool:
+    return bool(getattr(policy.tokenizer, "chat_template", None) if config.chat == "auto" else config.chat)
+
+
+def load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
     config = plan.config
 
     def load(data: Any, name: str) -> list[Example]:
@@ -126,7 +144,7 @@ def _load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
     return examples, held_out[: config.eval_prompts]
 
 
-def _choose_device(config: Config) -> torch.device:
+def choose_device(config: Config) -> torch.device:
     if config.device is None:
         return getattr(config.model, "device", None) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -136,21 +154,21 @@ def _choose_device(config: Config) -> torch.device:
     return torch.device(config.device)
 
 
-def _load_reward(plan: Plan, device: torch.device) -> Reward:
+def load_reward(plan: Plan, device: torch.device) -> Reward:
     config, sources = plan.config, plan.config.reward
     require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
     if isinstance(sources, str):
         sources = [source.strip() for source in sources.strip("[]").split(",")]
     sources = sources if isinstance(sources, list | tuple) else [sources]
-    sources = [plan.task.rewards.get(source, source) if isinstance(source, str) else source for source in sources]
+    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in sources]
     reward = Reward(sources, config.reward_weights, config.reward_label, device)
-    reward.trainer_state.max_steps = config.steps
+    reward.trainer_state.max_steps, reward.progress = config.steps, config.progress
     return reward
 
 
-def _load_policy(plan: Plan, device: torch.device) -> Policy:
+def load_policy(plan: Plan, device: torch.device) -> Policy:
     config = plan.config
-    model = plan.task.model() if config.model is None else config.model
+    model = plan.task.model() if config.model is None else model_in(config.model)
     require(config.tokenizer is None or not isinstance(model, Policy), "A Policy has its tokenizer. Drop tokenizer=.")
     policy = model if isinstance(model, Policy) else Policy.load(model, config.tokenizer, device=device)
     if policy.model.dtype.itemsize < 4:
@@ -164,7 +182,7 @@ def _load_policy(plan: Plan, device: torch.device) -> Policy:
 
 
 @contextmanager
-def _trainable(policy: Policy, config: Config) -> Iterator[None]:
+def trainable(policy: Policy, config: Config) -> Iterator[None]:
     model, plain = policy.model, policy.network
     flags = [(weight, weight.requires_grad) for weight in model.parameters()]
     precision = config.precision

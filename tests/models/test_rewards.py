@@ -7,7 +7,7 @@ import torch
 from credit import CreditError, Policy
 from credit.models.reward_model import RewardModel
 from credit.models.rewards import Reward
-from tests.helpers import DEVICE, WORDS, tiny_model, tiny_tokenizer
+from tests.helpers import WORDS, tiny_model, tiny_tokenizer
 
 DATA = [{"prompt": "a b", "Answer": "x"}, {"prompt": "c", "Answer": "y"}]
 
@@ -108,7 +108,7 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(tmp_path, model_type,
     model = save_classifier(tmp_path, model_type, labels, pad_token_id=pad)
     logits = torch.cat([model(torch.tensor([ids])).logits for ids in ([2, 3, 4, 5], [6])])
     expected = (logits.softmax(-1) if labels > 1 else logits)[:, -1].tolist()
-    assert RewardModel(str(tmp_path), None, DEVICE)(["a b", "e"], [" c d", ""]) == pytest.approx(expected, abs=1e-4)
+    assert RewardModel(tmp_path)(["a b", "e"], [" c d", ""]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_reward_model_refuses_to_guess_or_to_cut(tmp_path, model_folder):
@@ -116,6 +116,6 @@ def test_a_reward_model_refuses_to_guess_or_to_cut(tmp_path, model_folder):
     with pytest.raises(CreditError, match="reward_label=LABEL"):
         Reward(tmp_path)
     with pytest.raises(CreditError, match=r"13 tokens.*at most 12"):
-        RewardModel(str(tmp_path), "LABEL_0", DEVICE)(["a"], [" b" * 12])
+        RewardModel(tmp_path, label="LABEL_0")(["a"], [" b" * 12])
     with pytest.raises(CreditError, match="score at random"):
         Reward(model_folder)

@@ -1,0 +1,26 @@
+"""`Origin`: what made a batch, so that an estimator can read it without being handed it again."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Kept in memory only. A deep copy or a pickle keeps the tokenizer and lets go of the models.
+
+    Attributes:
+        getters: by role, what returns the model, or None once it is no longer the one that made the batch.
+    """
+
+    tokenizer: Any = None
+    getters: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+
+    def models(self) -> dict[str, Any]:
+        return {role: model for role, get in self.getters.items() if (model := get()) is not None}
+
+    def with_model(self, role: str, model: Any) -> "Origin":
+        return Origin(self.tokenizer, {**self.getters, role: lambda: model})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self.tokenizer,)

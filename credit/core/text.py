@@ -1,0 +1,139 @@
+"""Where sampled tokens lie in the text that they spell, and the words and sentences that they make up.
+
+Positions come from decoding the sampled ids. Encoding the text again need not give those ids back.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from credit.core.errors import blamed_on, require
+from credit.core.rollouts import Rollouts
+
+Span = tuple[int, int]
+Unit = Literal["tokens", "words", "sentences"]
+
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Han, where each character stands for a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019\u0300-\u036f]+[^\W{_UNSPACED}]*)*|\S")
+_SENTENCE_END = re.compile(r"[.!?][\"')\]\u201d]*\s+|[\u3002\uff01\uff1f]+\s*|\n\s*")
+_LONGEST_CONTEXT = 8
+
+
+class Speller:
+    """Decodes a batch's responses, without special tokens, as they read after their prompts.
+
+    Alone, the tokens of " great" may decode to "great", which would join the prompt's last word.
+    """
+
+    def __init__(self, rollouts: Rollouts) -> None:
+        require(
+            rollouts.tokenizer is not None,
+            "This reads the responses as text, but the rollouts have no tokenizer. Pass tokenizer= or policy= to "
+            "credit.estimate, or use rollouts.with_tokenizer(...).",
+        )
+        self._rollouts, self._tokenizer = rollouts, rollouts.tokenizer
+        self._prompts, self._lengths = rollouts.prompt_ids.cpu(), rollouts.prompt_lengths.tolist()
+        self._windows: dict[tuple[int, ...], str] = {}
+        self._contexts: dict[int, tuple[int, ...]] = {}
+
+    def text(self, row: int, ids: Sequence[int]) -> str:
+        context = self._context(row)
+        return self._decode([*context, *ids])[len(self._window(context)) :]
+
+    def spans(self, row: int, ids: Sequence[int]) -> tuple[str, list[Span]]:
+        """The text, and each token's characters in it. Together they cover it.
+
+        A special token has an empty span. Tokens that each hold part of a character share one span.
+        """
+        text, special = self.text(row, ids), self._special
+        spans: list[Span] = []
+        before, position = self._context(row), 0
+        waiting: list[int] = []
+        for index, token in enumerate(ids):
+            spans.append((position, position))
+            if token in special:
+                continue
+            waiting.append(index)
+            group = tuple(ids[place] for place in waiting)
+            piece = self._window(before + group)[len(self._window(before)) :]
+            if text.startswith(piece, position):
+                for place in waiting:
+                    spans[place] = (position, position + len(piece))
+                before, position, waiting = group if piece else before + group, position + len(piece), []
+        last = [index for index, token in enumerate(ids) if token not in special][-1:]
+        for place in waiting or last:
+            spans[place] = (spans[place][0], len(text))
+        return text, spans
+
+    def prompt(self, row: int) -> str:
+        return self._decode(self._prompts[row, : self._lengths[row]].tolist())
+
+    @cached_property
+    def _special(self) -> set[int]:
+        added = {index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        return added | set(self._tokenizer.all_special_ids)
+
+    def _context(self, row: int) -> tuple[int, ...]:
+        """The shortest end of the prompt that is whole characters. A chat message continues nothing."""
+        if row not in self._contexts:
+            prompt = self._rollouts.columns["prompt"][row] if "prompt" in self._rollouts.columns else None
+            is_chat = isinstance(prompt, list | tuple) and any(isinstance(part, Mapping) for part in prompt)
+            ids = () if is_chat else tuple(self._prompts[row, : self._lengths[row]].tolist())
+            ends = (ids[-size:] for size in range(1, _LONGEST_CONTEXT + 1))
+            self._contexts[row] = next(
+                (end for end in ends if (text := self._window(end)) and "\ufffd" not in text), ()
+            )
+        return self._contexts[row]
+
+    def _window(self, ids: tuple[int, ...]) -> str:
+        if ids not in self._windows:
+            self._windows[ids] = self._decode(list(ids))
+        return self._windows[ids]
+
+    def _decode(self, ids: list[int]) -> str:
+        with blamed_on("The tokenizer cannot decode these rollouts", "Use the tokenizer of the model that wrote them."):
+            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def number_units(rollouts: Rollouts, unit: Unit) -> Tensor:
+    """[B, T]: which token, word or sentence of its response each action belongs to, counting from 0.
+
+    It is -1 on padding, on text that the policy did not write and on special tokens. A token belongs where its first
+    character that is not a space does, and tokens that share a character stay together.
+    """
+    mask = rollouts.action_mask
+    if unit == "tokens" and rollouts.tokenizer is None:
+        return (mask.cumsum(-1) - 1).where(mask, -1)
+    speller, numbers = Speller(rollouts), torch.full(mask.shape, -1)
+    for row, (ids, actions) in enumerate(zip(rollouts.unpad(rollouts.response_ids), rollouts.unpad(mask), strict=True)):
+        text, spans = speller.spans(row, ids)
+        cuts = _cuts(text, spans, unit)
+        seen: dict[int, int] = {}
+        found = [
+            seen.setdefault(bisect_right(cuts, _first_visible(text, start, end)), len(seen))
+            if act and end > start
+            else -1
+            for (start, end), act in zip(spans, actions, strict=True)
+        ]
+        numbers[row, : len(found)] = torch.tensor(found, dtype=torch.long)
+    return numbers.to(mask.device)
+
+
+def _cuts(text: str, spans: Sequence[Span], unit: Unit) -> list[int]:
+    """Where each unit after the first begins."""
+    if unit == "tokens":
+        return sorted({start for start, _ in spans})
+    if unit == "words":
+        return [match.start() for match in _WORD.finditer(text)][1:]
+    first = len(text) - len(text.lstrip())
+    return [match.end() for match in _SENTENCE_END.finditer(text, first) if match.end() < len(text)]
+
+
+def _first_visible(text: str, start: int, end: int) -> int:
+    piece = text[start:end]
+    return end - len(piece.lstrip()) if piece.strip() else start

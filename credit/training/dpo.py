@@ -1,0 +1,170 @@
+"""`credit dpo`: trains the model whose log-ratio `dpo_reward` reads."""
+
+import dataclasses
+import hashlib
+import logging
+import math
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from credit.core.errors import require, unknown
+from credit.core.preferences import dpo_losses, dpo_rewards
+from credit.core.rollouts import Rollouts
+from credit.core.typed import coerce_fields
+from credit.models.implicit import ImplicitRewardModel
+from credit.models.policy import Policy
+from credit.models.prompts import Example
+from credit.models.roles import DPO_RECORD
+from credit.training import setup
+from credit.training.config import FORMAT_VERSION, Config, Plan, given_settings, make_plan
+from credit.training.loop import Run
+from credit.training.pairs import best_against_worst, encode_pairs, holds_pairs
+from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
+
+logger = logging.getLogger("credit")
+# The keys of `credit train` that mean the same here.
+SHARED_KEYS = (
+    *("task", "model", "tokenizer", "data", "eval_data", "held_out", "prompt_column", "chat"),
+    *("reward", "reward_weights", "reward_label", "group_size", "max_new_tokens", "temperature"),
+    *("seed", "epochs", "lr", "weight_decay", "max_grad_norm", "lora_rank", "lora_alpha", "freeze_embeddings"),
+    *("device", "precision", "micro_batch_tokens", "sample_batch", "gradient_checkpointing", "disable"),
+    *("eval_prompts", "save_every", "progress"),
+)
+
+
+@dataclass(frozen=True)
+class DPOConfig:
+    """The keys of `credit dpo` beside `SHARED_KEYS`. docs/training.md explains each."""
+
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    pairs_per_step: int = 16
+    groups: int = 256
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        coerce_fields(self, "Bad setting")
+        for key in ("beta", "pairs_per_step", "groups", "steps"):
+            value = getattr(self, key)
+            require(value is None or 0 < value < math.inf, f"Bad setting: {key} must be above 0, not {value}.")
+        require(0 <= self.label_smoothing < 0.5, "Bad setting: label_smoothing must be from 0 to below 0.5.")
+
+
+def train_dpo(
+    source: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a model by DPO against itself as it starts, in place if it is given as an object.
+
+    `data` with the columns prompt, chosen and rejected gives the pairs. Otherwise the model answers the prompts, and
+    each group's best response is paired with its worst. The arguments are those of `train`.
+    """
+    given = given_settings(locate_run(source, out, resume, settings), settings)
+    own = DPOConfig(
+        **{field.name: given.pop(field.name) for field in dataclasses.fields(DPOConfig) if field.name in given}
+    )
+    for key in sorted(given.keys() & vars(Config()).keys() - set(SHARED_KEYS)):
+        raise unknown("setting of credit dpo:", key, [*SHARED_KEYS, *vars(own)])
+    plan = make_plan(None, given | {"eval_every": 0, "rollouts_every": 0})
+    kept = {key: value for key, value in plan.settings().items() if key in (*SHARED_KEYS, *plan.task.settings())}
+    with RunFolder.claim(out, f"dpo-{plan.task.name}", kept | vars(own), resume=resume) as folder:
+        policy = _train(plan, own, folder, kept | vars(own))
+        folder.save_model(policy)
+    return Run(folder.path, policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+
+
+def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, Any]) -> Policy:
+    config = plan.config
+    examples, held_out = setup.load_examples(plan)
+    device, labelled = setup.choose_device(config), holds_pairs(examples)
+    require(
+        not held_out or holds_pairs(held_out) == labelled, "Only one of data and eval_data holds pairs. Match them."
+    )
+    require(
+        labelled or config.reward,
+        f"The data has the columns {list(examples[0])}. Give it chosen and rejected, or a reward= to rank samples by.",
+    )
+    reward = None if labelled else setup.load_reward(plan, device)
+    policy = setup.load_policy(plan, device)
+    chat, reference = setup.uses_chat(config, policy), policy.weight_sample().tolist()
+
+    def pairs_of(part: list[Example], count: int) -> Rollouts:
+        if labelled:
+            return encode_pairs(part, policy, chat)
+        order = np.random.default_rng(config.seed).permutation(len(part))
+        lengths: dict[str, Any] = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
+        prompts = [part[index] for index in np.resize(order, count)]
+        return best_against_worst(policy.sample(prompts, config.group_size, reward, chat=chat, **lengths))
+
+    setup.seed_everything(config.seed, 0)
+    with setup.trainable(policy, config):
+        parts = [pairs_of(examples, own.groups), *([pairs_of(held_out, len(held_out))] if held_out else [])]
+        logger.info("%d pairs. Reading them with the reference.", len(parts[0]) // 2)
+        parts = [part.with_signals(ref_logprobs=policy.read(part)["logprobs"]) for part in parts]
+        content = [reference, *(part.unpad(part.response_ids) for part in parts), parts[0].prompt_keys]
+        model = ImplicitRewardModel(
+            policy.network, config.lr, config.weight_decay, config.max_grad_norm, config.gradient_checkpointing
+        )
+        _optimise(model, parts, config, own, folder, settings, hashlib.sha256(repr(content).encode()).hexdigest())
+        folder.save_adapter(policy)
+    name = policy.model.name_or_path or "a model object"
+    record = {"format_version": FORMAT_VERSION, "beta": own.beta, "reference": name, "reference_weights": reference}
+    setattr(policy.model.config, DPO_RECORD, record)
+    return policy
+
+
+def _optimise(
+    model: ImplicitRewardModel,
+    parts: list[Rollouts],
+    config: Config,
+    own: DPOConfig,
+    folder: RunFolder,
+    settings: dict[str, Any],
+    fingerprint: str,
+) -> None:
+    pairs, device = parts[0], model.network.model.device
+    count = len(pairs) // 2
+    per_epoch = math.ceil(count / own.pairs_per_step)
+    steps = own.steps or config.epochs * per_epoch
+    done, state = folder.load_checkpoint(fingerprint)
+    require(done <= steps, f"{folder.path} is at step {done} already. Raise steps to go on.")
+    if state:
+        model.optimizer.load_state_dict(state)
+    folder.begin(settings, {"pairs": count, "device": str(device)}, done)
+
+    def margins(batch: Rollouts, logprobs: Tensor) -> Tensor:
+        rewards = dpo_rewards(logprobs, batch.signals["ref_logprobs"], batch.action_mask, own.beta)
+        return rewards[0::2] - rewards[1::2]
+
+    def summary(margin: Tensor) -> dict[str, float]:
+        loss, accuracy = dpo_losses(margin, own.label_smoothing).mean(), (margin.sign().mean() + 1) / 2
+        return {"loss": float(loss), "accuracy": float(accuracy), "margin": float(margin.mean())}
+
+    for step in tqdm(range(done + 1, steps + 1), initial=done, total=steps, unit="step", disable=not config.progress):
+        started, (epoch, place) = time.perf_counter(), divmod(step - 1, per_epoch)
+        order = torch.from_numpy(np.random.default_rng([config.seed, epoch]).permutation(count))
+        batch = pairs[(2 * order.split(own.pairs_per_step)[place][:, None] + torch.arange(2)).flatten()].to(device)
+        logprobs = model.read(batch)["logprobs"]
+
+        def loss_of(now: Tensor, batch: Rollouts = batch) -> Tensor:
+            return dpo_losses(margins(batch, now), own.label_smoothing).mean()
+
+        metrics = summary(margins(batch, logprobs)) | model.step(batch, logprobs, loss_of)
+        folder.log(METRICS, {"step": step, **metrics, "seconds": time.perf_counter() - started})
+        if step == steps or (config.save_every and step % config.save_every == 0):
+            folder.save_checkpoint(step, model.optimizer.state_dict(), fingerprint)
+    for held_out in (part.to(device) for part in parts[1:]):
+        if all(row["step"] != steps for row in folder.read_log(EVALUATIONS)):
+            results = summary(margins(held_out, model.read(held_out)["logprobs"]))
+            folder.log(EVALUATIONS, {"step": steps, "pairs": len(held_out) // 2, **results})
