@@ -16,7 +16,7 @@ _EXPORTS = {
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
     "credit.models.policy": ["Policy"],
     "credit.models.reward_model": ["RewardModel"],
-    "credit.models.roles": ["estimate"],
+    "credit.models.estimating": ["estimate"],
     "credit.training.dpo": ["train_dpo"],
     "credit.training.loop": ["Run", "train"],
     "credit.training.search": ["search"],
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
+    from credit.models.estimating import estimate
     from credit.models.policy import Policy
     from credit.models.reward_model import RewardModel
-    from credit.models.roles import estimate
     from credit.training.dpo import train_dpo
     from credit.training.loop import Run, train
     from credit.training.search import search

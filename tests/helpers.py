@@ -64,7 +64,7 @@ def tiny_tokenizer():
 
 
 def share_of_even_ids(completion_ids, **kwargs):
-    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+    return [sum(token % 2 == 0 for token in ids) / max(1, len(ids)) for ids in completion_ids]
 
 
 def own_forward(model, rollouts, temperature=1.0):
@@ -81,7 +81,7 @@ def own_forward(model, rollouts, temperature=1.0):
     return tuple(torch.stack(rows).where(rollouts.action_mask, 0) for rows in (logprobs, entropies))
 
 
-def random_lists(seed, *, binary=True, gaps=False, shortest=1, groups=(5, 4, 6)):
+def random_lists(seed, *, binary=True, gaps=False, shortest=1, groups=(5, 4, 6), vectors=False):
     """Arguments of `Rollouts.from_lists`: ragged responses that share prefixes, in interleaved groups."""
     rng = random.Random(seed)
     labels = [group for group, size in enumerate(groups) for _ in range(size)]
@@ -105,7 +105,15 @@ def random_lists(seed, *, binary=True, gaps=False, shortest=1, groups=(5, 4, 6))
         "entropy": per_token(lambda: rng.choice([0.0, 0.5, 2.0, rng.random()])),
         "values": per_token(lambda: rng.gauss(0, 1)),
         "logprobs": per_token(lambda: -rng.expovariate(1)),
-        "ref_logprobs": per_token(lambda: -rng.expovariate(1)),
+        **{f"{role}_logprobs": per_token(lambda: -rng.expovariate(1)) for role in ("ref", "dpo", "prm")},
+        **{name: per_token(rng.random) for name in ("reward_attention", "policy_attention", "waad", "fai")},
+        **{
+            name: per_token(lambda: rng.gauss(0, 1)) for name in ("shap", "lime", "integrated_gradients", "prefix_gain")
+        },
+        **{
+            name: per_token(lambda size=size: [rng.gauss(0, 1) for _ in range(size)])
+            for name, size in ({"hidden": 3, "logits": 32} if vectors else {}).items()
+        },
     }
 
 

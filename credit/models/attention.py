@@ -28,7 +28,7 @@ class Attention:
 
     def __init__(self, model: Any) -> None:
         self._trunk = model.base_model
-        self.layers = _find_layers(self._trunk)
+        self.layers = _find_layers(model)
         require(
             self.layers,
             f"{type(model).__name__} gives no attention weights. If it has attention, load it with "
@@ -116,10 +116,10 @@ def probe_inputs(model: Any) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _find_layers(trunk: Any) -> list[nn.Module]:
+def _find_layers(model: Any) -> list[nn.Module]:
     """The innermost modules that return attention weights, in the order in which they run."""
     found: list[tuple[nn.Module, Tensor]] = []
-    inputs = probe_inputs(trunk)
+    inputs = probe_inputs(model)
 
     def hook(module: nn.Module, args: Any, output: Any) -> None:
         weights = _weights_in(output, inputs["input_ids"].shape[1])
@@ -129,9 +129,9 @@ def _find_layers(trunk: Any) -> list[nn.Module]:
                 found.append((module, weights))
 
     with ExitStack() as stack:
-        for module in trunk.modules():
+        for module in model.base_model.modules():
             stack.enter_context(module.register_forward_hook(hook))
-        trunk(**inputs)
+        model.base_model(**inputs)
     return [module for module, _ in found]
 
 

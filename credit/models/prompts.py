@@ -77,7 +77,8 @@ def encode(prompts: Sequence[Any], tokenizer: Any, chat: bool) -> list[list[int]
 def encode_response(prompt: Any, response: Any, tokenizer: Any, chat: bool) -> list[int]:
     """The ids that follow `encode`'s for a finished response, text or chat messages, up to its stop token."""
     if not is_chat(response):
-        ids = tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"]
+        with blamed_on(f"The tokenizer failed on {response!r:.60}"):
+            ids = tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"]
         return ids + [tokenizer.eos_token_id] * (tokenizer.eos_token_id not in (None, *ids[-1:]))
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and chat else prompt
     require(is_chat(messages), "A response given as chat messages needs its prompt as messages too, or chat=true.")

@@ -21,6 +21,7 @@ from credit.models.prompts import Example, examples_of, find_column, is_chat, re
 from credit.models.reward_model import RewardModel
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_EDITED = "To be explained, a reward must score any part of a response, and an empty one: return a number for those."
 
 
 class Reward:
@@ -65,7 +66,8 @@ class Reward:
             "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
         }
         responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
-        scores = {name: self._call(name, responses, logs) for name in self.functions}
+        remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
+        scores = {name: self._call(name, responses, logs, remedy) for name in self.functions}
         self.calls += len(rollouts)
         self.metrics = {f"reward/{name}": fmean(values) for name, values in logged.items()}
         if len(scores) > 1:
@@ -87,11 +89,10 @@ class Reward:
             keys = [(data, tuple(ids)) for ids in edits]
             if new := list(dict.fromkeys(key for key in keys if key not in known)):
                 edited = _Responses(rollouts, [row] * len(new), [examples[row]] * len(new), [ids for _, ids in new])
-                totals = self._total({name: self._call(name, edited, logs) for name in names})
+                totals = self._total({name: self._call(name, edited, logs, _EDITED) for name in names})
                 require(
                     not totals.isnan().any(),
-                    f"The reward gave no verdict on response {row} with tokens taken out. To be explained, it must "
-                    "score any part of a response, and an empty one: return a number for those.",
+                    f"The reward gave no verdict on response {row} with tokens taken out. {_EDITED}",
                 )
                 self.calls += len(new)
                 known.update(zip(new, totals.tolist(), strict=True))
@@ -116,7 +117,7 @@ class Reward:
         model, weight = counted[0] if len(counted) == 1 else (None, 0.0)
         return (model, weight) if isinstance(model, RewardModel) and model.scores_every_prefix else None
 
-    def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any]) -> torch.Tensor:
+    def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any], remedy: str) -> torch.Tensor:
         function, examples = self.functions[name], responses.examples
         if isinstance(function, RewardModel):
             with blamed_on(f"The reward model {name} failed"):
@@ -132,7 +133,6 @@ class Reward:
             "trainer_state": self.trainer_state,
             **logs,
         }
-        remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
         with blamed_on(f"The reward function {name} failed", remedy):
             return _checked(name, _finish(function(**self._arguments_of(name, offered))), len(examples))
 

@@ -1,15 +1,13 @@
-"""`estimate`, and the loading of the models that it is given by role."""
+"""Loads the models that stages read, by role, and checks that they fit together."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from credit.core.chain import Chain, run_chain
 from credit.core.errors import require
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.models.policy import Policy
 from credit.models.rewards import Reward
@@ -19,29 +17,18 @@ LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm")
 DPO_RECORD = "token_credit_dpo"
 
 
-def estimate(rollouts: Rollouts, estimator: Any = "grpo", *, tokenizer: Any = None, **models: Any) -> Credit:
-    """Assign credit to the tokens of a batch. The batch must hold whole groups. No state changes.
-
-    Args:
-        estimator: a string such as "tempo | entropy_forks(top_ratio=0.2)", a stage or a chain.
-        tokenizer: that of the batch's ids, if the batch does not know it; by default the policy's.
-        models: `policy=`, `reference=`, `reward=`, `dpo=` and any others that the chain reads, as objects or by
-            name. A batch from `Policy.sample` knows its reward, and its policy until that is trained further.
-    """
-    require(isinstance(rollouts, Rollouts), f"estimate takes credit.Rollouts first, not {type(rollouts).__name__}.")
-    chain = Chain(estimator)
-    models = {role: model for role, model in models.items() if model is not None}
-    if chain.roles(models) - models.keys():
-        models = rollouts.origin.models() | models
-    read = chain.roles(models)
-    models |= load_models({role: model for role, model in models.items() if role in read}, rollouts.device)
-    if tokenizer is None and rollouts.tokenizer is None and "reward" in read:
-        policy = models.get("policy")
-        tokenizer = policy if isinstance(policy, str | os.PathLike) else getattr(policy, "tokenizer", None)
+def prepare(
+    rollouts: Rollouts, read: Collection[str], models: Mapping[str, Any], tokenizer: Any
+) -> tuple[Rollouts, dict[str, Any]]:
+    """The batch with its tokenizer, and those of `models` whose roles are `read`, loaded and checked."""
+    loaded = load_models({role: model for role, model in models.items() if role in read}, rollouts.device)
+    if tokenizer is None and rollouts.tokenizer is None:
+        policy = loaded.get("policy", models.get("policy"))
+        tokenizer = model_in(policy) if isinstance(policy, str | os.PathLike) else getattr(policy, "tokenizer", None)
     if tokenizer is not None:
         rollouts = rollouts.with_tokenizer(Policy.load_tokenizer(tokenizer))
-    require_compatible({role: models[role] for role in read & models.keys()}, rollouts.tokenizer)
-    return run_chain(rollouts, chain, models)
+    require_compatible(loaded, rollouts.tokenizer)
+    return rollouts, loaded
 
 
 def load_models(models: Mapping[str, Any], device: torch.device | None = None) -> dict[str, Any]:

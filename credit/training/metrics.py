@@ -8,7 +8,7 @@ from torch import Tensor
 from credit.core.ops import tied
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.models.roles import estimate
+from credit.models.estimating import estimate
 from credit.training.setup import Setup
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,13 +12,21 @@ import torch.nn.functional as F
 from credit import estimate
 from credit.core.ops import length_mask
 from credit.core.stages import Stage
-from tests.helpers import DEVICE, batch, close, random_lists, seeds
+from tests import helpers
+from tests.helpers import DEVICE, batch, close, seeds
 
+random_lists = partial(helpers.random_lists, vectors=True)
 BUILT_IN = [name for name, cls in Stage.registry.classes().items() if cls.__module__.startswith("credit.")]
 VARIANTS = [
     "reinforce_pp(group_baseline=True)",
     "gae(gamma=0.9, lam=0.8, whiten=False)",
     "entropy_forks(rule=quantile)",
+    "nthr",
+    "rto",
+    "preplan_anchor(scheme=local)",
+    "mix(shap=0.2, lime=0.3, attention=0.4)",
+    "shap | group_returns(gamma=0)",
+    "prime(granularity=whole, process_gamma=0.5)",
 ]
 GROUP_CENTRED = ["grpo", "grpo(eps=0)", "dr_grpo", "rloo", "tempo", "ktae(threshold=0)", "entropy_forks", VARIANTS[0]]
 every_stage = pytest.mark.parametrize("name", [*BUILT_IN, *VARIANTS])
@@ -29,8 +38,8 @@ def test_reordering_rows_reorders_the_output(name, seed):
     lists = random_lists(seed, gaps=True)
     # Rows that are alike in ids, mask and group can swap a tied token, so a last token tells them apart.
     for row in range(len(lists["responses"])):
-        for key in ("responses", "action_mask", "entropy", "values", "logprobs", "ref_logprobs"):
-            lists[key][row].append(10 + row if key == "responses" else 1)
+        for key in lists.keys() - {"rewards", "groups", "prompts"}:
+            lists[key][row].append({"responses": 10 + row, "action_mask": 1}.get(key, lists[key][row][0]))
     lists["groups"] = [f"prompt {group}" for group in lists["groups"]]
     order = random.Random(seed).sample(range(15), 15)
     shuffled = estimate(batch(**{key: [rows[i] for i in order] for key, rows in lists.items()}), name)
@@ -49,7 +58,10 @@ def test_padding_changes_nothing_whatever_it_holds(name, seed):
         rollouts,
         response_ids=F.pad(rollouts.response_ids, (0, 3)).where(real, 2),
         action_mask=mask,
-        signals={key: F.pad(signal, (0, 3)).where(mask, torch.nan) for key, signal in rollouts.signals.items()},
+        signals={
+            key: F.pad(signal.movedim((0, 1), (-2, -1)), (0, 3)).where(mask, torch.nan).movedim((-2, -1), (0, 1))
+            for key, signal in rollouts.signals.items()
+        },
     )
     close(estimate(wider, name).advantages, F.pad(estimate(rollouts, name).advantages, (0, 3)))
 
@@ -69,7 +81,21 @@ def test_awkward_batches_give_finite_credit_on_actions_only_and_stay_untouched(n
 
 
 @pytest.mark.parametrize(
-    "name", ["grpo", "dr_grpo", "rloo", "tempo", "ktae", "kl_penalty", "group_returns", "gae(whiten=False)"]
+    "name",
+    [
+        "grpo",
+        "dr_grpo",
+        "rloo",
+        "tempo",
+        "ktae",
+        "kl_penalty",
+        "group_returns",
+        "gae(whiten=False)",
+        "thr",
+        "abc",
+        "shap",
+        "preplan_anchor",
+    ],
 )
 @seeds
 def test_groups_do_not_affect_each_other(name, seed):

@@ -1,0 +1,119 @@
+"""`abc` and `preplan_anchor`, from supplied attention and from real models."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from credit import CreditError, Policy, estimate
+from credit.estimators import ABC, PreplanAnchor
+from credit.estimators.attention_credit import attention_received
+from credit.estimators.preplan_anchor import Rhythm, middle_layers
+from tests.helpers import ARCHITECTURES, batch, close, padded, random_lists, reference_cases, seeds, tiny_model
+
+
+@reference_cases("abc")
+def test_abc_matches_the_reference(case):
+    inputs = case["inputs"]
+    rows = len(inputs["rewards"])
+    rollouts = batch(inputs["responses"], inputs["rewards"], [0] * rows, reward_attention=inputs["attention"])
+    credit = estimate(rollouts, ABC(**case["params"]))
+    close(credit.token_rewards, case["expected"]["token_rewards"], atol=1e-6)
+    close(credit.details["attention_weights"], case["expected"]["weights"], atol=1e-6)
+
+
+@reference_cases("abc_generator")
+def test_policy_attention_is_the_references_one_token_earlier(case):
+    inputs, last_only = case["inputs"], case["params"]["last_only"]
+    shifted = []
+    for rows in inputs["generation_attention"]:  # row t writes token t, so it is that of position t - 1
+        maps = F.pad(padded(rows[1:]), (0, 1, 0, 1))
+        shifted.append(attention_received(maps)[int(last_only)].roll(1).tolist())
+    rollouts = batch(inputs["responses"], inputs["rewards"], [0] * len(shifted), policy_attention=shifted)
+    credit = estimate(rollouts, ABC(beta=case["params"]["beta"], attention="policy"))
+    close(credit.token_rewards, case["expected"]["token_rewards"])
+
+
+@seeds
+def test_abc_keeps_the_total_and_reduces_to_uniform_and_sparse(seed):
+    rollouts = batch(**random_lists(seed, binary=False, gaps=True, shortest=6))
+    rollouts = rollouts[rollouts.action_mask.any(-1)]
+    close(estimate(rollouts, "abc").token_rewards.sum(-1), rollouts.rewards)
+    close(estimate(rollouts, "abc(beta=0)").token_rewards, estimate(rollouts).token_rewards)
+    flat, none = (rollouts.with_signals(reward_attention=level * rollouts.action_mask) for level in (0.01, 0.0))
+    close(estimate(flat, "abc(beta=1)").advantages, estimate(rollouts, "uniform").advantages)
+    close(estimate(none, "abc").token_rewards, estimate(rollouts).token_rewards)
+
+
+@reference_cases("preplan_anchor")
+def test_waad_and_fai_match_the_reference(case):
+    reader, expected = Rhythm(**case["params"]), case["expected"]
+    for row, (layers, prompt) in enumerate(zip(*map(case["inputs"].get, ("attention", "prompt_lengths")), strict=True)):
+        heads = torch.cat([reader.per_head(torch.stack([padded(h) for h in layer])[:, prompt:]) for layer in layers])
+        close(heads[:, 0].mean(-1).view(len(layers), -1), expected["head_span"][row])
+        close(reader.combine(heads), [expected["waad"][row], expected["fai"][row]])
+
+
+def gains(waad, fai, **settings):
+    stage = PreplanAnchor(**{"horizon_lo": 0} | settings)
+    signals = {signal.name: [values] * 2 for signal, values in zip(stage.needs, (waad, fai), strict=True)}
+    credit = estimate(batch([[1] * len(waad)] * 2, [1, -1], [0, 0], **signals), "dr_grpo" | stage)
+    return credit.advantages * credit.outcomes[:, None]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"scheme": "local"}, [1.5, 1, 1, 1.5, 1]),
+        ({"scheme": "global"}, [1, 1.5, 1, 1, 1.5]),
+        ({"lookback": 2}, [1.25, 1.25, 1, 1.25, 1.25]),
+        ({"lookback": 4}, [1.25, 1.25, 1, 1, 1.25]),  # two anchors pay one introducer once
+        ({"tau_delta": 1.8}, [1.25, 1.25, 1, 1, 1.5]),
+        ({"alpha": 0}, [1, 1.5, 1, 1, 1.5]),
+        ({"bonus": 0}, [1] * 5),
+        ({"scheme": "global", "horizon_lo": 4}, [1.5, 1, 1, 1, 1]),
+        ({"scheme": "global", "horizon_lo": 10}, [1] * 5),
+    ],
+)
+def test_worked_schemes(settings, expected):
+    signals = [3, 1, 1.2, 2.5, 1], [0.1, 0.5, 0.2, 0.05, 0.4]
+    close(gains(*signals, **settings), [expected, expected])
+    close(gains(*signals, **settings, positive_only=True), [expected, [1] * 5])
+
+
+def test_the_layers_are_those_of_the_middle_third():
+    assert [middle_layers(count) for count in (1, 6, 36)] == [[0], [2, 3, 4], [12, 15, 18, 21, 24]]
+
+
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"recurrent"}))
+def test_a_model_loaded_with_defaults_gives_its_own_attention_and_is_left_as_it_was(name):
+    """Pitfall: fused attention returns no weights."""
+    model, rollouts = tiny_model(name), batch(**random_lists(0, groups=(2, 3)))
+
+    def state():
+        return model.config._attn_implementation, [len(module._forward_hooks) for module in model.modules()]
+
+    policy, before = Policy(model), state()
+    stage = PreplanAnchor(window=3, horizon_lo=1, horizon_hi=4)
+    credit = estimate(rollouts, ABC(attention="policy_last", beta=1) | stage, policy=policy)
+    assert state() == before
+    model.set_attn_implementation("eager")
+    for row, response in enumerate(rollouts.unpad(rollouts.response_ids)):
+        prompt, size = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]].tolist(), len(response)
+        ids = rollouts.prompt_ids.new_tensor([prompt + response])
+        maps = [layer[0, :, -size:] for layer in model(input_ids=ids, output_attentions=True).attentions]
+        reader = stage.needs[0].reader
+        expected = reader.combine(torch.cat([reader.per_head(maps[layer]) for layer in middle_layers(len(maps))]))
+        close(torch.stack([credit.details[key][row, :size] for key in ("waad", "fai")]), expected)
+        if size > 1:
+            last = maps[-1].mean(0)[-2, -size:]
+            close(credit.details["attention_weights"][row, :size], last / last.sum())
+
+
+def test_a_model_without_attention_is_refused():
+    with pytest.raises(CreditError, match="gives no attention weights"):
+        estimate(batch(**random_lists(0)), "preplan_anchor(window=3)", policy=Policy(tiny_model("recurrent")))
+
+
+def test_a_stored_signal_does_not_stand_in_for_other_settings():
+    with pytest.raises(CreditError, match=r"waad\(window=3\)"):
+        estimate(batch(**random_lists(0)), "preplan_anchor(window=3)")
