@@ -1,4 +1,4 @@
-"""Seconds and peak memory of `credit.estimate` for each stage, and how they grow with ten times the input.
+"""Seconds and peak memory of `credit.estimate` for the model-free stages, and their growth with the input.
 
     python -m experiments.estimator_benchmark --out estimators.json [ESTIMATOR ...]
 
@@ -15,6 +15,10 @@ import credit
 from experiments.measuring import DEVICE, median_seconds, peak_mib, restart_with_tuned_allocator, write
 
 GROUP, VOCABULARY = 16, 151_936
+MODEL_FREE = (
+    *("gae", "grpo", "ktae", "rloo", "dr_grpo", "entropy_forks"),
+    *("group_returns", "kl_penalty", "reinforce_pp", "tempo"),
+)
 # groups, tokens
 SIZES = {"full": (512, 1024), "base": (51, 1024), "10x responses": (510, 1024), "10x length": (51, 10_240)}
 
@@ -41,7 +45,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     batches = {size: make_rollouts(*shape) for size, shape in SIZES.items()}
     results = {}
-    for name in args.estimators or [getattr(credit.estimators, cls).name for cls in credit.estimators.__all__]:
+    for name in args.estimators or MODEL_FREE:
         measured = {}
         for size, rollouts in batches.items():
 

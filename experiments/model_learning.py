@@ -23,7 +23,16 @@ from experiments.measuring import write
 EXPLAINED = ("abc", "shap(budget=32)", "lime(budget=32)", "integrated_gradients(budget=8)", "red")
 ESTIMATORS = {
     "chain": (
-        *("grpo", "gae", "uniform", *EXPLAINED, "abc | gae", "abc(attention=policy)", "shap(budget=32) | gae"),
+        *(
+            "grpo",
+            "dr_grpo",
+            "gae",
+            "uniform",
+            *EXPLAINED,
+            "abc | gae",
+            "abc(attention=policy)",
+            "shap(budget=32) | gae",
+        ),
         *("shap(budget=32) | group_returns(gamma=0)", "red | group_returns(gamma=0)"),
         *("thr(threshold=0.5)", "thr(p=0.1, threshold=0.5)", "thr(p=-0.1, threshold=0.5)"),
         *("thr(variant=nthr, threshold=0.5)", "preplan_anchor(horizon_lo=2)", "dpo_reward", "rto", "prime"),

@@ -4,12 +4,17 @@ import re
 import pytest
 
 from credit import Clip, estimators
+from credit.core.recipes import recipes
 from credit.models.levers import LEVERS
 from credit.training.config import Config
+from credit.training.dpo import DPOConfig
+from credit.training.search import SearchConfig
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/estimators.md", "docs/training.md", "docs/kernels.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("estimators", "extending", "training", "kernels"))]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -20,8 +25,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("training.md", [field.name for cls in (Config, Clip) for field in dataclasses.fields(cls)]),
-        ("estimators.md", [getattr(estimators, name).name for name in estimators.__all__]),
+        (
+            "training.md",
+            [field.name for cls in (Config, Clip, DPOConfig, SearchConfig) for field in dataclasses.fields(cls)],
+        ),
+        ("estimators.md", [getattr(estimators, name).name for name in estimators.__all__] + list(recipes())),
         ("performance.md", LEVERS),
     ],
 )

@@ -25,7 +25,7 @@ FILLERS = ("so", "then", "next")
 WORDS = (*DIGITS, *OPERATIONS, *FILLERS, "=", EOS, PAD)
 STEPS, HELD_OUT = 4, 512
 HABIT_RATE, SLIP_RATE = 0.55, 0.1
-SPOILT_RATE = 0.15
+SPOILT_RATE, MISCOPY_RATE = 0.15, 0.25
 
 
 def calculate(digit: int, operation: str) -> int:
@@ -87,7 +87,7 @@ class ArithmeticChain(Task, name="chain"):
         """`chain_model` is a tiny reward model that has learnt whether every step is right."""
         if name != "chain_model":
             return super().reward(name)
-        return tiny_reward_model(f"chain-reward-v1-fillers{self.fillers}", WORDS, self.model(), self.judged, steps=1000)
+        return tiny_reward_model(f"chain-reward-v1-fillers{self.fillers}", WORDS, self.model(), self.judged, steps=2000)
 
     def data(self) -> tuple[Any, Any]:
         prompts = [" ".join(WORDS[token] for token in ids) for ids in _prompt_ids().tolist()]
@@ -106,18 +106,26 @@ class ArithmeticChain(Task, name="chain"):
         return torch.column_stack([prompts, *response, torch.full((count,), WORDS.index(EOS))])
 
     def judged(self, count: int = 64) -> tuple[Tensor, Tensor]:
-        """Demonstrations less their stop token, some with a random word; and each word as it should have been."""
-        ids, opening = self.demonstrations(count)[:, :-1], STEPS + 2
-        spoilt = (torch.rand(count) < SPOILT_RATE).nonzero()[:, 0]
-        ids[spoilt, torch.randint(opening, ids.shape[1], spoilt.shape)] = torch.randint(WORDS.index(EOS), spoilt.shape)
-        fillers, operations, first = ids[:, opening::3], ids[:, 1 : STEPS + 1], WORDS.index(FILLERS[0])
-        digits_before = torch.column_stack([ids[:, 0], ids[:, opening + 2 : -1 : 3]]) % len(DIGITS)
-        steps = [
-            fillers.clamp(first, first + len(FILLERS) - 1),
-            operations,
-            _RESULTS[operations - len(DIGITS), digits_before],
-        ]
-        return ids, torch.column_stack([ids[:, :opening], torch.stack(steps, -1).flatten(1)])
+        """Demonstrations as a reward model reads them, some spoilt; and each word as it should have been.
+
+        Some have a random word, perhaps where they should stop, and some work through another prompt. A policy soon
+        finds whichever of these faults the reward model has not seen.
+        """
+        ids, opening, first_filler = self.demonstrations(count), STEPS + 2, WORDS.index(FILLERS[0])
+        ids[:, -1] = WORDS.index(PAD)
+        for rate, places, words in (
+            (MISCOPY_RATE, (1, STEPS + 1), (len(DIGITS), first_filler)),
+            (SPOILT_RATE, (opening, ids.shape[1]), (0, WORDS.index(EOS))),
+        ):
+            rows = (torch.rand(count) < rate).nonzero()[:, 0]
+            ids[rows, torch.randint(*places, rows.shape)] = torch.randint(*words, rows.shape)
+        operations, corrected = ids[:, 1 : STEPS + 1], ids.clone()
+        digits_before = torch.column_stack([ids[:, 0], ids[:, opening + 2 : -2 : 3]]) % len(DIGITS)
+        corrected[:, opening::3].clamp_(first_filler, first_filler + len(FILLERS) - 1)
+        corrected[:, opening + 1 :: 3] = operations
+        corrected[:, opening + 2 :: 3] = _RESULTS[operations - len(DIGITS), digits_before]
+        corrected[:, -1] = WORDS.index(PAD)
+        return ids, corrected
 
 
 @cache

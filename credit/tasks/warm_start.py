@@ -33,7 +33,7 @@ def warm_start(
         logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
         return F.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten())
 
-    return _cached(key, words, lambda: _fit(_tiny_llama(words), loss, steps))
+    return _cached(key, words, lambda: _fit(_tiny_llama(words), loss, steps, 3e-3))
 
 
 def tiny_reward_model(
@@ -41,23 +41,26 @@ def tiny_reward_model(
 ) -> Path:
     """The folder of a classifier on the trunk of `policy`, which tells whether a text has no wrong word.
 
-    `judged` gives texts and their corrections. The score is taught at the last position only, as a real reward
-    model's is. A second head, then thrown away, learns the corrections: without it the score stays near chance.
+    `judged` gives padded texts and their corrections. The score is taught at the last position only, as a real reward
+    model's is. A second head, then thrown away, learns each correction and whether all is well so far: without it the
+    score stays near chance.
     """
     from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
 
     def loss(parts: Any) -> Tensor:
-        (model, corrector), (ids, corrected) = parts, judged()
-        hidden = model.model(input_ids=ids, use_cache=False)[0]
-        verdict = F.cross_entropy(model.score(hidden[:, -1]), (ids == corrected).all(-1).long())
-        return verdict + F.cross_entropy(corrector(hidden).flatten(0, 1), corrected.flatten())
+        (model, tutor), (ids, corrected) = parts, judged()
+        hidden, well = model.model(input_ids=ids, use_cache=False)[0], (ids == corrected).cumprod(-1)
+        last = hidden[torch.arange(len(ids)), (ids != words.index(PAD)).sum(-1) - 1]
+        corrections, verdicts = tutor(hidden).flatten(0, 1).split([len(words), 2], -1)
+        lessons = F.cross_entropy(corrections, corrected.flatten()) + F.cross_entropy(verdicts, well.flatten())
+        return F.cross_entropy(model.score(last), well[:, -1]) + lessons
 
     def make() -> Any:
         start = AutoModelForCausalLM.from_pretrained(policy)
         start.config.id2label, start.config.label2id = {0: "wrong", 1: "right"}, {"wrong": 0, "right": 1}
         model = LlamaForSequenceClassification(start.config)
         model.model.load_state_dict(start.model.state_dict())
-        _fit(torch.nn.ModuleList([model, torch.nn.Linear(start.config.hidden_size, len(words))]), loss, steps)
+        _fit(torch.nn.ModuleList([model, torch.nn.Linear(start.config.hidden_size, len(words) + 2)]), loss, steps, 2e-3)
         return model
 
     return _cached(key, words, make)
@@ -108,9 +111,9 @@ def _tiny_llama(words: Sequence[str]) -> Any:
     return LlamaForCausalLM(config)
 
 
-def _fit(model: Any, loss: Callable[[Any], Tensor], steps: int) -> Any:
+def _fit(model: Any, loss: Callable[[Any], Tensor], steps: int, lr: float) -> Any:
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps, pct_start=0.1)
     for _ in range(steps):
         loss(model).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -98,7 +98,8 @@ def test_the_command(model_folder, tmp_path, capsys):
 def test_a_chat_response_is_what_the_template_adds_up_to_its_stop_token():
 
     tokenizer = copy.deepcopy(trained_tokenizer("bytes"))
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>\n{% endfor %}"
+    tokenizer.chat_template += "{{ 'assistant:' if add_generation_prompt }}"
     as_messages = encode_response("Hi", [{"role": "assistant", "content": "great"}], tokenizer, chat=True)
     assert as_messages == encode_response("Hi", "great", tokenizer, chat=True)
     assert tokenizer.decode(as_messages) == "great<eos>"
