@@ -18,8 +18,10 @@ _EXPORTS = {
     "credit.models.reward_model": ["RewardModel"],
     "credit.models.estimating": ["estimate"],
     "credit.training.dpo": ["train_dpo"],
-    "credit.training.loop": ["Run", "train"],
+    "credit.training.loop": ["train"],
+    "credit.training.run": ["Run", "load_run"],
     "credit.training.search": ["search"],
+    "credit.views.comparison": ["compare"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULE_OF)
@@ -36,8 +38,10 @@ if TYPE_CHECKING:
     from credit.models.policy import Policy
     from credit.models.reward_model import RewardModel
     from credit.training.dpo import train_dpo
-    from credit.training.loop import Run, train
+    from credit.training.loop import train
+    from credit.training.run import Run, load_run
     from credit.training.search import search
+    from credit.views.comparison import compare
 
 
 def __getattr__(name: str) -> Any:

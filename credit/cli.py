@@ -20,6 +20,11 @@ _DPO_EXAMPLES = """examples:
   credit dpo model=NAME data=pairs.jsonl beta=0.1   columns prompt, chosen and rejected
   credit train chain recipe=rto dpo=runs/dpo
 """
+_EXPLAIN_EXAMPLES = """examples:
+  credit explain runs/chain-1/rollouts/step-000001.parquet --estimator tempo --estimator ktae
+  credit explain trl-output/completions --model NAME --estimator ktae --out credit.html
+  credit explain graded.csv --model NAME --prompt question --response answer --reward correct --out credit.jsonl
+"""
 _SEARCH_EXAMPLES = """examples:
   credit search chain reward=chain_model estimator="mix(budget=32) | gae" steps=20 --out runs/search
   credit search --resume --out runs/search trials=40
@@ -66,8 +71,48 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument("--resume", action="store_true", help="go on with the run in DIR")
         run.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
         run.set_defaults(command=command)
+    _add_explain(commands)
     commands.add_parser("methods", help="list the estimators").set_defaults(command=_methods)
     return parser
+
+
+def _add_explain(commands: Any) -> None:
+    explain = commands.add_parser(
+        "explain",
+        help="estimate and draw the credit in a file of rollouts",
+        epilog=_EXPLAIN_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = explain.add_argument
+    add("file", metavar="FILE", help="our own rollouts, a dump of TRL or verl or their folder, or a table")
+    add("--model", metavar="NAME", help="the policy; only its tokenizer is loaded, unless the estimator reads it")
+    add("--estimator", metavar="CHAIN", action="append", help="default: grpo; give it again to compare several")
+    add("--out", metavar="PATH", help=".html, .parquet, .jsonl, .pdf, .png or .svg (default: the terminal)")
+    add("--show", metavar="NAME", action="append", help="a signal or a detail to draw in place of the advantages")
+    for column in ("prompt", "response", "reward", "group"):
+        add(
+            f"--{column}",
+            metavar="COLUMN",
+            help=f"the column that holds the {column}" + "; a,b sums two" * (column == "reward"),
+        )
+    add("--reward-weights", metavar="W", type=float, nargs="+", default=(), help="for several reward columns")
+    add("--chat", action="store_true", help="put text prompts through the chat template")
+    add("--tokenizer", metavar="NAME", help="if not the model's")
+    add("--scorer", metavar="NAME", help="the reward model or file.py:name that abc, shap and the like explain")
+    for role in ("reference", "dpo", "dpo-reference"):
+        add(f"--{role}", metavar="NAME", help=f"the {role} model, for an estimator that reads one")
+    add("--traceback", action="store_true", help="show where an error in your own code arose")
+    explain.set_defaults(command=_explain)
+
+
+def _show_log() -> logging.Logger:
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    logger = logging.getLogger("credit")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
+    return logger
 
 
 def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
@@ -84,13 +129,8 @@ def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
             source = word
 
     from tqdm.contrib.logging import logging_redirect_tqdm
-    from transformers.utils.logging import disable_progress_bar
 
-    disable_progress_bar()
-    logger = logging.getLogger("credit")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [logging.StreamHandler()]
-    with logging_redirect_tqdm([logger]):
+    with logging_redirect_tqdm([_show_log()]):
         return getattr(credit, function)(source, out=args.out, resume=args.resume, **settings)
 
 
@@ -100,6 +140,7 @@ def _train(args: argparse.Namespace, extra: list[str]) -> None:
         first, last = run.evaluations[0], run.evaluations[-1]
         print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} in {last['step']} steps.")
     print(f"The run is in {run.folder}, and the trained model in {run.folder / 'model'}.")
+    print(f"See its curves and where the credit went: {run.folder / 'report.html'}")
 
 
 def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
@@ -112,6 +153,16 @@ def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
 def _search(args: argparse.Namespace, extra: list[str]) -> None:
     best = max(_run("search", args, extra), key=lambda row: row["score"])
     print(f"Trial {best['trial']} was best, with {best['score']:.3f} held out: {best['weights']}")
+
+
+def _explain(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.interop.explain import explain
+
+    _show_log()
+    layout = {key: getattr(args, key) for key in ("prompt", "response", "reward", "group", "reward_weights", "chat")}
+    models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference")}
+    models |= {"policy": args.model, "reward": args.scorer}
+    print(explain(args.file, args.estimator or ["grpo"], args.out, args.show or [], args.tokenizer, layout, models))
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:

@@ -74,6 +74,7 @@ def learn(task: str, estimator: str, seed: int, folder: Path, name: str) -> dict
         held_out, key = run.evaluations[-1]["reward"], "reward"
     return {
         "held_out": held_out,
+        "last_training_reward": fmean(row["reward"] for row in run.metrics[-5:]),
         "seconds_a_step": fmean(row["seconds"] for row in run.metrics[1:]),
         "reward_calls_a_response": fmean(row["reward_calls"] for row in run.metrics) / (64 if task == "chain" else 16),
         "curve": " ".join(f"{row[key]:.2f}" for row in run.metrics),

@@ -47,10 +47,10 @@ class Chain:
     def needs(self) -> list[Signal]:
         return resolve(need for stage in self.stages for need in _listed(stage.needs))
 
-    def roles(self, models: Collection[str]) -> set[str]:
-        """The roles of the models that the chain would read, given those at hand."""
-        direct = {role for stage in self.stages for role in _listed(stage.needs_models)}
-        return direct | {role for signal in self.needs if (role := signal.role(models))}
+    def roles(self, models: Collection[str], signals: Collection[str] = ()) -> set[str]:
+        """The roles of the models that the chain would read, given the models and the signals at hand."""
+        direct = {role for stage in self.stages for role in _models_wanted(stage, signals)}
+        return direct | {role for need in self.needs if need.name not in signals and (role := need.role(models))}
 
     def check(self, signals: Collection[str], columns: Collection[str], models: Collection[str]) -> None:
         """Raise if the chain would erase its own credit, or needs something that is not at hand."""

@@ -16,7 +16,8 @@ from torch import Tensor
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.files import atomic
 from credit.core.ops import length_mask
-from credit.core.rollouts import Rollouts, unflatten
+from credit.core.ragged import unflatten
+from credit.core.rollouts import Rollouts
 
 FORMAT_VERSION = 1
 _METADATA_KEY = b"token-credit"
@@ -41,6 +42,8 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         arrays[name] = array
         return name
 
+    spelt = rollouts.spelling is not None or rollouts.tokenizer is not None
+    tokens = store("tokens", pa.array(rollouts.tokens(), pa.large_list(pa.large_string()))) if spelt else None
     signals, columns = {}, {}
     for name, tensor in rollouts.signals.items():
         signals[name] = {"column": store(name, _to_lists(tensor, lengths)), "shape": list(tensor.shape[2:])}
@@ -51,6 +54,7 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         "format_version": FORMAT_VERSION,
         "temperature": rollouts.temperature,
         "retokenized": rollouts.retokenized,
+        "tokens": tokens,
         "signals": signals,
         "columns": columns,
     }
@@ -59,12 +63,17 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         pq.write_table(pa.table(arrays, metadata={_METADATA_KEY: json.dumps(metadata)}), draft)
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `write_rollouts` wrote it, under whatever name."""
+    with suppress(pa.ArrowException, OSError):
+        return _METADATA_KEY in (pq.read_schema(path).metadata or {})
+    return False
+
+
 def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
     with blamed_on(f"Cannot read {path} as rollouts", "Name a Parquet file that Rollouts.save wrote."):
         table = pq.ParquetFile(path).read()
-        stored = (table.schema.metadata or {}).get(_METADATA_KEY, b"")
-        require(stored, f"{path} was not written by Rollouts.save. Use Rollouts.from_lists or from_texts.")
-        metadata = json.loads(stored)
+        metadata = json.loads(table.schema.metadata[_METADATA_KEY])
         require(
             metadata["format_version"] <= FORMAT_VERSION,
             f"{path} has format version {metadata['format_version']}. Upgrade token-credit to read it.",
@@ -90,6 +99,7 @@ def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
             },
             temperature=metadata["temperature"],
             retokenized=metadata["retokenized"],
+            spelling=tuple(map(tuple, table[metadata["tokens"]].to_pylist())) if metadata.get("tokens") else None,
         )
 
 

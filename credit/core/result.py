@@ -1,11 +1,17 @@
 """`Credit`: what an estimator says about a batch."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from credit.core.rollouts import Rollouts
+
+if TYPE_CHECKING:
+    from credit.views.curves import Curves
+    from credit.views.heatmap import HeatMap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +43,47 @@ class Credit:
         index = self.rollouts.row_numbers(rows)
         tensors = {name: value[index] for name, value in vars(self).items() if isinstance(value, Tensor)}
         return Credit(self.rollouts[index], **tensors, details={k: v[index] for k, v in self.details.items()})
+
+    def show(self, *names: str, limit: float | None = None) -> "HeatMap":
+        """The responses as text, coloured by the advantages or, one under another, by each of `names`.
+
+        Args:
+            names: "advantages", "token_rewards", "value_targets", or any detail or signal.
+            limit: where the colour scale ends; by default at the largest value in the batch.
+        """
+        from credit.views.heatmap import heat_map
+
+        return heat_map(self.rollouts, self.per_token(), names or ["advantages"], limit)
+
+    def plot(self, *names: str, response: int = 0) -> "Curves":
+        """One response's advantages, or each of `names`, against position."""
+        from credit.views.curves import by_position
+
+        return by_position(self.rollouts, self.per_token(), names or ["advantages"], response)
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row a token, and a column for each of `per_token`."""
+        from credit.views.tokens import token_frame
+
+        return token_frame(self.rollouts, self.per_token())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a row a response as .parquet or .jsonl, or draw the advantages as .html, .pdf, .png or .svg."""
+        from credit.interop.export import save_credit
+
+        save_credit(self, path)
+
+    def per_token(self) -> dict[str, Tensor]:
+        """Every [B, T] value by name: its own, then the details, then those signals that have no such name."""
+        own = {"advantages": self.advantages, "token_rewards": self.token_rewards, "loss_mask": self.loss_mask}
+        own |= {} if self.value_targets is None else {"value_targets": self.value_targets}
+        for name, values in (*self.details.items(), *self.rollouts.signals.items()):
+            if values.ndim == 2:
+                own.setdefault(name, values)
+        return own
+
+    def _repr_html_(self) -> str:
+        return self.show()._repr_html_()
 
     def __repr__(self) -> str:
         unscored = int(self.outcomes.isnan().sum())

@@ -7,7 +7,7 @@ import numbers
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,11 @@ from torch import Tensor
 from credit.core.errors import CreditError, require
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
+from credit.core.ragged import as_array, pad_ids, pad_rows, require_rows
+
+if TYPE_CHECKING:
+    from credit.views.heatmap import HeatMap
+    from credit.views.tree import Tree
 
 # Names that always mean one number a token, so that a wrong length is an error and not a column of lists.
 _PER_TOKEN = {"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values", "token_rewards", "advantages"}
@@ -49,6 +54,7 @@ class Rollouts:
         columns: per-response values of any type, by name.
         temperature: the sampling temperature.
         retokenized: true if the ids come from encoding text, and so may not be the ones sampled.
+        spelling: each token's text, if it came with the batch. `tokens` gives it in any case.
         origin: the tokenizer, policy and reward that made the batch, where known. It is not saved.
     """
 
@@ -65,6 +71,7 @@ class Rollouts:
     columns: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     temperature: float = 1.0
     retokenized: bool = False
+    spelling: tuple[tuple[str, ...], ...] | None = None
     origin: Origin = field(default_factory=Origin)
 
     def __post_init__(self) -> None:
@@ -72,7 +79,7 @@ class Rollouts:
         object.__setattr__(self, "columns", FrozenDict({name: tuple(rows) for name, rows in self.columns.items()}))
         shape = self.response_ids.shape
         for name, rows in {**self._tensors(), "prompt_keys": self.prompt_keys, **self.columns}.items():
-            _require_rows(name, rows, shape[0])
+            require_rows(name, rows, shape[0])
         for name, tensor in {"action_mask": self.action_mask, **self.signals}.items():
             require(tensor.shape[:2] == shape, f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}.")
         require(0 < self.temperature < math.inf, f"temperature must be positive, not {self.temperature}.")
@@ -99,7 +106,7 @@ class Rollouts:
         given = {"rewards": rewards, "groups": groups, "prompts": prompts, "action_mask": action_mask, **signals}
         for name, rows in given.items():
             if rows is not None:
-                _require_rows(name, rows, count)
+                require_rows(name, rows, count)
         response_ids, lengths = pad_ids("responses", responses)
         prompt_ids, prompt_lengths = pad_ids("prompts", [[]] * count if prompts is None else prompts)
         mask = length_mask(lengths, response_ids.shape[1])
@@ -140,14 +147,17 @@ class Rollouts:
         groups: Sequence[Hashable] | None = None,
     ) -> Self:
         """Build a batch by encoding text; it is marked `retokenized`. Without `groups`, equal prompts form a group."""
+        from credit.core.text import encode_texts
+
+        ids, spelling = encode_texts(tokenizer, responses)
         rollouts = cls.from_lists(
-            tokenizer(list(responses), add_special_tokens=False)["input_ids"],
+            ids,
             rewards,
             prompts if groups is None else groups,
             tokenizer(list(prompts))["input_ids"],
         )
         rollouts = rollouts.with_columns(prompt=prompts, completion=responses).with_tokenizer(tokenizer)
-        return dataclasses.replace(rollouts, retokenized=True)
+        return dataclasses.replace(rollouts, retokenized=True, spelling=spelling)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the batch as Parquet, atomically."""
@@ -156,11 +166,50 @@ class Rollouts:
         write_rollouts(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Rollouts":
-        """Read a file that `save` wrote."""
-        from credit.core.parquet import read_rollouts
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        tokenizer: Any = None,
+        *,
+        prompt: str | None = None,
+        response: str | None = None,
+        reward: str | Sequence[str] | None = None,
+        group: str | None = None,
+        reward_weights: Sequence[float] = (),
+        chat: bool = False,
+    ) -> "Rollouts":
+        """Read a file that `save` wrote; a dump of TRL or verl, or a folder of them; or a table with a row a response.
 
-        return read_rollouts(path)
+        Args:
+            tokenizer: an object, a hub name or a folder. Text needs one, and comes back marked `retokenized`.
+            prompt, response, reward, group: the columns that hold these, if they have other names. Several reward
+                columns are summed by `reward_weights`. Without groups, equal prompts within a `step` form one.
+            chat: put text prompts through the chat template.
+        """
+        from credit.interop.loading import Columns, load_rollouts
+
+        return load_rollouts(path, tokenizer, Columns(prompt, response, reward, group, tuple(reward_weights)), chat)
+
+    def tokens(self) -> list[list[str]]:
+        """Each response's tokens as text, which join to the response. Without a tokenizer, their ids.
+
+        A character that takes several tokens stands under the first, and the others are empty.
+        """
+        from credit.core.text import spell
+
+        return list(map(list, spell(self) if self.spelling is None else self.spelling))
+
+    def show(self, *names: str, limit: float | None = None) -> "HeatMap":
+        """The responses as text, coloured by each of the named signals. See `Credit.show`."""
+        from credit.views.heatmap import heat_map
+
+        return heat_map(self, self.signals, names, limit)
+
+    def tree(self, group: int | None = None) -> "Tree":
+        """The prefix tree of a group (by default the first), with the mean reward under each node."""
+        from credit.views.tree import Tree
+
+        return Tree(self, group)
 
     @property
     def device(self) -> torch.device:
@@ -219,6 +268,7 @@ class Rollouts:
             self,
             **tensors,
             prompt_keys=tuple(self.prompt_keys[row] for row in picked),
+            spelling=None if self.spelling is None else tuple(self.spelling[row] for row in picked),
             signals={name: tensor[index] for name, tensor in self.signals.items()},
             columns={name: tuple(values[row] for row in picked) for name, values in self.columns.items()},
         )
@@ -239,7 +289,7 @@ class Rollouts:
 
 
 def prompt_key(ids: Sequence[int]) -> str:
-    return hashlib.blake2b(_as_array(ids).astype("<i8").tobytes(), digest_size=8).hexdigest()
+    return hashlib.blake2b(as_array(ids).astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
 def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
@@ -253,51 +303,6 @@ def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
             )
         values.append(math.nan if reward is None else float(reward))
     return torch.tensor(values, dtype=torch.float64)
-
-
-def pad_ids(name: str, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-    """Ragged token ids as a zero-padded [B, T] tensor, and their lengths."""
-    message = f"{name} must be lists of token ids (integers from 0). For text, use Rollouts.from_texts."
-    require(all(hasattr(row, "__len__") and not isinstance(row, str) for row in rows), message)
-    lengths = torch.tensor([len(row) for row in rows], dtype=torch.long)
-    ids = pad_rows(name, rows, lengths)
-    require(ids.ndim == 2 and not (ids.numel() and (ids.is_floating_point() or ids.min() < 0)), message)
-    return ids.long(), lengths
-
-
-def pad_rows(name: str, rows: Sequence[Any], lengths: Tensor, width: int | None = None) -> Tensor:
-    """Ragged per-token numbers as a zero-padded [B, T, ...] tensor: float32, int64 or bool."""
-    _require_rows(name, rows, len(lengths))
-    arrays = []
-    for index, (row, length) in enumerate(zip(rows, lengths.tolist(), strict=True)):
-        if not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0 or len(row) != length:
-            raise CreditError(f"{name}[{index}] must have one value for each of that response's {length} tokens.")
-        arrays += [row] if length else []
-    try:
-        flat = np.concatenate([_as_array(row) for row in arrays]) if arrays else np.zeros(0)
-        dtype = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}[flat.dtype.kind]
-    except (ValueError, KeyError):
-        raise CreditError(f"{name} must hold numbers, in the same shape for every token.") from None
-    return unflatten(torch.from_numpy(flat.astype(dtype)), lengths.cpu(), width)
-
-
-def unflatten(flat: Tensor, lengths: Tensor, width: int | None = None) -> Tensor:
-    """The rows' tokens, end to end, as a zero-padded [B, T, ...] tensor."""
-    mask = length_mask(lengths, max(lengths.tolist(), default=0) if width is None else width)
-    padded = flat.new_zeros(*mask.shape, *flat.shape[1:])
-    padded[mask] = flat
-    return padded
-
-
-def _as_array(row: Any) -> np.ndarray:
-    if isinstance(row, Tensor):
-        return (row.float() if row.is_floating_point() else row).numpy(force=True)
-    return np.asarray(row)
-
-
-def _require_rows(name: str, rows: Any, count: int) -> None:
-    size = len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else 1
-    require(size == count, f"{name} has {size} entries for {count} responses. Give one for each response.")
 
 
 def _number_groups(labels: list[Any]) -> Tensor:

@@ -7,7 +7,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from itertools import accumulate, pairwise
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ Unit = Literal["tokens", "words", "sentences"]
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Han, where each character stands for a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019\u0300-\u036f]+[^\W{_UNSPACED}]*)*|\S")
 _SENTENCE_END = re.compile(r"[.!?][\"')\]\u201d]*\s+|[\u3002\uff01\uff1f]+\s*|\n\s*")
-_LONGEST_CONTEXT = 8
+_LONGEST_CONTEXT, _TEXTS_AT_ONCE = 8, 1000
 
 
 class Speller:
@@ -40,6 +41,8 @@ class Speller:
         self._prompts, self._lengths = rollouts.prompt_ids.cpu(), rollouts.prompt_lengths.tolist()
         self._windows: dict[tuple[int, ...], str] = {}
         self._contexts: dict[int, tuple[int, ...]] = {}
+        self._anchor: tuple[int, ...] = ()
+        self._alone: dict[int, str] = {}
 
     def text(self, row: int, ids: Sequence[int]) -> str:
         context = self._context(row)
@@ -70,6 +73,28 @@ class Speller:
             spans[place] = (spans[place][0], len(text))
         return text, spans
 
+    def pieces(self, row: int, ids: Sequence[int]) -> list[str]:
+        """Each token's text, special ones by name. A character that several share stands under the first."""
+        context, special = self._context(row), self._special
+        # Most tokens read the same after any other, so one decoding of each id usually does for the whole batch.
+        anchor = self._anchor = self._anchor or context
+        pieces = [self._alone.get(token) or self._learn(anchor, token) for token in ids]
+        whole = "".join(piece for piece, token in zip(pieces, ids, strict=True) if token not in special)
+        if whole != self.text(row, ids):
+            text, spans = self.spans(row, ids)
+            ends = pairwise(accumulate((end for _, end in spans), max, initial=0))
+            pieces = [
+                name if token in special else text[start:end]
+                for name, token, (start, end) in zip(pieces, ids, ends, strict=True)
+            ]
+        return pieces
+
+    def _learn(self, anchor: tuple[int, ...], token: int) -> str:
+        special = token in self._special
+        after = self._window((*anchor, token))[len(self._window(anchor)) :]
+        self._alone[token] = self._tokenizer.convert_ids_to_tokens(token) if special else after
+        return self._alone[token]
+
     def prompt(self, row: int) -> str:
         return self._decode(self._prompts[row, : self._lengths[row]].tolist())
 
@@ -98,6 +123,29 @@ class Speller:
     def _decode(self, ids: list[int]) -> str:
         with blamed_on("The tokenizer cannot decode these rollouts", "Use the tokenizer of the model that wrote them."):
             return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def spell(rollouts: Rollouts) -> list[list[str]]:
+    """See `Rollouts.tokens`."""
+    responses = rollouts.unpad(rollouts.response_ids)
+    if rollouts.tokenizer is None:
+        return [[f" {token}" for token in ids] for ids in responses]
+    speller = Speller(rollouts)
+    return [speller.pieces(row, ids) for row, ids in enumerate(responses)]
+
+
+def encode_texts(tokenizer: Any, texts: Sequence[str]) -> tuple[list[list[int]], tuple[tuple[str, ...], ...] | None]:
+    """Each text's ids, and the text cut at their ends: as it was written, whatever the tokenizer normalises away."""
+    ids, spelling, fast = [], [], tokenizer.is_fast
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        part = list(texts[start : start + _TEXTS_AT_ONCE])
+        with blamed_on("The tokenizer failed on the responses", "Use the tokenizer of the model that wrote them."):
+            encoded = tokenizer(part, add_special_tokens=False, return_offsets_mapping=fast, verbose=False)
+        ids += encoded["input_ids"]
+        for text, offsets in zip(part, encoded["offset_mapping"], strict=True) if fast else ():
+            cuts = [*accumulate([end for _, end in offsets[:-1]], max, initial=0), len(text)] if offsets else []
+            spelling.append(tuple([text[begin:end] for begin, end in pairwise(cuts)]))
+    return ids, tuple(spelling) if fast else None
 
 
 def number_units(rollouts: Rollouts, unit: Unit) -> Tensor:

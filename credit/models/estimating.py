@@ -1,11 +1,13 @@
 """`credit.estimate`: runs a chain on a batch, with whatever models it reads."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from credit.core.chain import Chain, run_chain
 from credit.core.errors import require
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
+from credit.core.signals import borrow
 
 
 def estimate(rollouts: Rollouts, estimator: Any = "grpo", *, tokenizer: Any = None, **models: Any) -> Credit:
@@ -17,13 +19,27 @@ def estimate(rollouts: Rollouts, estimator: Any = "grpo", *, tokenizer: Any = No
         models: `policy=`, `reference=`, `reward=`, `dpo=` and any others that the chain reads, as objects or by
             name. A batch from `Policy.sample` knows its reward, and its policy until that is trained further.
     """
-    require(isinstance(rollouts, Rollouts), f"estimate takes credit.Rollouts first, not {type(rollouts).__name__}.")
     chain = Chain(estimator)
-    models = {role: model for role, model in models.items() if model is not None}
-    if chain.roles(models) - models.keys():
-        models = rollouts.origin.models() | models
-    if models or tokenizer is not None:
-        from credit.models.roles import prepare  # brings in transformers, which most estimators do without
-
-        rollouts, models = prepare(rollouts, chain.roles(models), models, tokenizer)
+    rollouts, models = ready_for([chain], rollouts, tokenizer, models)
     return run_chain(rollouts, chain, models)
+
+
+def ready_for(
+    chains: Sequence[Chain], rollouts: Rollouts, tokenizer: Any, given: Mapping[str, Any]
+) -> tuple[Rollouts, dict[str, Any]]:
+    """The batch and the models that `chains` read, loaded once, after checking that none lacks anything."""
+    require(isinstance(rollouts, Rollouts), f"Give credit.Rollouts first, not a {type(rollouts).__name__}.")
+    models = {role: model for role, model in given.items() if model is not None}
+
+    def roles() -> set[str]:
+        return {role for chain in chains for role in chain.roles(models, rollouts.signals)}
+
+    if roles() - models.keys():
+        models = rollouts.origin.models() | models
+    for chain in chains:
+        chain.check(borrow(rollouts, chain.needs, models).signals, rollouts.columns, models)
+    if not roles() and tokenizer is None and (rollouts.tokenizer is not None or not models):
+        return rollouts, {}
+    from credit.models.roles import prepare  # brings in transformers, which most estimators do without
+
+    return prepare(rollouts, roles(), models, tokenizer)

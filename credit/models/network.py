@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from credit.core.rollouts import Rollouts, pad_ids
+from credit.core.ragged import pad_ids
+from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
 from credit.models import architecture
 from credit.models.decoding import CachedDecoder, PlainDecoder, cache_works

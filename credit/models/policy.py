@@ -12,11 +12,13 @@ from torch import Tensor
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
-from credit.core.rollouts import Rollouts, pad_ids, prompt_key
+from credit.core.ragged import pad_ids
+from credit.core.rollouts import Rollouts, prompt_key
 from credit.models import architecture
 from credit.models.attention import response_attention
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
+from credit.models.pretrained import load_tokenizer, model_in
 from credit.models.prompts import Example, as_examples, encode
 from credit.models.rewards import Reward
 from credit.models.sampling import Samples, decode, draw
@@ -37,11 +39,11 @@ class Policy:
     def load(
         cls, model: Any, tokenizer: Any = None, *, device: torch.device | str | None = None, dtype: Any = torch.float32
     ) -> "Policy":
-        """Load by hub name or folder, on CUDA if there is one; or wrap a model object, which stays where it is."""
+        """Load by hub name, folder or run folder, on CUDA if there is one; or wrap a model object where it is."""
         from transformers import AutoModelForCausalLM
 
         if isinstance(model, str | os.PathLike):
-            name, device = os.fspath(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
+            name, device = os.fspath(model_in(model)), device or ("cuda" if torch.cuda.is_available() else "cpu")
             with blamed_on(f"Cannot load the model {name!r}", "Give the hub name or the folder of a causal LM."):
                 model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
             missing = sorted(loading["missing_keys"])
@@ -50,20 +52,10 @@ class Policy:
             hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None,
             f"model must be a hub name, a folder or a transformers causal LM, not a {type(model).__name__}.",
         )
-        tokenizer = cls.load_tokenizer((model.name_or_path or None) if tokenizer is None else tokenizer)
+        tokenizer = load_tokenizer((model.name_or_path or None) if tokenizer is None else tokenizer)
         with blamed_on(f"Cannot use the device {device!r}", "Choose cpu, cuda or cuda:N."):
             model = model.to(device) if device else model
         return cls(model, tokenizer)
-
-    @staticmethod
-    def load_tokenizer(tokenizer: Any) -> Any:
-        """By hub name or folder; an object stays as it is."""
-        if not isinstance(tokenizer, str | os.PathLike):
-            return tokenizer
-        from transformers import AutoTokenizer
-
-        with blamed_on(f"Cannot load a tokenizer from {os.fspath(tokenizer)!r}", "Name one with tokenizer=."):
-            return AutoTokenizer.from_pretrained(tokenizer)
 
     @property
     def model(self) -> Any:

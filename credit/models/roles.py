@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.models.policy import Policy
+from credit.models.pretrained import load_tokenizer
 from credit.models.rewards import Reward
 
 LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm")
@@ -24,9 +24,9 @@ def prepare(
     loaded = load_models({role: model for role, model in models.items() if role in read}, rollouts.device)
     if tokenizer is None and rollouts.tokenizer is None:
         policy = loaded.get("policy", models.get("policy"))
-        tokenizer = model_in(policy) if isinstance(policy, str | os.PathLike) else getattr(policy, "tokenizer", None)
+        tokenizer = policy if isinstance(policy, str | os.PathLike) else getattr(policy, "tokenizer", None)
     if tokenizer is not None:
-        rollouts = rollouts.with_tokenizer(Policy.load_tokenizer(tokenizer))
+        rollouts = rollouts.with_tokenizer(load_tokenizer(tokenizer))
     require_compatible(loaded, rollouts.tokenizer)
     return rollouts, loaded
 
@@ -39,16 +39,8 @@ def load_models(models: Mapping[str, Any], device: torch.device | None = None) -
         if role == "reward" and not isinstance(model, Reward):
             loaded[role] = Reward(model)
         elif role in LANGUAGE_MODELS and (named or hasattr(model, "get_output_embeddings")):
-            loaded[role] = Policy.load(
-                model_in(model), device=device if named and device != torch.device("cpu") else None
-            )
+            loaded[role] = Policy.load(model, device=device if named and device != torch.device("cpu") else None)
     return loaded
-
-
-def model_in(source: Any) -> Any:
-    """A run folder stands for the model in it."""
-    in_run = isinstance(source, str | os.PathLike) and (Path(source) / "model" / "config.json").is_file()
-    return Path(source) / "model" if in_run else source
 
 
 def require_compatible(models: Mapping[str, Any], tokenizer: Any) -> None:

@@ -25,7 +25,7 @@ FILLERS = ("so", "then", "next")
 WORDS = (*DIGITS, *OPERATIONS, *FILLERS, "=", EOS, PAD)
 STEPS, HELD_OUT = 4, 512
 HABIT_RATE, SLIP_RATE = 0.55, 0.1
-SPOILT_RATE, MISCOPY_RATE = 0.15, 0.25
+SPOILT_RATE, MISCOPY_RATE, CUT_RATE = 0.15, 0.25, 0.08
 
 
 def calculate(digit: int, operation: str) -> int:
@@ -108,8 +108,8 @@ class ArithmeticChain(Task, name="chain"):
     def judged(self, count: int = 64) -> tuple[Tensor, Tensor]:
         """Demonstrations as a reward model reads them, some spoilt; and each word as it should have been.
 
-        Some have a random word, perhaps where they should stop, and some work through another prompt. A policy soon
-        finds whichever of these faults the reward model has not seen.
+        Some have a random word, perhaps where they should stop, some work through another prompt, and some stop
+        early. A policy soon finds whichever of these faults the reward model has not seen.
         """
         ids, opening, first_filler = self.demonstrations(count), STEPS + 2, WORDS.index(FILLERS[0])
         ids[:, -1] = WORDS.index(PAD)
@@ -125,7 +125,9 @@ class ArithmeticChain(Task, name="chain"):
         corrected[:, opening + 1 :: 3] = operations
         corrected[:, opening + 2 :: 3] = _RESULTS[operations - len(DIGITS), digits_before]
         corrected[:, -1] = WORDS.index(PAD)
-        return ids, corrected
+        ends = torch.randint(opening, ids.shape[1] - 1, (count, 1))
+        cut = (torch.rand(count, 1) < CUT_RATE) & (torch.arange(ids.shape[1]) >= ends)
+        return ids.masked_fill(cut, WORDS.index(PAD)), corrected
 
 
 @cache

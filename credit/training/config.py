@@ -16,9 +16,9 @@ from credit.core.objectives import Objective
 from credit.core.recipes import recipes
 from credit.core.registry import Named
 from credit.core.typed import coerce_fields
+from credit.interop.tables import read_text
 from credit.models.levers import Lever
 from credit.tasks import Task
-from credit.tasks.files import read_text
 
 FORMAT_VERSION = 1
 _MAX_FILE_BYTES = 2**20
@@ -79,6 +79,7 @@ class Config:
     save_every: int = 50
     rollouts_every: int = 1
     progress: bool = True
+    log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
     def __post_init__(self) -> None:
         coerce_fields(self, "Bad setting")

@@ -24,8 +24,8 @@ from credit.models.prompts import Example
 from credit.models.roles import DPO_RECORD
 from credit.training import setup
 from credit.training.config import FORMAT_VERSION, Config, Plan, given_settings, make_plan
-from credit.training.loop import Run
 from credit.training.pairs import best_against_worst, encode_pairs, holds_pairs
+from credit.training.run import Run
 from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
 
 logger = logging.getLogger("credit")
@@ -81,7 +81,9 @@ def train_dpo(
     with RunFolder.claim(out, f"dpo-{plan.task.name}", kept | vars(own), resume=resume) as folder:
         policy = _train(plan, own, folder, kept | vars(own))
         folder.save_model(policy)
-    return Run(folder.path, policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+        run = Run(folder.path, policy)
+        run.write_report()
+    return run
 
 
 def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, Any]) -> Policy:

@@ -4,10 +4,8 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,29 +16,16 @@ from tqdm.auto import tqdm
 from credit.core.chain import run_chain
 from credit.core.errors import blamed_on, require
 from credit.core.signals import supply
-from credit.models.policy import Policy
 from credit.models.prompts import Example
 from credit.training.config import Plan, make_plan
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, evaluate
+from credit.training.run import Run
 from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
 from credit.training.setup import Setup, seed_everything, set_up
+from credit.training.trackers import Trackers
 
 logger = logging.getLogger("credit")
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run: its folder, the trained policy, and the rows of metrics.jsonl and eval.jsonl."""
-
-    folder: Path
-    policy: Policy
-    metrics: list[dict[str, Any]]
-    evaluations: list[dict[str, Any]]
-
-    def __repr__(self) -> str:
-        key = "reward" if "reward" in self.metrics[-1] else "loss"
-        return f"Run({str(self.folder)!r}, steps={len(self.metrics)}, last {key}={self.metrics[-1][key]})"
 
 
 def train(
@@ -60,19 +45,22 @@ def train(
         settings: any key of docs/training.md, such as `model`, `task`, `estimator` or `steps`.
     """
     plan = make_plan(locate_run(source, out, resume, settings), settings)
+    trackers = Trackers(plan.config.log_with)
     with RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume) as folder:
-        with set_up(plan) as setup, torch.enable_grad():
-            _Trainer(plan, setup, folder).run()
+        with set_up(plan) as setup, torch.enable_grad(), closing(trackers):
+            _Trainer(plan, setup, folder, trackers).run()
         folder.save_model(setup.policy)  # by now LoRA's adapters are merged
-    run = Run(folder.path, setup.policy, folder.read_log(METRICS), folder.read_log(EVALUATIONS))
+        run = Run(folder.path, setup.policy)
+        run.write_report()
     if not any(row["grad_norm"] for row in run.metrics):
         logger.warning("No step had a gradient, so nothing was learnt. See tied_groups and unscored in the metrics.")
     return run
 
 
 class _Trainer:
-    def __init__(self, plan: Plan, setup: Setup, folder: RunFolder) -> None:
+    def __init__(self, plan: Plan, setup: Setup, folder: RunFolder, trackers: Trackers) -> None:
         self.plan, self.config, self.setup, self.folder = plan, plan.config, setup, folder
+        self.trackers = trackers
         self.learner = Learner(setup.policy.network, setup.critic, plan.objective, plan.config)
         self.done, state = folder.load_checkpoint(setup.fingerprint)
         require(self.done <= self.config.steps, f"{folder.path} is at step {self.done} already. Raise steps to go on.")
@@ -86,12 +74,14 @@ class _Trainer:
         about |= network.paths()
         logger.info("; ".join(f"{key}: {value}" for key, value in about.items()))
         self.folder.begin(self.plan.settings(), about, self.done)
+        self.trackers.start(self.folder.path, self.plan.settings(), self.done)
         self._evaluate()
         with tqdm(initial=self.done, total=config.steps, unit="step", disable=not config.progress) as bar:
             while self.done < config.steps:
                 metrics = self._step(self.done + 1)
                 self.done += 1
                 self.folder.log(METRICS, {"step": self.done, **metrics})
+                self.trackers.log(self.done, metrics)
                 bar.set_postfix(reward=metrics["reward"], tied=metrics["tied_groups"], refresh=False)
                 bar.update()
                 if self._due(config.save_every):
@@ -109,7 +99,7 @@ class _Trainer:
             rollouts = setup.sample(self._prompts(step), config.group_size, None)
             rollouts = supply(rollouts, [*setup.needs, *self.learner.needs], setup.models)
             credit = run_chain(rollouts, self.plan.chain, setup.models)
-            if config.rollouts_every and (step == 1 or step % config.rollouts_every == 0):
+            if config.rollouts_every and (step in (1, config.steps) or step % config.rollouts_every == 0):
                 self.folder.save_rollouts(step, credit)
 
         metrics = batch_metrics(credit) | setup.reward.metrics | self.learner.update(credit)
@@ -137,6 +127,7 @@ class _Trainer:
             with self._saving_on_failure():
                 results = evaluate(self.setup)
             self.folder.log(EVALUATIONS, {"step": self.done, **results})
+            self.trackers.log(self.done, {f"eval/{name}": value for name, value in results.items()})
             logger.info("Held out, step %d: %s", self.done, ", ".join(f"{k} {v:.3g}" for k, v in results.items()))
 
     def _due(self, every: int) -> bool:

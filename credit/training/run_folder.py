@@ -22,6 +22,7 @@ from credit import __version__
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.files import atomic, remove
 from credit.core.result import Credit
+from credit.interop.export import with_credit
 from credit.models.policy import Policy
 from credit.training.config import FORMAT_VERSION, read_settings
 
@@ -30,7 +31,7 @@ _LOCK = ".lock"
 # These change how long or where a run goes on, or what it records, but not what it learns.
 RESUMABLE_CHANGES = {
     *("steps", "device", "micro_batch_tokens", "sample_batch", "gradient_checkpointing", "disable"),
-    *("eval_every", "save_every", "rollouts_every", "progress"),
+    *("eval_every", "save_every", "rollouts_every", "progress", "log_with"),
 }
 
 
@@ -79,7 +80,7 @@ class RunFolder:
             yield folder
         except BaseException:
             if new and not folder.read_log(METRICS) and not any(path.glob(f"*/{CONFIG}")):
-                for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts"):
+                for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
                     remove(path / entry)
             raise
         finally:
@@ -97,9 +98,8 @@ class RunFolder:
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
                 self.rewrite_log(name, [row for row in self.read_log(name) if row["step"] <= step])
-        for file in self.path.glob("rollouts/step-*.parquet"):
-            if int(file.stem.removeprefix("step-")) > step:
-                file.unlink()
+        for later in (saved for saved in self.saved_steps() if saved > step):
+            self.rollouts_file(later).unlink()
 
     def log(self, name: str, row: Mapping[str, float]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
@@ -114,9 +114,15 @@ class RunFolder:
             return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
 
     def save_rollouts(self, step: int, credit: Credit) -> None:
-        # Not under "token_rewards": estimating on the saved batch would add those to its rewards.
-        used = {"advantages": credit.advantages, "loss_mask": credit.loss_mask, "used_rewards": credit.token_rewards}
-        credit.rollouts.with_signals(**used).save(self.path / "rollouts" / f"step-{step:06d}.parquet")
+        with_credit(credit).save(self.rollouts_file(step))
+
+    def rollouts_file(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step-{step:06d}.parquet"
+
+    def saved_steps(self) -> list[int]:
+        return sorted(
+            int(file.stem.removeprefix("step-")) for file in self.path.glob("rollouts/step-[0-9]*[0-9].parquet")
+        )
 
     def save_checkpoint(self, step: int, state: Mapping[str, Tensor], fingerprint: str) -> None:
         metadata = {"format_version": str(FORMAT_VERSION), "step": str(step), "fingerprint": fingerprint}

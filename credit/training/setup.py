@@ -16,14 +16,14 @@ from credit.core.errors import CreditError, blamed_on, require, unknown
 from credit.core.parquet import encode_column
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, require_available, resolve
+from credit.interop.tables import read_rows
 from credit.models.architecture import checkpointable_layers, unwrapped
 from credit.models.critic import Critic
 from credit.models.network import Network
 from credit.models.policy import Policy
 from credit.models.prompts import Example, as_examples
 from credit.models.rewards import Reward
-from credit.models.roles import load_models, model_in, require_compatible
-from credit.tasks.files import read_rows
+from credit.models.roles import load_models, require_compatible
 from credit.training.config import Config, Plan
 
 logger = logging.getLogger("credit")
@@ -168,7 +168,7 @@ def load_reward(plan: Plan, device: torch.device) -> Reward:
 
 def load_policy(plan: Plan, device: torch.device) -> Policy:
     config = plan.config
-    model = plan.task.model() if config.model is None else model_in(config.model)
+    model = plan.task.model() if config.model is None else config.model
     require(config.tokenizer is None or not isinstance(model, Policy), "A Policy has its tokenizer. Drop tokenizer=.")
     policy = model if isinstance(model, Policy) else Policy.load(model, config.tokenizer, device=device)
     if policy.model.dtype.itemsize < 4:

@@ -1,38 +1,69 @@
-"""Reads a file of prompts into rows. CSV cells stay text, so `007` and `NA` arrive as they were typed."""
+"""Reads a data file into rows. CSV cells stay text, so `007` and `NA` arrive as they were typed."""
 
 import csv
 import io
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
 from credit.core.errors import CreditError, blamed_on, require, unknown
 
-MAX_BYTES = 2**31
+MAX_BYTES, MAX_ROWS = 2**31, 2_000_000
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+
+class Table(NamedTuple):
+    """`lines` has the line on which each row begins, where that means something. `delimiter` is a CSV file's."""
+
+    path: Path
+    rows: list[Any]
+    lines: Sequence[int] = ()
+    delimiter: str | None = None
+
+    def place(self, index: int) -> str:
+        return f"{self.path}, line {self.lines[index]}" if self.lines else f"{self.path}, row {index + 1}"
 
 
 def read_rows(file: str | os.PathLike[str], prompt_column: str) -> list[Any]:
+    return read_table(file, [prompt_column], "prompt_column=NAME").rows
+
+
+def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], option: str) -> Table:
+    """A CSV file's header must have one of `prompt_columns`. `option` is how the user names another."""
     path = Path(file).expanduser()
     require(path.is_file(), f"The data file {file} does not exist (looked for {path.resolve()}). Correct the path.")
-    require(path.stat().st_size <= MAX_BYTES, f"{file} is over 2 GiB, the limit for prompts. Train on a part of it.")
-    suffix, suffixes = path.suffix.lower(), (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-    if suffix not in suffixes:
-        raise unknown("kind of data file", suffix, suffixes)
+    require(path.stat().st_size <= MAX_BYTES, f"{file} is over 2 GiB, the limit for a data file. Use a part of it.")
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise unknown("kind of data file", suffix, SUFFIXES)
     if suffix == ".parquet":
         with blamed_on(f"Cannot read {file} as Parquet"):
-            return pq.ParquetFile(path).read().to_pylist()
+            parquet = pq.ParquetFile(path)
+            require_few_rows(parquet.metadata.num_rows, path)
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            size = sum(group.total_byte_size for group in groups)
+            require(size <= MAX_BYTES, f"{file} unpacks to over 2 GiB, the limit for a data file. Use a part of it.")
+            return Table(path, parquet.read().to_pylist())
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
-        return _csv_rows(text, path, prompt_column)
+        return _csv_table(text, path, prompt_columns, option)
     if suffix == ".json":
         rows = _json(text, path, 1)
-        require(isinstance(rows, list), f"{file} must hold a list of prompts or of objects.")
-        return rows
+        require(isinstance(rows, list), f"{file} must hold a list, with an item for each row.")
+        require_few_rows(len(rows), path)
+        return Table(path, rows)
     # Not splitlines(), which also breaks at separators that JSON allows inside a string.
-    return [_json(line, path, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    require_few_rows(len(lines), path)
+    return Table(path, [_json(line, path, number) for number, line in lines.items()], list(lines))
+
+
+def require_few_rows(count: int, path: Path) -> None:
+    require(count <= MAX_ROWS, f"{path} has more than {MAX_ROWS:,} rows, which is the limit. Use a part of it.")
 
 
 def read_text(path: Path) -> str:
@@ -48,34 +79,36 @@ def _json(text: str, path: Path, first_line: int) -> Any:
         raise CreditError(
             f"{path}, line {line}, is not JSON: {error.msg}. Put one object a line in .jsonl, one list in .json."
         ) from None
+    except (RecursionError, ValueError) as error:
+        raise CreditError(f"{path}, line {first_line}, is JSON past what can be read: {error}") from None
 
 
-def _csv_rows(text: str, path: Path, prompt_column: str) -> list[dict[str, str]]:
+def _csv_table(text: str, path: Path, prompt_columns: Sequence[str], option: str) -> Table:
     csv.field_size_limit(MAX_BYTES - 1)
     # The delimiter is the one under which the header names the prompts.
     headers = {mark: next(iter(_records(text, mark, path, limit=1)), (0, []))[1] for mark in ",;\t|"}
-    fitting = [mark for mark, header in headers.items() if prompt_column.casefold() in map(_folded, header)]
+    fitting = [mark for mark, header in headers.items() if {*map(_folded, prompt_columns)} & {*map(_folded, header)}]
     default = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiter = default if default in fitting or not fitting else fitting[0]
     names = [name.strip() for name in headers[delimiter]]
     require(
         fitting,
-        f"There is no column {prompt_column!r} in {path}: its first line has {names}. The first line must be the "
-        "header. Name the column that holds the prompts with prompt_column=NAME.",
+        f"There is no column {prompt_columns[0]!r} in {path}: its first line has {names}. The first line must be the "
+        f"header. Name the column that holds the prompts with {option}.",
     )
     repeated = sorted({name for name in names if name and names.count(name) > 1})
     require(not repeated, f"{path} has more than one column called {repeated}. Rename them.")
     # "a, b" in the header shows that such spaces are layout. Otherwise a cell's leading space is part of its text.
     spaced = len(names) > 1 and all(name.startswith(" ") for name in headers[delimiter][1:])
-    rows = []
-    for line, cells in _records(text, delimiter, path, spaced=spaced)[1:]:
+    rows, records = [], _records(text, delimiter, path, spaced=spaced)[1:]
+    for line, cells in records:
         require(
             len(cells) >= len(names) - names.count("") and not any(cells[len(names) :]),
             f"{path}, line {line}, has {len(cells)} cells under a header of {len(names)}. "
             f"Give it a cell for each column, and put quotes around text that holds {delimiter!r}.",
         )
         rows.append({name: cell for name, cell in zip(names, cells, strict=False) if name})
-    return rows
+    return Table(path, rows, [line for line, _ in records], delimiter)
 
 
 def _records(
@@ -89,7 +122,8 @@ def _records(
         for cells in reader:
             records += [(line, cells)] if any(cell.strip() for cell in cells) else []
             line = reader.line_num + 1
-            if len(records) == limit:
+            if len(records) in (limit, MAX_ROWS + 2):
+                require_few_rows(len(records) - 1, path)
                 break
     except csv.Error as error:
         raise CreditError(

@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from credit import CreditError
+from credit.interop.tables import read_rows
 from credit.models.prompts import as_examples
-from credit.tasks.files import read_rows
 
 ROWS = [{"prompt": 'a, "b"; é\u2028\nc', "answer": "007"}, {"prompt": "NA", "answer": "NA"}]
 QUOTED = '"a, ""b""; é\u2028\nc"'

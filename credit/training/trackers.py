@@ -1,0 +1,37 @@
+"""Sends a run's metrics to TensorBoard or Weights & Biases, through accelerate's trackers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from credit.core.errors import blamed_on, require
+
+
+class Trackers:
+    def __init__(self, names: Sequence[str]) -> None:
+        for name in names:
+            require(find_spec(name), f"log_with={name} needs that package: pip install {name}")
+        self._names, self._trackers = names, list[Any]()
+
+    def start(self, folder: Path, settings: Mapping[str, Any], done: int) -> None:
+        for name in self._names:
+            from accelerate import PartialState, tracking
+
+            PartialState()  # the trackers' logger asks it which process this is
+            if name == "tensorboard":  # purging hides the steps that a killed run took after its checkpoint
+                tracker = tracking.TensorBoardTracker(name, folder, purge_step=done + 1 if done else None)
+            else:
+                tracker = tracking.WandBTracker("token-credit", name=folder.name, dir=folder, config=dict(settings))
+            with blamed_on(f"Cannot start {name}", "Set it up, or drop it from log_with."):
+                tracker.start()
+            self._trackers.append(tracker)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker.log({name: value for name, value in metrics.items() if math.isfinite(value)}, step=step)
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.finish()

@@ -1,0 +1,111 @@
+"""`View`: one thing to look at, in any of four forms."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from credit.core.errors import unknown
+from credit.core.files import atomic
+
+DRAWINGS = (".html", ".pdf", ".png", ".svg")
+# Control characters, which a terminal would obey and a page would hide; and those that reverse the text around them.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class View:
+    """Draws itself in a notebook. `print` shows it in colour in a terminal."""
+
+    title = "Credit"
+
+    def to_frame(self) -> Any:
+        """The numbers, as a tidy pandas DataFrame."""
+        raise NotImplementedError
+
+    def figure(self) -> Any:
+        """A matplotlib figure."""
+        raise NotImplementedError
+
+    def fragment(self) -> Markup:
+        raise NotImplementedError
+
+    def html(self) -> str:
+        """A whole page, which loads nothing else."""
+        return document(self.title, self.fragment())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write .html, .pdf, .png or .svg."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in DRAWINGS:
+            raise unknown("kind of drawing", suffix, DRAWINGS)
+        with atomic(Path(path).expanduser()) as draft:
+            if suffix == ".html":
+                draft.write_text(self.html(), encoding="utf-8")
+            else:
+                import matplotlib
+
+                with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default, Type 3
+                    self.figure().savefig(draft, format=suffix[1:], dpi=200, bbox_inches="tight")
+
+    def _repr_html_(self) -> str:
+        return self.fragment()
+
+
+def render(template: str, **values: Any) -> Markup:
+    """Every value is escaped, unless it is itself the result of this."""
+    return Markup(_environment().get_template(f"{template}.html").render(**values))
+
+
+def document(title: str, body: str) -> str:
+    return str(render("document", title=title, body=body))
+
+
+def printable(text: str) -> str:
+    """Control characters as their pictures, such as ␛. Tabs and line breaks stay."""
+
+    def picture(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return chr(0x2400 + code) if code < 32 else f"\\u{code:04x}"
+
+    return _UNPRINTABLE.sub(picture, text)
+
+
+def new_figure(width: float, height: float, **options: Any) -> Any:
+    """Made through pyplot, so that a notebook can show it, and closed, so that it does so only once."""
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=(width, height), facecolor="white", **options)
+    pyplot.close(figure)
+    return figure
+
+
+def as_written() -> dict[str, Any]:
+    """Options under which matplotlib leaves dollar signs and backslashes alone, and finds more scripts if it can."""
+    return {"parse_math": False, "usetex": False, "family": _fonts()}
+
+
+@cache
+def _fonts() -> list[str]:
+    from matplotlib.font_manager import fontManager
+
+    wanted = r"Noto Sans (Mono )?CJK SC|WenQuanYi Micro Hei Mono|PingFang SC|Microsoft YaHei|Noto Emoji|Segoe UI Emoji"
+    return [
+        "DejaVu Sans Mono",
+        "DejaVu Sans",
+        *sorted({f.name for f in fontManager.ttflist if re.fullmatch(wanted, f.name)}),
+    ]
+
+
+@cache
+def _environment() -> Environment:
+    from credit.views.palette import CLASSES
+
+    loader = FileSystemLoader(Path(__file__).parent / "templates")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.globals["colours"] = CLASSES
+    environment.filters["printable"] = printable
+    return environment
