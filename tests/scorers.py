@@ -56,3 +56,13 @@ def tiny_scorer(model_type, tokenizer, labels=1, **changes):
     config = AutoConfig.for_model(model_type, **shape | changes)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return RewardModel(AutoModelForSequenceClassification.from_config(config), tokenizer, device=device)
+
+
+AWKWARD = [
+    "<think>a<b</think> <<3*4=12>> &amp; $x$",
+    "</span></div></script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">",
+    "  two  spaces\tand a tab\n\nCafé e\u0301 中文 😀👩‍👩‍👧 שלום ",
+    '{{ 7 * 7 }} \\n "quoted" <!-- <a href=//example.invalid>',
+    "",
+    "esc \x1b[2J, nul \x00, cr \r\n and \u202eflipped",
+]

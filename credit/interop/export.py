@@ -13,11 +13,16 @@ from credit.core.errors import require, unknown
 from credit.core.files import atomic
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
+from credit.views.tokens import prompt_texts
 from credit.views.view import DRAWINGS
 
 FORMAT_VERSION = 1
 TABLES = (".parquet", ".jsonl")
-_DETAIL = "details/"
+DETAIL = "details/"
+JSONL_KEYS = (
+    *("format_version", "reward", "group", "retokenized", "tokens"),
+    *("advantages", "token_rewards", "loss_mask", "response_ids", "action_mask"),
+)
 # Not "token_rewards": estimating on the saved batch would add those to its rewards.
 _STORED_AS = {
     "advantages": "advantages",
@@ -48,7 +53,7 @@ def with_credit(credit: Credit) -> Rollouts:
     """The batch, holding this credit in the place of any that it was saved with before."""
     rollouts = _without_credit(credit.rollouts)
     used = {stored: values for name, stored in _STORED_AS.items() if (values := getattr(credit, name)) is not None}
-    rollouts = rollouts.with_signals(**used, **{_DETAIL + name: values for name, values in credit.details.items()})
+    rollouts = rollouts.with_signals(**used, **{DETAIL + name: values for name, values in credit.details.items()})
     same = torch.allclose(credit.outcomes, rollouts.rewards, 0, 0, equal_nan=True)
     return rollouts if same else rollouts.with_columns(used_outcome=credit.outcomes.tolist())
 
@@ -57,7 +62,7 @@ def stored_credit(rollouts: Rollouts) -> Credit:
     """Undoes `with_credit`."""
     signals = rollouts.signals
     used = {name: signals[stored] for name, stored in _STORED_AS.items() if stored in signals}
-    details = {name.removeprefix(_DETAIL): values for name, values in signals.items() if name.startswith(_DETAIL)}
+    details = {name.removeprefix(DETAIL): values for name, values in signals.items() if name.startswith(DETAIL)}
     changed = rollouts.columns.get("used_outcome")
     outcomes = rollouts.rewards if changed is None else rollouts.rewards.new_tensor(changed)
     totals = used["token_rewards"].sum(-1, dtype=torch.float64).where(~outcomes.isnan(), torch.nan)
@@ -65,7 +70,7 @@ def stored_credit(rollouts: Rollouts) -> Credit:
 
 
 def _without_credit(rollouts: Rollouts) -> Rollouts:
-    signals = {k: v for k, v in rollouts.signals.items() if k not in _STORED_AS.values() and not k.startswith(_DETAIL)}
+    signals = {k: v for k, v in rollouts.signals.items() if k not in _STORED_AS.values() and not k.startswith(DETAIL)}
     columns = {name: values for name, values in rollouts.columns.items() if name != "used_outcome"}
     return dataclasses.replace(rollouts, signals=signals, columns=columns)
 
@@ -74,7 +79,7 @@ def _write_jsonl(credit: Credit, path: Path) -> None:
     rollouts = credit.rollouts
     own = {"advantages": credit.advantages, "token_rewards": credit.token_rewards, "loss_mask": credit.loss_mask}
     own |= {"response_ids": rollouts.response_ids, "action_mask": rollouts.action_mask}
-    own |= {_DETAIL + name: values for name, values in credit.details.items()}
+    own |= {DETAIL + name: values for name, values in credit.details.items()}
     fields: dict[str, Any] = {
         "format_version": [FORMAT_VERSION] * len(rollouts),
         "reward": rollouts.rewards.tolist(),
@@ -83,7 +88,8 @@ def _write_jsonl(credit: Credit, path: Path) -> None:
         "tokens": rollouts.tokens(),
     }
     fields |= {name: rollouts.unpad(values) for name, values in own.items()}
-    for name, values in rollouts.columns.items():
+    texts = {"prompt": prompt_texts(rollouts), "completion": list(map("".join, fields["tokens"]))}
+    for name, values in (texts | dict(rollouts.columns)).items():
         while name in fields:
             name += "_"
         fields[name] = values

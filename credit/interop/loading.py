@@ -13,7 +13,7 @@ from credit.core.errors import CreditError, blamed_on, require
 from credit.core.parquet import is_ours, read_rollouts
 from credit.core.rollouts import Rollouts
 from credit.core.text import encode_texts, spell
-from credit.interop.export import FORMAT_VERSION
+from credit.interop.export import DETAIL, FORMAT_VERSION, JSONL_KEYS
 from credit.interop.records import NAMES, Columns, Record, read_records
 from credit.interop.tables import read_table, require_few_rows
 from credit.models.pretrained import load_tokenizer
@@ -87,11 +87,15 @@ def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
     _require_room(len(records), max(map(len, prompt_ids.values())))
     _require_room(len(records), len(encode_texts(tokenizer, [max(texts, key=len)])[0][0]))
 
-    others = {
+    others: dict[str, list[Any]] = {
         name: [r.others.get(name) for r in records] for name in dict.fromkeys(k for r in records for k in r.others)
     }
-    exact = _sampled_ids(others, texts, tokenizer)
-    ids, spelling = (exact, None) if exact else encode_texts(tokenizer, texts)
+    ids, spelling = encode_texts(tokenizer, texts)
+    ours = {"format_version", "tokens", "response_ids", "retokenized"} <= others.keys()
+    exact = ids if ours and others["response_ids"] == ids else _sampled_ids(others, texts, tokenizer)
+    if exact:
+        ids, spelling = exact, tuple(map(tuple, others["tokens"])) if ours else None
+    retokenized = not exact or (ours and any(others["retokenized"]))
     _require_room(len(records), max(map(len, ids)))
     mask: Any = others.get("action_mask") if exact else None
     if mask is None and any(foreign):
@@ -105,18 +109,11 @@ def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
         [prompt_ids[repr(record.prompt)] for record in records],
         mask,
     )
-    if "format_version" in others and "tokens" in others:  # what an earlier estimate wrote is not the task's data
-        own = ("format_version", "group", "retokenized", "tokens", "advantages", "token_rewards", "loss_mask")
-        relabelled = any(others.get("retokenized", ()))
-        stale = {*own, "response_ids", "action_mask", *(name for name in others if name.startswith("details/"))}
-        others = {name: values for name, values in others.items() if name not in stale}
-    else:
-        relabelled = False
+    if ours:  # what an earlier estimate wrote is not the task's data
+        others = {name: rows for name, rows in others.items() if name not in JSONL_KEYS and not name.startswith(DETAIL)}
     others = {f"data_{name}" if name in ("prompt", "completion") else name: values for name, values in others.items()}
     rollouts = rollouts.with_columns(**others, prompt=[record.prompt for record in records], completion=texts)
-    return dataclasses.replace(
-        rollouts.with_tokenizer(tokenizer), retokenized=relabelled or not exact, spelling=spelling
-    )
+    return dataclasses.replace(rollouts.with_tokenizer(tokenizer), retokenized=retokenized, spelling=spelling)
 
 
 def _require_room(count: int, longest: int) -> None:

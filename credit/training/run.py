@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from credit.core.errors import require
 from credit.core.parquet import read_rollouts
 from credit.core.result import Credit
@@ -80,7 +82,8 @@ class Run:
         require(known, f"{self.folder} has not logged a step yet.")
         require(known >= set(names), f"{self.folder} has no metric {set(names) - known}, only {sorted(known)}.")
         lines = []
-        for name in names or _DRAWN:
+        # On policy the loss says nothing, so it is drawn only for a run that has no reward.
+        for name in names or [name for name in _DRAWN if name != "loss" or "reward" not in known]:
             for label, rows in logs.items():
                 if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
                     lines.append(Line(name, label, *zip(*points, strict=True)))
@@ -94,9 +97,9 @@ class Run:
         for step in dict.fromkeys(self.steps[:1] + self.steps[-1:]):
             credit = self.credit(step)
             # Groups with no credit at all have nothing to show, so they come last.
-            silent = ~credit.rollouts.groups.unsqueeze(1).eq(credit.rollouts.groups[credit.advantages.any(-1)]).any(-1)
-            rows = silent.int().argsort(stable=True)[:_REPORTED_RESPONSES]
-            maps[step] = (credit[rows].show().fragment(), len(rows), len(silent))
+            silent = ~torch.isin(credit.rollouts.groups, credit.rollouts.groups[credit.advantages.any(-1)])
+            rows = silent.int().argsort(stable=True)[:_REPORTED_RESPONSES].tolist()
+            maps[step] = (credit.show().only(rows).fragment(), len(rows), len(silent))
         return render("report", run=self, curves=self.plot().fragment() if self.metrics else "", maps=maps)
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.views.tokens import pick
-from credit.views.view import View, as_written, new_figure, printable, render
+from credit.views.view import View, as_written, marked, new_figure, printable, render
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#8c6d31")
@@ -60,7 +60,7 @@ class Curves(View):
         for place, (name, lines) in enumerate(self._panels.items(), 1):
             axes = figure.add_subplot(down, across, place, sharex=figure.axes[0] if figure.axes else None)
             for line in lines:
-                colour, marker = self._colours[line.label], "." if len(line.x) <= _MOST_LABELS else ""
+                colour, marker = self._colours[line.label], "." if len(line.x) <= 30 else ""
                 (handles[line.label],) = axes.plot(line.x, line.y, color=colour, marker=marker, ms=4, linewidth=1.1)
                 if len(line.low):
                     axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.18, linewidth=0)
@@ -69,7 +69,7 @@ class Curves(View):
             axes.spines[["top", "right"]].set_visible(False)
             axes.set_xlabel(self.x_name if bottom else "", **literal)
         if 0 < len(self.tokens) <= _MOST_LABELS:
-            names = [printable(token).replace("\n", "↵") for token in self.tokens]
+            names = list(map(marked, self.tokens))
             figure.axes[-1].set_xticks(range(len(names)), names, rotation=90, **as_written())
         if len(handles) > 1:
             legend = figure.legend(

@@ -13,7 +13,7 @@ from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.views.palette import Scale, in_terminal
 from credit.views.tokens import pick, prompt_texts, token_frame
-from credit.views.view import View, document, printable, render
+from credit.views.view import View, document, marked, printable, render
 
 PAGE_RESPONSES, PAGE_TOKENS = 16, 20_000
 MAX_FILE_TOKENS = 5_000_000
@@ -57,7 +57,7 @@ class HeatMap(View):
 
     def __init__(self, rollouts: Rollouts, layers: Sequence[Layer]) -> None:
         self.rollouts, self.layers, self._page = rollouts.to("cpu"), layers, 0
-        self._pages = _paginate(self.rollouts, len(layers))
+        self._pages = _paginate(self.rollouts, range(len(rollouts)), len(layers))
 
     @property
     def pages(self) -> int:
@@ -70,9 +70,17 @@ class HeatMap(View):
         other._page = number - 1
         return other
 
+    def only(self, rows: Sequence[int]) -> Self:
+        """The same view, on the same scale, drawing just these responses."""
+        require(len(rows) and all(0 <= row < len(self.rollouts) for row in rows), "Give the numbers of some responses.")
+        other = copy.copy(self)
+        other._page, other._pages = 0, _paginate(self.rollouts, list(map(int, rows)), len(self.layers))
+        return other
+
     def to_frame(self) -> Any:
         """A row for each token of every page, and a column for each value drawn."""
-        return token_frame(self.rollouts, {layer.name: layer.values for layer in self.layers})
+        frame = token_frame(self.rollouts, {layer.name: layer.values for layer in self.layers})
+        return frame[frame["response"].isin(self._rows)]
 
     def figure(self) -> Any:
         from credit.views.typeset import typeset
@@ -83,11 +91,11 @@ class HeatMap(View):
         return self._render(pages=[])
 
     def html(self) -> str:
-        drawn = int(self.rollouts.response_lengths.sum()) * len(self.layers)
+        drawn = int(self.rollouts.response_lengths[self._rows].sum()) * len(self.layers)
         require(
             drawn <= MAX_FILE_TOKENS,
             f"A page of {drawn:,} tokens is over the limit of {MAX_FILE_TOKENS:,}. Draw a part, as in "
-            "result[:1000].show(), or save the numbers as .parquet.",
+            "result.show().only(range(1000)), or save the numbers as .parquet.",
         )
         pages = [self._render_page(page) for page in range(self.pages)] if self.pages > 1 else []
         return document(self.title, self._render(pages))
@@ -98,7 +106,7 @@ class HeatMap(View):
             bar = "".join(in_terminal(" ", level) for level in scale.levels)
             lines.append(f"{scale.ends[0]} {bar} {scale.ends[1]}  {printable(name)}")
         for response in self._responses(self._page):
-            lines += [] if response.prompt is None else ["", f"\x1b[1m{response.prompt}\x1b[0m"]
+            lines += [] if response.prompt is None else ["", "\x1b[1m" + marked(response.prompt, "\n") + "\x1b[0m"]
             lines.append(f"#{response.number}  {response.verdict}")
             width = max(len(name) for name, _ in response.lines)
             for name, cells in response.lines:
@@ -108,10 +116,20 @@ class HeatMap(View):
     def __repr__(self) -> str:
         return f"HeatMap({[layer.name for layer in self.layers]}, page {self._page + 1} of {self.pages})"
 
+    @property
+    def _rows(self) -> list[int]:
+        return [row for page in self._pages for row in page]
+
     def _render(self, pages: list[Markup]) -> Markup:
         shown, notes = self._render_page(self._page), self._notes(paged=bool(pages))
         return render(
-            "heatmap", view=self, legends=self._legends(), notes=notes, shown=shown, pages=pages, page=self._page
+            "heatmap",
+            count=len(self._rows),
+            legends=self._legends(),
+            notes=notes,
+            shown=shown,
+            pages=pages,
+            page=self._page,
         )
 
     def _render_page(self, page: int) -> Markup:
@@ -125,7 +143,7 @@ class HeatMap(View):
     def _notes(self, paged: bool = False) -> list[str]:
         rollouts, notes = self.rollouts, []
         if self.pages > 1 and not paged:
-            shown = f"{len(self._pages[self._page])} of {len(rollouts):,} responses"
+            shown = f"{len(self._pages[self._page])} of {len(self._rows):,} responses"
             notes.append(
                 f"Page {self._page + 1} of {self.pages:,}: {shown}. See more with .show().page(N), or save as .html."
             )
@@ -140,7 +158,7 @@ class HeatMap(View):
         part, last = self.rollouts[rows], None
         for place, (row, prompt, tokens) in enumerate(zip(rows, prompt_texts(part), part.tokens(), strict=True)):
             reward, heading = float(part.rewards[place]), (int(part.groups[place]), prompt)
-            verdict = ("no verdict" if math.isnan(reward) else f"reward {reward:.4g}") + ", cut off" * bool(
+            verdict = ("no verdict" if math.isnan(reward) else f"reward {reward:.3g}") + ", cut off" * bool(
                 part.truncated[place]
             )
             actions = part.action_mask[place].tolist()
@@ -179,15 +197,16 @@ def _cells(tokens: Sequence[str], actions: Sequence[bool], layer: Layer, row: in
 
 
 def _coloured(cell: Cell) -> str:
-    parts = cell.text.replace("\n", "↵\n").split("\n")
+    parts = marked(cell.text, "\n").split("\n")
     return "\n   ".join(in_terminal(part, cell.level) if cell.action else f"\x1b[2;3m{part}\x1b[0m" for part in parts)
 
 
-def _paginate(rollouts: Rollouts, layers: int) -> list[list[int]]:
+def _paginate(rollouts: Rollouts, chosen: Sequence[int], layers: int) -> list[list[int]]:
     """Groups in the order in which they first appear. One is split only if it does not fit a page alone."""
     groups: dict[int, list[int]] = {}
-    for row, group in enumerate(rollouts.groups.tolist()):
-        groups.setdefault(group, []).append(row)
+    labels = rollouts.groups.tolist()
+    for row in chosen:
+        groups.setdefault(labels[row], []).append(row)
     sizes, pages, tokens = (rollouts.response_lengths * layers).tolist(), [list[int]()], 0
     for rows in groups.values():
         for place, row in enumerate(rows):

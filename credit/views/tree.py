@@ -11,7 +11,7 @@ from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.views.palette import Scale, in_terminal, on_white
 from credit.views.tokens import prompt_texts
-from credit.views.view import View, as_written, new_figure, printable, render
+from credit.views.view import View, as_written, marked, new_figure, render
 
 
 class Node(NamedTuple):
@@ -113,5 +113,5 @@ def _grow(group: Rollouts, rows: Sequence[int]) -> list[Node]:
 
 
 def _short(text: str, size: int) -> str:
-    text = printable(text).replace("\n", "↵").replace("\t", "→")
+    text = marked(text).replace("\t", "→")
     return text if len(text) <= size else text[: size - 1] + "…"

@@ -6,7 +6,7 @@ from typing import Any
 
 from credit.views.heatmap import Response
 from credit.views.palette import STEPS, Scale, on_white
-from credit.views.view import as_written, new_figure, printable
+from credit.views.view import as_written, marked, new_figure, printable
 
 COLUMNS, POINTS = 100, 8
 # In inches. A character of DejaVu Sans Mono is 0.602 of the font's size wide.
@@ -71,7 +71,7 @@ def _flow(texts: Sequence[str], columns: int) -> Iterator[tuple[int, str, int, i
     """Each piece to draw: which text it is of, its characters, its column and its line."""
     column = line = 0
     for index, text in enumerate(texts):
-        for part in text.replace("\t", "→   ").replace("\n", "↵\n").split("\n"):
+        for part in marked(text, "\n").replace("\t", "→   ").split("\n"):
             size = columns if part.isascii() else columns // 2
             for piece in (part[start : start + size] for start in range(0, len(part), size)):
                 if column + _width(piece) > columns:

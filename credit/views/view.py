@@ -14,7 +14,7 @@ from credit.core.files import atomic
 
 DRAWINGS = (".html", ".pdf", ".png", ".svg")
 # Control characters, which a terminal would obey and a page would hide; and those that reverse the text around them.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class View:
@@ -57,7 +57,8 @@ class View:
 
 def render(template: str, **values: Any) -> Markup:
     """Every value is escaped, unless it is itself the result of this."""
-    return Markup(_environment().get_template(f"{template}.html").render(**values))
+    page = _environment().get_template(f"{template}.html").render(**values)
+    return Markup(page.replace("\r", "&#13;"))  # a browser would read the bare character as a line break
 
 
 def document(title: str, body: str) -> str:
@@ -65,13 +66,13 @@ def document(title: str, body: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters as their pictures, such as ␛. Tabs and line breaks stay."""
+    """Control characters as Python writes them. Tabs and line ends stay."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
-    def picture(match: re.Match[str]) -> str:
-        code = ord(match[0])
-        return chr(0x2400 + code) if code < 32 else f"\\u{code:04x}"
 
-    return _UNPRINTABLE.sub(picture, text)
+def marked(text: str, line_end: str = "") -> str:
+    """For a terminal or a figure: printable, with a mark for each line break, and `line_end` after it."""
+    return printable(text).replace("\r", "\\r").replace("\n", f"↵{line_end}")
 
 
 def new_figure(width: float, height: float, **options: Any) -> Any:

@@ -95,13 +95,13 @@ def test_opens_a_stored_file_of_format_one():
 
 
 def test_load_names_what_is_wrong(tmp_path):
-    (tmp_path / "text").write_text("hello")
-    pq.write_table(pa.table({"a": [1]}), tmp_path / "other")
+    (tmp_path / "text.parquet").write_text("hello")
+    pq.write_table(pa.table({"a": [1]}), tmp_path / "other.parquet")
     pq.write_table(pa.table({"a": [1]}, metadata={"token-credit": '{"format_version": 99}'}), tmp_path / "newer")
     for name, message in {
-        "text": "Cannot read",
-        "gone": "Cannot read",
-        "other": "not written",
+        "text.parquet": "Cannot read",
+        "gone": "does not exist",
+        "other.parquet": "no column 'prompt'",
         "newer": "Upgrade",
     }.items():
         with pytest.raises(CreditError, match=message):

@@ -1,0 +1,41 @@
+"""The picture at the top of the README: a screenshot of `credit.compare` on distilgpt2 and a sentiment classifier.
+
+python -m experiments.readme_picture --out docs/compare.png
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+import credit
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    policy = credit.Policy.load("distilbert/distilgpt2")
+    judge = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    rollouts = policy.sample(["The movie was"], 8, judge, max_new_tokens=16, temperature=0.8, seed=0)
+    chains = {
+        "grpo": "grpo",
+        "entropy_forks": "entropy_forks",
+        "thr": "thr(threshold=0.5)",
+        "abc": "abc(beta=1) | group_returns(gamma=0)",
+        "shap": "shap(keep_sum=False) | group_returns(gamma=0)",
+    }
+    ends = [int(rollouts.rewards.argmax()), int(rollouts.rewards.argmin())]
+    view = credit.compare(rollouts, chains).show(shared=False).only(ends)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        page = browser.new_page(viewport={"width": 1000, "height": 100}, device_scale_factor=1.5)
+        page.set_content(view.html())
+        page.screenshot(path=args.out, full_page=True)
+
+
+if __name__ == "__main__":
+    main()
