@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from credit.version import __version__
 
 # Names load on first use, so that `import credit` and `credit --help` do not wait for torch.
 _EXPORTS = {
@@ -17,6 +17,8 @@ _EXPORTS = {
     "credit.models.policy": ["Policy"],
     "credit.models.reward_model": ["RewardModel"],
     "credit.models.estimating": ["estimate"],
+    "credit.sweeps.results": ["load_sweep"],
+    "credit.sweeps.sweep": ["sweep"],
     "credit.training.dpo": ["train_dpo"],
     "credit.training.loop": ["train"],
     "credit.training.run": ["Run", "load_run"],
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     from credit.models.estimating import estimate
     from credit.models.policy import Policy
     from credit.models.reward_model import RewardModel
+    from credit.sweeps.results import load_sweep
+    from credit.sweeps.sweep import sweep
     from credit.training.dpo import train_dpo
     from credit.training.loop import train
     from credit.training.run import Run, load_run

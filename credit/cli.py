@@ -1,6 +1,7 @@
 """The `credit` command."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, extra = parser.parse_known_args(argv)  # settings may follow the flags, too
     if extra and ("words" not in args or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)} (a setting is written key=value, without dashes)")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # responses hold characters that some terminals lack
     try:
         args.command(args, extra)
     except (CreditError, OSError) as error:
@@ -72,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
         run.set_defaults(command=command)
     _add_explain(commands)
+    _add_sweep(commands)
+    _add_report(commands)
     commands.add_parser("methods", help="list the estimators").set_defaults(command=_methods)
     return parser
 
@@ -103,6 +108,32 @@ def _add_explain(commands: Any) -> None:
         add(f"--{role}", metavar="NAME", help=f"the {role} model, for an estimator that reads one")
     add("--traceback", action="store_true", help="show where an error in your own code arose")
     explain.set_defaults(command=_explain)
+
+
+def _add_sweep(commands: Any) -> None:
+    sweep = commands.add_parser("sweep", help="train a grid of runs; the same command again finishes what is left")
+    add = sweep.add_argument
+    add("file", metavar="FILE", help="YAML with preset, base (keys to values), grid (keys to lists) and seeds")
+    add("--out", metavar="DIR", help="where the run folders go (default: runs/ and the file's name)")
+    add("--workers", metavar="N", type=int, help="runs at once (default: one for each GPU, or else each core)")
+    add("--threads", metavar="N", type=int, help="CPU threads for each run")
+    add("--ray", action="store_true", help="run on the Ray cluster that RAY_ADDRESS names, or on a local one")
+    add("--dry-run", action="store_true", help="check and list the runs, and start none")
+    sweep.set_defaults(command=_sweep)
+
+
+def _add_report(commands: Any) -> None:
+    report = commands.add_parser("report", help="compare a sweep's methods with a baseline")
+    add = report.add_argument
+    add("folder", metavar="DIR", help="the sweep's folder")
+    add("--metric", metavar="NAME", help="default: eval/reward, or reward if nothing is held out")
+    add("--lower-is-better", action="store_true")
+    add("--by", metavar="KEY", help="the key of the grid that names the methods (default: estimator)")
+    add("--baseline", metavar="VALUE", help="default: the first method")
+    add("--tune-seeds", metavar="N", type=int, help="how many seeds choose each method's lr (default: a third)")
+    add("--x", default="steps", choices=("steps", "tokens", "seconds"), help="what the curves are drawn against")
+    add("--out", metavar="PATH", action="append", help=".md, .tex, .csv; .pdf, .png, .svg; or .html. May be repeated")
+    report.set_defaults(command=_report)
 
 
 def _show_log() -> logging.Logger:
@@ -163,6 +194,32 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
     models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference")}
     models |= {"policy": args.model, "reward": args.scorer}
     print(explain(args.file, args.estimator or ["grpo"], args.out, args.show or [], args.tokenizer, layout, models))
+
+
+def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    options = {key: getattr(args, key) for key in ("out", "workers", "threads", "ray", "dry_run")}
+    with logging_redirect_tqdm([_show_log()]):
+        sweep = credit.sweep(args.file, **options)
+    print(sweep if args.dry_run else f"{sweep!r}\nCompare them with: credit report {sweep.folder}")
+    require(
+        args.dry_run or not sweep.failed,
+        f"{len(sweep.failed)} of the runs failed. See why in {sweep.folder / '*.failed.txt'}; the same command tries "
+        "them again.",
+    )
+
+
+def _report(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.sweeps.report import require_report_file
+
+    for path in args.out or ():
+        require_report_file(path)
+    options = {key: getattr(args, key) for key in ("by", "baseline", "tune_seeds", "x", "lower_is_better")}
+    report = credit.load_sweep(args.folder).report(args.metric, **options)
+    print(report, *([report.curves] if sys.stdout.isatty() else []), sep="\n\n")
+    for path in args.out or ():
+        report.save(path)
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The built-in stages. Each is also known by its name in strings: `Tempo()` is "tempo"."""
 
 from credit.estimators.attention_credit import ABC, Uniform
+from credit.estimators.controls import MatchNorm, Shuffle
 from credit.estimators.entropy_forks import EntropyForks
 from credit.estimators.explained import RED, IntegratedGradients, Lime, Mix, Shap
 from credit.estimators.group import GRPO, RLOO, DrGRPO
@@ -30,10 +31,12 @@ __all__ = [
     "IntegratedGradients",
     "KLPenalty",
     "Lime",
+    "MatchNorm",
     "Mix",
     "PreplanAnchor",
     "ReinforcePP",
     "Shap",
+    "Shuffle",
     "Tempo",
     "Uniform",
 ]

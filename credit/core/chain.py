@@ -15,7 +15,7 @@ from credit.core.registry import parse
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, borrow, require_available, resolve, supply
-from credit.core.stages import KINDS, Baseline, OutcomeStage, Output, RewardStage, Stage
+from credit.core.stages import KINDS, Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage
 
 
 class Chain:
@@ -45,7 +45,7 @@ class Chain:
 
     @property
     def needs(self) -> list[Signal]:
-        return resolve(need for stage in self.stages for need in _listed(stage.needs))
+        return resolve(need for stage in self.stages for need in listed(stage.needs))
 
     def roles(self, models: Collection[str], signals: Collection[str] = ()) -> set[str]:
         """The roles of the models that the chain would read, given the models and the signals at hand."""
@@ -56,21 +56,21 @@ class Chain:
         """Raise if the chain would erase its own credit, or needs something that is not at hand."""
         _refuse_erasure(self.stages)
         for stage in self.stages:
-            for signal in resolve(_listed(stage.needs)):
+            for signal in resolve(listed(stage.needs)):
                 require(
                     signal.name in signals or signal.name not in columns or signal.role(models) in models,
                     f"{stage.name} needs {signal.name!r} as a signal, with one number for each token of each response, "
                     "but it was given in another shape. Correct its lengths, or list it under needs_columns.",
                 )
-            require_available(stage.name, _listed(stage.needs), signals, models)
+            require_available(stage.name, listed(stage.needs), signals, models)
             for role in _models_wanted(stage, signals):
-                instead = " and ".join(_listed(stage.instead_of_models))
+                instead = " and ".join(listed(stage.instead_of_models))
                 require(
                     role in models,
                     f"{stage.name} reads a model. Pass {role}=MODEL to credit.estimate"
                     + (f", or supply the signals {instead}." if instead else "."),
                 )
-            for column in _listed(stage.needs_columns):
+            for column in listed(stage.needs_columns):
                 require(
                     column in columns,
                     f"{stage.name} needs the column {column!r}, but there are only {list(columns)}. "
@@ -136,13 +136,13 @@ def _stages_in(part: Any) -> Iterator[Stage]:
         yield Stage.build(part)
 
 
-def _listed(names: Any) -> Sequence[Any]:
+def listed(names: Any) -> Sequence[Any]:
     return [names] if isinstance(names, str | Signal) else names
 
 
 def _models_wanted(stage: Stage, signals: Collection[str]) -> Sequence[str]:
-    instead = _listed(stage.instead_of_models)
-    return () if instead and all(name in signals for name in instead) else _listed(stage.needs_models)
+    instead = listed(stage.instead_of_models)
+    return () if instead and all(name in signals for name in instead) else listed(stage.needs_models)
 
 
 def _refuse_erasure(stages: Sequence[Stage]) -> None:
@@ -201,7 +201,8 @@ def _merge(stage: Stage, output: Output, credit: Credit) -> Credit:
 
     values = per_token(output.values)
     _require_finite(f"The output of {stage.name}", values, mask)
-    loss_mask = credit.loss_mask if output.loss_mask is None else credit.loss_mask & output.loss_mask.bool()
+    allowed = mask if isinstance(stage, Modifier) and stage.moves_loss_mask else credit.loss_mask
+    loss_mask = credit.loss_mask if output.loss_mask is None else allowed & output.loss_mask.bool()
     changes: dict[str, Any] = {
         "loss_mask": loss_mask,
         "details": {**credit.details, **{name: per_token(detail) for name, detail in output.details.items()}},

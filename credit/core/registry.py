@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
+from keyword import kwlist
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from credit.core.typed import WORDS, coerce_fields
 
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _TERM = re.compile(rf"\s*(?P<name>[^|()]*?)\s*(?:\((?P<arguments>(?:{_QUOTED}|[^|'\"])*)\))?\s*(?P<end>\||\Z)")
+_RESERVED_WORD = re.compile(rf"{_QUOTED}|=\s*(?P<word>{'|'.join(filter(str.islower, kwlist))})\s*(?=,|\Z)")
 MAX_SPEC_LENGTH = 10_000
 
 
@@ -120,6 +122,8 @@ def parse(text: str) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _keywords(arguments: str) -> dict[str, Any]:
+    # A bare word may be one that Python reserves, as in scheme=global.
+    arguments = _RESERVED_WORD.sub(lambda match: f"={match['word']!r}" if match["word"] else match[0], arguments)
     call = ast.parse(f"f({arguments})", mode="eval").body
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)) or call.args:
         raise ValueError(arguments)

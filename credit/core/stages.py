@@ -138,6 +138,7 @@ class Modifier(Stage):
     """Turns `so_far.advantages` into other advantages, [B, T]."""
 
     kind = "modifier"
+    moves_loss_mask: ClassVar[bool] = False  # true if its loss mask replaces the one so far, and does not narrow it
 
 
 KINDS: dict[str, type[Stage]] = {base.kind: base for base in (OutcomeStage, RewardStage, Baseline, Modifier)}

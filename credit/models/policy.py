@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -29,11 +30,13 @@ class Policy:
 
     Attributes:
         sample_batch: the most responses decoded at once.
+        sampled: how many `responses` and `tokens` it and its frozen copies have sampled.
     """
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         architecture.require_causal(model.eval())
         self.network, self.tokenizer, self.sample_batch = Network(model), tokenizer, 512
+        self.sampled = Counter[str]()
 
     @classmethod
     def load(
@@ -98,6 +101,7 @@ class Policy:
         samples = self._generate([encoded[i] for i in prompt_of_row.tolist()], uniform, max_new_tokens, temperature)
 
         mask = length_mask(samples.lengths, int(samples.lengths.max()))
+        self.sampled.update(responses=len(mask), tokens=int(samples.lengths.sum()))
         tokens, logprobs, entropy = (tensor[:, : mask.shape[1]].where(mask, 0) for tensor in samples[:3])
         require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
         signals = {"sampler_logprobs": logprobs}

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Literal
 import yaml
 
 from credit.core.chain import Chain
-from credit.core.errors import CreditError, blamed_on, require, unknown
+from credit.core.errors import blamed_on, require, unknown
 from credit.core.objectives import Objective
 from credit.core.recipes import recipes
 from credit.core.registry import Named
@@ -175,15 +176,23 @@ def read_settings(path: Path) -> dict[str, Any]:
         text = read_text(path)
         settings, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     require(isinstance(settings, dict), f"{path} must hold lines of `key: value`.")
-    keys = [key.value for key, _ in root.value] if root else []
-    for key in keys:
-        if keys.count(key) > 1:
-            raise CreditError(f"{path} sets {key} more than once. Keep one.")
+    _refuse_repeated_keys(root, path)
     version = settings.pop("format_version", FORMAT_VERSION)
     require(version == FORMAT_VERSION, f"{path} has format version {version}. Upgrade token-credit to read it.")
     require(not {"preset", "task"} <= settings.keys(), f"{path} sets both preset and task. Keep one.")
     settings.pop("about", None)
     return {"task" if key == "preset" else key: value for key, value in settings.items()}
+
+
+def _refuse_repeated_keys(root: Any, path: Path) -> None:
+    """At any depth. YAML would keep the last without a word."""
+    waiting, seen = [root], set()
+    while waiting:
+        if isinstance(node := waiting.pop(), yaml.MappingNode) and id(node) not in seen:
+            seen.add(id(node))
+            for key, count in Counter(str(key.value) for key, _ in node.value).items():
+                require(count == 1, f"{path} sets {key} more than once. Keep one.")
+            waiting += [value for _, value in node.value]
 
 
 def _plain(value: Any) -> Any:

@@ -97,16 +97,19 @@ class _Trainer:
 
         with self._saving_on_failure():
             rollouts = setup.sample(self._prompts(step), config.group_size, None)
+            logged, sampled_before = setup.reward.metrics, setup.policy.sampled.copy()
             rollouts = supply(rollouts, [*setup.needs, *self.learner.needs], setup.models)
             credit = run_chain(rollouts, self.plan.chain, setup.models)
             if config.rollouts_every and (step in (1, config.steps) or step % config.rollouts_every == 0):
                 self.folder.save_rollouts(step, credit)
 
-        metrics = batch_metrics(credit) | setup.reward.metrics | self.learner.update(credit)
-        metrics["reward_calls"] = setup.reward.calls - scored_before
+        metrics = batch_metrics(credit) | logged | self.learner.update(credit)
         for stage in self.plan.chain.stages:
             with blamed_on(f"The stage {stage.name} failed to update"):
                 stage.update(credit)
+        extra = setup.policy.sampled - sampled_before
+        metrics |= {"extra_samples": extra["responses"], "extra_tokens": extra["tokens"]}
+        metrics["reward_calls"] = setup.reward.calls - scored_before
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
         return metrics | {"seconds": time.perf_counter() - started}

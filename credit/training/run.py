@@ -14,11 +14,10 @@ from credit.interop.export import stored_credit
 from credit.models.policy import Policy
 from credit.models.pretrained import load_tokenizer
 from credit.training.config import read_settings
-from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, RunFolder
+from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder
 from credit.views.curves import Curves, Line
 from credit.views.view import document, render
 
-REPORT = "report.html"
 _DRAWN = (
     *("reward", "tied_groups", "differs_from_grpo", "length", "entropy", "kl"),
     *("accuracy", "margin", "loss", "grad_norm", "value_loss"),

@@ -18,15 +18,16 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from credit import __version__
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.files import atomic, remove
 from credit.core.result import Credit
 from credit.interop.export import with_credit
 from credit.models.policy import Policy
 from credit.training.config import FORMAT_VERSION, read_settings
+from credit.version import __version__
 
 CONFIG, CHECKPOINT, METRICS, EVALUATIONS = "config.yaml", "checkpoint.safetensors", "metrics.jsonl", "eval.jsonl"
+REPORT = "report.html"  # written last, so it also marks a run as finished
 _LOCK = ".lock"
 # These change how long or where a run goes on, or what it records, but not what it learns.
 RESUMABLE_CHANGES = {
@@ -41,6 +42,22 @@ def locate_run(source: Any, out: str | os.PathLike[str] | None, resume: bool, se
     if resume and source is None and settings.keys() <= {*RESUMABLE_CHANGES, "trials"}:
         return Path(str(out)).expanduser() / CONFIG
     return source
+
+
+@contextmanager
+def holding(path: Path, what: str) -> Iterator[None]:
+    """Make the folder if need be, and keep other processes out of it."""
+    with blamed_on(f"Cannot write to {path}", "Choose another folder."):
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / _LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise CreditError(f"Another {what} is using {path}. Stop it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class RunFolder:
@@ -65,34 +82,29 @@ class RunFolder:
         unused = (path for number in count(1) if not (path := Path("runs", f"{name}-{number}")).exists())
         path = next(unused) if out is None else Path(out).expanduser()
         folder, existed = cls(path), path.exists()
-        folder._require_usable(settings, resume, free)
-        with blamed_on(f"Cannot write to {path}", "Choose another folder."):
-            path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(path / _LOCK)
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                raise CreditError(f"Another run is using {path}. Stop it, or choose another folder.") from None
+        folder.require_usable(settings, resume, free)
         new = False
         try:
-            folder._require_usable(settings, resume, free)  # another run may have come and gone meanwhile
-            new = not (path / CONFIG).exists()
-            yield folder
-        except BaseException:
-            if new and not folder.read_log(METRICS) and not any(path.glob(f"*/{CONFIG}")):
-                for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
-                    remove(path / entry)
-            raise
+            with holding(path, "run"):
+                try:
+                    folder.require_usable(settings, resume, free)  # another run may have come and gone meanwhile
+                    new = not (path / CONFIG).exists()
+                    yield folder
+                except BaseException:
+                    if new and not folder.read_log(METRICS) and not any(path.glob(f"*/{CONFIG}")):
+                        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
+                            remove(path / entry)
+                    raise
         finally:
-            lock.release()
             with suppress(OSError):
-                if not (path / CONFIG).exists():
+                if new and not (path / CONFIG).exists():
                     remove(path / _LOCK)
                     if not existed:
                         path.rmdir()
 
     def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any], step: int) -> None:
         """Record the config, and forget whatever a killed run wrote after its checkpoint at `step`."""
+        remove(self.path / REPORT)
         document = {"format_version": FORMAT_VERSION, **settings, "about": {**about, "versions": _versions()}}
         self.write(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
         for name in (METRICS, EVALUATIONS):
@@ -179,7 +191,7 @@ class RunFolder:
         with atomic(self.path / name) as draft:
             draft.write_text(text, encoding="utf-8")
 
-    def _require_usable(self, settings: Mapping[str, Any], resume: bool, free: Collection[str]) -> None:
+    def require_usable(self, settings: Mapping[str, Any], resume: bool, free: Collection[str]) -> None:
         path = self.path
         require(not path.is_file(), f"{path} is a file. Name a folder for the run.")
         if not (path / CONFIG).exists():

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from credit.core.chain import listed
 from credit.core.errors import CreditError, blamed_on, require, unknown
 from credit.core.parquet import encode_column
 from credit.core.rollouts import Rollouts
@@ -63,27 +64,14 @@ def set_up(plan: Plan) -> Iterator[Setup]:
     """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
     config = plan.config
     examples, held_out = load_examples(plan)
-    columns = [*examples[0], "completion"]
-    signals = ("sampler_logprobs",)
-    given = {role: model for role in _GIVEN_MODELS if (model := getattr(config, role)) is not None}
-    at_hand = [*_SUPPLIED_MODELS, *given, *(role for stage in plan.chain.stages for role in stage.makes_models)]
-    needs = resolve([*plan.chain.needs, *plan.objective.needs])
-    roles = plan.chain.roles(at_hand) | {signal.role(at_hand) for signal in needs}
-    require(
-        "dpo" in given or "dpo" not in roles,
-        "The estimator reads a DPO model. Train one with `credit dpo`; set dpo=DIR.",
-    )
-    for role in given.keys() - roles:
-        raise CreditError(f"{role} is set, but nothing reads it. Add dpo_reward to the estimator, or use recipe=rto.")
-    plan.chain.check(signals, columns, at_hand)
-    require_available(plan.objective.name, plan.objective.needs, signals, at_hand)
+    roles = check_roles(plan, [*examples[0], "completion"])
     device = choose_device(config)
     reward = load_reward(plan, device)
     for part in filter(None, (examples, held_out)):
         reward.check(part[0])
 
     policy = load_policy(plan, device)
-    given = load_models(given, device)
+    given = load_models(_given_models(config), device)
     require_compatible({"reference": policy, **given}, policy.tokenizer)
     chat = uses_chat(config, policy)
     digest = hashlib.sha256()
@@ -104,7 +92,32 @@ def set_up(plan: Plan) -> Iterator[Setup]:
         for stage in plan.chain.stages:
             with blamed_on(f"The stage {stage.name} failed to start"):
                 models |= stage.start(models, vars(config))
+        needs = resolve([*plan.chain.needs, *plan.objective.needs])
         yield Setup(config, policy, critic, reward, examples, held_out, chat, needs, models, digest.hexdigest())
+
+
+def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | None]:
+    """The roles of the models that a run would read, having checked that it can have them. Loads nothing."""
+    if columns is None:
+        columns = [column for stage in plan.chain.stages for column in listed(stage.needs_columns)]
+    signals = ("sampler_logprobs",)
+    given = _given_models(plan.config)
+    at_hand = [*_SUPPLIED_MODELS, *given, *(role for stage in plan.chain.stages for role in stage.makes_models)]
+    needs = resolve([*plan.chain.needs, *plan.objective.needs])
+    roles = plan.chain.roles(at_hand) | {signal.role(at_hand) for signal in needs}
+    require(
+        "dpo" in given or "dpo" not in roles,
+        "The estimator reads a DPO model. Train one with `credit dpo`; set dpo=DIR.",
+    )
+    for role in given.keys() - roles:
+        raise CreditError(f"{role} is set, but nothing reads it. Add dpo_reward to the estimator, or use recipe=rto.")
+    plan.chain.check(signals, columns, at_hand)
+    require_available(plan.objective.name, plan.objective.needs, signals, at_hand)
+    return roles
+
+
+def _given_models(config: Config) -> dict[str, Any]:
+    return {role: model for role in _GIVEN_MODELS if (model := getattr(config, role)) is not None}
 
 
 def seed_everything(seed: int, step: int) -> None:
@@ -154,13 +167,17 @@ def choose_device(config: Config) -> torch.device:
     return torch.device(config.device)
 
 
-def load_reward(plan: Plan, device: torch.device) -> Reward:
-    config, sources = plan.config, plan.config.reward
+def reward_sources(config: Config) -> Sequence[Any]:
+    sources = config.reward
     require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
     if isinstance(sources, str):
         sources = [source.strip() for source in sources.strip("[]").split(",")]
-    sources = sources if isinstance(sources, list | tuple) else [sources]
-    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in sources]
+    return sources if isinstance(sources, list | tuple) else [sources]
+
+
+def load_reward(plan: Plan, device: torch.device) -> Reward:
+    config = plan.config
+    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(config)]
     reward = Reward(sources, config.reward_weights, config.reward_label, device)
     reward.trainer_state.max_steps, reward.progress = config.steps, config.progress
     return reward

@@ -64,7 +64,14 @@ class Comparison(HeatMap):
         return printable(self.table.round(3).to_string())
 
     def _render(self, pages: list[Markup]) -> Markup:
-        return render("comparison", table=self.table) + super()._render(pages)
+        header = ["estimator", *(name.replace("_", " ") for name in self.table)]
+        rows = [
+            [name, *("" if math.isnan(value) else f"{value:.3f}" for value in row)]
+            for name, row in self.table.iterrows()
+        ]
+        return render("table", cells=[header, *rows], notes=["Agreement is with the first row."]) + super()._render(
+            pages
+        )
 
     def _layers(self, rollouts: Rollouts, limit: float | None, shared: bool) -> list[Layer]:
         values = {name: credit.advantages.cpu() for name, credit in self.credits.items()}

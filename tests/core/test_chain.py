@@ -211,3 +211,11 @@ assert all(getattr(credit, name) for name in credit.__all__)
 """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_bare_word_may_be_one_that_python_reserves():
+    from credit.core.registry import parse
+
+    assert parse("a(x=global, y='=in,', z = from , w=None)") == [
+        ("a", {"x": "global", "y": "=in,", "z": "from", "w": None})
+    ]

@@ -22,6 +22,7 @@ VARIANTS = [
     "gae(gamma=0.9, lam=0.8, whiten=False)",
     "entropy_forks(rule=quantile)",
     "nthr",
+    "tempo | entropy_forks | shuffle | match_norm",
     "rto",
     "preplan_anchor(scheme=local)",
     "mix(shap=0.2, lime=0.3, attention=0.4)",

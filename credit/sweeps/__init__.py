@@ -1,0 +1,1 @@
+"""Grids of runs, and what can be concluded from them."""

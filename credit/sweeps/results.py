@@ -1,0 +1,134 @@
+"""`Sweep`: what a sweep's folder holds."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from credit.core.errors import blamed_on, require
+from credit.sweeps.grid import describe
+from credit.sweeps.report import Report
+from credit.training.run import Run
+from credit.training.run_folder import METRICS, REPORT, RunFolder
+from credit.views.view import printable
+
+FORMAT_VERSION, MANIFEST = 1, "sweep.json"
+_TOTALS = ("tokens", "extra_tokens", "extra_samples", "reward_calls", "seconds")
+
+
+class Entry(NamedTuple):
+    name: str
+    values: dict[str, Any]
+    steps: int
+
+
+def failure_file(folder: Path, name: str) -> Path:
+    return folder / f"{name}.failed.txt"
+
+
+class Sweep:
+    """The runs of a sweep, as they stood when it was loaded. Printed, it lists them.
+
+    Attributes:
+        status: by the name of each run's folder: "finished", "failed", "begun" or "waiting".
+        failed: by the same names, why.
+    """
+
+    def __init__(self, folder: Path, entries: Sequence[Entry]) -> None:
+        self.folder, self._entries = folder, entries
+        self.status = {entry.name: self._status(entry) for entry in entries}
+        failed = [name for name, status in self.status.items() if status == "failed"]
+        self.failed = {name: failure_file(folder, name).read_text(encoding="utf-8") for name in failed}
+
+    def metrics(self) -> Any:
+        """A DataFrame with a row for each step of each finished run: `run`, the grid's keys, and `Run.to_frame`."""
+        import pandas as pd
+
+        frames = [
+            Run(self.folder / entry.name).to_frame().assign(run=entry.name)
+            for entry in self._entries
+            if self.status[entry.name] == "finished"
+        ]
+        require(frames, f"No run in {self.folder} has finished. Run the sweep, and see why any failed.")
+        logs = pd.concat(frames, ignore_index=True)
+        return self._points().drop(columns="status").merge(logs, on="run", suffixes=("_", ""))
+
+    def to_frame(self) -> Any:
+        """A row a run: `run`, `status`, the grid's keys and, once it has finished, its results.
+
+        Those are its last held-out figures, its totals of tokens, samples, calls and seconds, and each other metric's
+        mean over the last tenth of its steps.
+        """
+        import pandas as pd
+
+        rows = []
+        for entry in (entry for entry in self._entries if self.status[entry.name] == "finished"):
+            run = Run(self.folder / entry.name)
+            log = pd.DataFrame(run.metrics, dtype=float).drop(columns="step")
+            row = log.tail(max(1, len(log) // 10)).mean().to_dict() | log.filter(_TOTALS).sum().to_dict()
+            row |= {
+                f"eval/{key}": value for last in run.evaluations[-1:] for key, value in last.items() if key != "step"
+            }
+            rows.append(
+                row
+                | {
+                    "run": entry.name,
+                    "responses": entry.steps * run.settings["prompts_per_step"] * run.settings["group_size"],
+                }
+            )
+        return self._points().merge(pd.DataFrame(rows or {"run": [""]}), "left", on="run", suffixes=("_", ""))
+
+    def report(
+        self,
+        metric: str | None = None,
+        *,
+        by: str | None = None,
+        baseline: Any = None,
+        tune_seeds: int | None = None,
+        x: str = "steps",
+        lower_is_better: bool = False,
+    ) -> Report:
+        """Each method against a baseline, with its learning rate chosen on other seeds than those reported.
+
+        Args:
+            metric: a column of `to_frame`; by default the held-out reward, or without one the training reward.
+            by: the key of the grid whose values are the methods; by default `estimator`, `recipe` or the first.
+            baseline: one of those values; by default the first.
+            tune_seeds: how many of the first seeds choose `lr`; by default a third. With 0, each `lr` is shown apart.
+            x: what the curves are drawn against: "steps", "tokens" or "seconds".
+        """
+        keys = list(self._entries[0].values)
+        return Report(self.to_frame(), self.metrics(), keys, metric, by, baseline, tune_seeds, x, lower_is_better)
+
+    def __str__(self) -> str:
+        lines = [f"{self.status[e.name]:<9}{printable(describe(e.values))}  ->  {e.name}" for e in self._entries]
+        return "\n".join([*lines, repr(self)])
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status.values()).items())
+        return f"Sweep({str(self.folder)!r}, {len(self.status)} runs: {counts})"
+
+    def _points(self) -> Any:
+        import pandas as pd
+
+        rows = [{"run": entry.name, "status": self.status[entry.name], **entry.values} for entry in self._entries]
+        # A None among a key's values would turn the others into floats and itself into NaN, which equals nothing.
+        return pd.DataFrame([{key: "none" if value is None else value for key, value in row.items()} for row in rows])
+
+    def _status(self, entry: Entry) -> str:
+        path = self.folder / entry.name
+        if (path / REPORT).exists() and len(RunFolder(path).read_log(METRICS)) == entry.steps:
+            return "finished"
+        return "failed" if failure_file(self.folder, entry.name).exists() else "begun" if path.exists() else "waiting"
+
+
+def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
+    """Open a sweep's folder, finished or not."""
+    path = Path(folder).expanduser()
+    require((path / MANIFEST).is_file(), f"{folder} is not a sweep's folder: it has no {MANIFEST}. Correct the path.")
+    with blamed_on(f"{path / MANIFEST} is damaged", "Running the sweep again rewrites it."):
+        manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+        require(manifest["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {folder}.")
+        return Sweep(path, [Entry(**entry) for entry in manifest["runs"]])

@@ -1,0 +1,24 @@
+"""Sweeps a home-made estimator beside GRPO and its own controls.
+
+python -m experiments.own_estimator
+"""
+
+import credit
+
+
+@credit.stage("modifier", needs=["entropy"])
+def hesitant(rollouts, so_far, strength: float = 1.0):
+    """More credit where the policy was unsure."""
+    return so_far.advantages * (1 + strength * rollouts.signals["entropy"])
+
+
+sweep = credit.sweep(
+    preset="chain",
+    base={"steps": 20, "eval_prompts": 128},
+    grid={"estimator": ["grpo", hesitant, hesitant | "shuffle"], "lr": [3e-4, 1e-3]},
+    seeds=4,
+    out="runs/hesitant",
+)
+report = sweep.report(baseline="grpo")
+print(report)
+report.save("runs/hesitant/report.html")
