@@ -1,10 +1,12 @@
 """Learning curves of the estimators that read a model, beside sparse GRPO and PPO.
 
-    python -m experiments.model_learning chain --out chain.json
+    python -m experiments.model_learning chain_model --out chain_model.json
+    python -m experiments.model_learning chain_answer --out chain_answer.json
     python -m experiments.model_learning sentiment --seeds 1 --out sentiment.json
 
-All use the preset's learning rate, untuned: this shows which learn, not which is best. On chain they train on the tiny
-reward model, and the curves and the held-out figures are the true grader's. A run of each is added to `--out`.
+All use the preset's learning rate, untuned: this shows which learn, not which is best. The first two train on chain, with
+its tiny reward model or its true grader; the curves and held-out figures of both are the true grader's. Runs that `--out`
+already holds are not repeated.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from experiments.measuring import write
 
 EXPLAINED = ("abc", "shap(budget=32)", "lime(budget=32)", "integrated_gradients(budget=8)", "red")
 ESTIMATORS = {
-    "chain": (
+    "chain_model": (
         *(
             "grpo",
             "dr_grpo",
@@ -38,47 +40,50 @@ ESTIMATORS = {
         *("thr(variant=nthr, threshold=0.5)", "preplan_anchor(horizon_lo=2)", "dpo_reward", "rto", "prime"),
         "prime(batch_norm=False)",
     ),
+    "chain_answer": ("grpo", "gae", "prime", "prime(batch_norm=False)"),
     "sentiment": ("grpo", "gae", *EXPLAINED),
 }
 SETTINGS = {
-    "chain": {"steps": 60, "reward": "chain_model,chain_answer", "reward_weights": (1, 0), "eval_prompts": 0},
+    "chain_answer": {"steps": 60, "eval_prompts": 0},
+    "chain_model": {"steps": 60, "reward": "chain_model,chain_answer", "reward_weights": (1, 0), "eval_prompts": 0},
     "sentiment": {"steps": 20},
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=ESTIMATORS)
+    parser.add_argument("suite", choices=ESTIMATORS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     torch.set_num_threads(1)
     results = json.loads(args.out.read_text())["runs"] if args.out.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        for seed, (number, estimator) in product(range(args.seeds), enumerate(ESTIMATORS[args.task])):
+        for seed, (number, estimator) in product(range(args.seeds), enumerate(ESTIMATORS[args.suite])):
             if len(results.setdefault(estimator, [])) == seed:
-                results[estimator].append(learn(args.task, estimator, seed, Path(folder), f"{number}-{seed}"))
+                results[estimator].append(learn(args.suite, estimator, seed, Path(folder), f"{number}-{seed}"))
                 print(estimator, seed, results[estimator][-1]["held_out"], flush=True)
                 write({"runs": results}, args.out)
 
 
-def learn(task: str, estimator: str, seed: int, folder: Path, name: str) -> dict[str, object]:
-    settings = SETTINGS[task] | {"seed": seed, "eval_every": 0, "rollouts_every": 0, "progress": False}
+def learn(suite: str, estimator: str, seed: int, folder: Path, name: str) -> dict[str, object]:
+    task = suite.partition("_")[0]
+    settings = SETTINGS[suite] | {"seed": seed, "eval_every": 0, "rollouts_every": 0, "progress": False}
     if "dpo" in credit.Chain(estimator).roles(["dpo"]):
         settings["dpo"] = folder / f"dpo-{seed}"
         credit.train_dpo(task, reward="chain_model", seed=seed, progress=False, out=settings["dpo"], resume=True)
     run = credit.train(task, estimator=estimator, **settings, out=folder / name)
     if task == "chain":
         sampled = run.policy.sample(ArithmeticChain().data()[1], 4, chain_answer, max_new_tokens=13, seed=0)
-        held_out, key = float(sampled.rewards.mean()), "reward/chain_answer"
+        held_out = float(sampled.rewards.mean())
     else:
-        held_out, key = run.evaluations[-1]["reward"], "reward"
+        held_out = run.evaluations[-1]["reward"]
     return {
         "held_out": held_out,
         "last_training_reward": fmean(row["reward"] for row in run.metrics[-5:]),
         "seconds_a_step": fmean(row["seconds"] for row in run.metrics[1:]),
         "reward_calls_a_response": fmean(row["reward_calls"] for row in run.metrics) / (64 if task == "chain" else 16),
-        "curve": " ".join(f"{row[key]:.2f}" for row in run.metrics),
+        "curve": " ".join(f"{row.get('reward/chain_answer', row['reward']):.2f}" for row in run.metrics),
     }
 
 

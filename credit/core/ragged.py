@@ -40,9 +40,10 @@ def pad_rows(name: str, rows: Sequence[Any], lengths: Tensor, width: int | None 
 def unflatten(flat: Tensor, lengths: Tensor, width: int | None = None) -> Tensor:
     """The rows' tokens, end to end, as a zero-padded [B, T, ...] tensor."""
     mask = length_mask(lengths, max(lengths.tolist(), default=0) if width is None else width)
-    padded = flat.new_zeros(*mask.shape, *flat.shape[1:])
-    padded[mask] = flat
-    return padded
+    # NumPy's zeros cost nothing until written to, and most of a large batch is padding.
+    padded = np.zeros((*mask.shape, *flat.shape[1:]), flat.numpy().dtype)
+    padded[mask.numpy()] = flat.numpy()
+    return torch.from_numpy(padded)
 
 
 def as_array(row: Any) -> np.ndarray:

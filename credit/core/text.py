@@ -4,6 +4,8 @@ Positions come from decoding the sampled ids. Encoding the text again need not g
 """
 
 import re
+import sys
+from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -134,17 +136,19 @@ def spell(rollouts: Rollouts) -> list[list[str]]:
     return [speller.pieces(row, ids) for row, ids in enumerate(responses)]
 
 
-def encode_texts(tokenizer: Any, texts: Sequence[str]) -> tuple[list[list[int]], tuple[tuple[str, ...], ...] | None]:
-    """Each text's ids, and the text cut at their ends: as it was written, whatever the tokenizer normalises away."""
+def encode_texts(tokenizer: Any, texts: Sequence[str]) -> tuple[list[Any], tuple[tuple[str, ...], ...] | None]:
+    """Each text's array of ids, and the text cut at their ends: as it was written, whatever the tokenizer normalises away."""
     ids, spelling, fast = [], [], tokenizer.is_fast
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         part = list(texts[start : start + _TEXTS_AT_ONCE])
         with blamed_on("The tokenizer failed on the responses", "Use the tokenizer of the model that wrote them."):
-            encoded = tokenizer(part, add_special_tokens=False, return_offsets_mapping=fast, verbose=False)
-        ids += encoded["input_ids"]
+            encoded = tokenizer(
+                part, add_special_tokens=False, return_attention_mask=False, return_offsets_mapping=fast, verbose=False
+            )
+        ids += [array("q", row) for row in encoded["input_ids"]]  # a fifth of the memory of lists
         for text, offsets in zip(part, encoded["offset_mapping"], strict=True) if fast else ():
             cuts = [*accumulate([end for _, end in offsets[:-1]], max, initial=0), len(text)] if offsets else []
-            spelling.append(tuple([text[begin:end] for begin, end in pairwise(cuts)]))
+            spelling.append(tuple([sys.intern(text[begin:end]) for begin, end in pairwise(cuts)]))
     return ids, tuple(spelling) if fast else None
 
 

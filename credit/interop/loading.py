@@ -1,10 +1,12 @@
 """`Rollouts.load`: our own files as they are, and other people's text as token ids."""
 
 import dataclasses
+import gc
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,19 @@ _DUMP = re.compile(r"(?:completions_)?(\d+)\.(?:parquet|jsonl)")
 logger = logging.getLogger("credit")
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Loading makes millions of objects and no cycles. The collector would walk them all, again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collecting()
 def load_rollouts(file: str | os.PathLike[str], tokenizer: Any, columns: Columns, chat: bool) -> Rollouts:
     path = Path(file).expanduser()
     if path.is_file() and is_ours(path):
@@ -71,7 +86,8 @@ def _with_own_tokenizer(rollouts: Rollouts, tokenizer: Any, path: Path) -> Rollo
         some = rollouts[:8]
         texts, ids = list(map("".join, some.tokens())), some.unpad(some.response_ids)
         require(
-            texts == list(map("".join, spell(some))) or (some.retokenized and encode_texts(tokenizer, texts)[0] == ids),
+            texts == list(map("".join, spell(some)))
+            or (some.retokenized and _same(encode_texts(tokenizer, texts)[0], ids)),
             f"{path} holds the ids of another tokenizer. Name the model that wrote it.",
         )
     return rollouts
@@ -92,7 +108,7 @@ def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
     }
     ids, spelling = encode_texts(tokenizer, texts)
     ours = {"format_version", "tokens", "response_ids", "retokenized"} <= others.keys()
-    exact = ids if ours and others["response_ids"] == ids else _sampled_ids(others, texts, tokenizer)
+    exact = ids if ours and _same(ids, others["response_ids"]) else _sampled_ids(others, texts, tokenizer)
     if exact:
         ids, spelling = exact, tuple(map(tuple, others["tokens"])) if ours else None
     retokenized = not exact or (ours and any(others["retokenized"]))
@@ -114,6 +130,10 @@ def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
     others = {f"data_{name}" if name in ("prompt", "completion") else name: values for name, values in others.items()}
     rollouts = rollouts.with_columns(**others, prompt=[record.prompt for record in records], completion=texts)
     return dataclasses.replace(rollouts.with_tokenizer(tokenizer), retokenized=retokenized, spelling=spelling)
+
+
+def _same(arrays: Sequence[Any], lists: Sequence[Any]) -> bool:
+    return [array.tolist() for array in arrays] == lists
 
 
 def _require_room(count: int, longest: int) -> None:

@@ -3,15 +3,16 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import torch
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from torch import Tensor
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.views.palette import Scale, in_terminal
+from credit.views.palette import CLASSES, Scale, in_terminal
 from credit.views.tokens import pick, prompt_texts, token_frame
 from credit.views.view import View, document, marked, printable, render
 
@@ -133,7 +134,7 @@ class HeatMap(View):
         )
 
     def _render_page(self, page: int) -> Markup:
-        return render("responses", responses=self._responses(page), labelled=len(self.layers) > 1)
+        return render("responses", responses=self._responses(page), labelled=len(self.layers) > 1, spans=_spans)
 
     def _legends(self) -> list[tuple[str, Scale]]:
         if len({layer.scale for layer in self.layers}) == 1 and len(self.layers) > 1:
@@ -194,6 +195,28 @@ def _cells(tokens: Sequence[str], actions: Sequence[bool], layer: Layer, row: in
         cells[-1].values.append(value)
         cells[-1].levels.append(layer.scale.level(value) if actions[position] else 0)
     return cells
+
+
+def _spans(cells: Sequence[Cell]) -> Markup:
+    """Not in the template, which takes several times as long for each token."""
+    parts = []
+    for text, position, values, levels, action, counted in cells:
+        if not action:
+            opening = 'class="foreign" title="not written by the policy"'
+        else:
+            kind, note = ("", "") if counted else (" dropped", " (not in the loss)")
+            numbers = ", ".join([f"{value:.4g}" for value in values])
+            opening = f'class="l{levels[0]}{kind}" title="token {position}: {numbers}{note}"'
+            if len(levels) > 1:
+                stripes = (f"{CLASSES[f'l{each}']} 0 {100 * n // len(levels)}%" for n, each in enumerate(levels, 1))
+                opening += f' style="background: linear-gradient(90deg, {", ".join(stripes)})"'
+        parts.append(f"<span {opening}>{_escaped(text)}</span>")
+    return Markup("".join(parts))
+
+
+@lru_cache(maxsize=2**16)
+def _escaped(text: str) -> str:
+    return str(escape(text)).replace("\n", '<i class="break"></i>\n')
 
 
 def _coloured(cell: Cell) -> str:

@@ -67,6 +67,8 @@ def document(title: str, body: str) -> str:
 
 def printable(text: str) -> str:
     """Control characters as Python writes them. Tabs and line ends stay."""
+    if text.isprintable():
+        return text
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

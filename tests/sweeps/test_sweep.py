@@ -55,11 +55,16 @@ def test_a_sweep_killed_halfway_gives_the_table_of_one_that_was_not(sweep_file, 
             assert process.poll() is None
             time.sleep(0.01)
         family = psutil.Process(process.pid).children(recursive=True)
+        agents = [member for member in family if "Agent" in member.name()]  # Ray's, which linger but run no jobs
+        family = [member for member in family if member not in agents]
         process.send_signal(signal.SIGKILL)
     for _ in range(600):
         with suppress(psutil.NoSuchProcess):
             family = [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
         time.sleep(0.1 * bool(family))
+    for agent in agents:
+        with suppress(psutil.NoSuchProcess):
+            agent.kill()
     assert not family, "workers outlived their sweep"
     before = finished(out)
     assert len(before) < 24
