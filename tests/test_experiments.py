@@ -25,3 +25,14 @@ def test_the_gpu_check_and_its_contenders_agree(tmp_path):
 def test_the_step_benchmark(tmp_path):
     tiny = results(tmp_path, "experiments.step_benchmark", "tiny", "--trl-splits", "4")["tiny"]
     assert len(tiny["ours"]["each_step"]) == len(tiny["trl_by_micro_batches"]["4"]["each_step"]) == 3
+
+
+def test_sweeping_ones_own_estimator(tmp_path):
+    done = python("-m", "experiments.own_estimator", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "hesitant | shuffle" in done.stdout
+
+
+def test_the_costs_of_reading_a_model(tmp_path, model_folder):
+    costs = results(tmp_path, "experiments.model_costs", "--model", model_folder, "--tokens", "16")
+    assert costs["thr"]["forward_passes"] > 0

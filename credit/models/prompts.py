@@ -53,9 +53,15 @@ def examples_of(rollouts: Rollouts) -> list[Example]:
     return examples
 
 
-def readable(prompt: Any, speller: Speller, row: int) -> Any:
-    """The prompt as text or messages, for a model with a tokenizer of its own."""
-    return speller.prompt(row) if _is_ids(prompt) else prompt
+def readable(prompt: Any, rollouts: Rollouts, row: int) -> Any:
+    """The prompt as text or messages, for a model with a tokenizer of its own. Text sent as a chat is a message."""
+    if _is_ids(prompt):
+        return Speller(rollouts).prompt(row)
+    if isinstance(prompt, str) and rollouts.tokenizer.chat_template:
+        ids = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]].tolist()
+        if ids == _encode_one(prompt, rollouts.tokenizer, chat=True):
+            return [{"role": "user", "content": prompt}]
+    return prompt
 
 
 def find_column(name: str, names: Iterable[str]) -> str | None:

@@ -65,7 +65,10 @@ class RewardModel:
         self._limit = min(context_length(model), tokenizer.model_max_length)
         self._pad = getattr(model.config.get_text_config(), "pad_token_id", None)
         labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
-        require(label or len(labels) <= 2, f"{name} has the labels {labels}. Choose one with reward_label=LABEL.")
+        require(
+            label or len(labels) <= 2,
+            f"{name} has the labels {labels}. Choose one with reward_label=LABEL, or RewardModel's label=.",
+        )
         if label and label not in labels:
             raise unknown("reward_label", label, labels)
         self._index = labels.index(label) if label else len(labels) - 1
@@ -96,7 +99,7 @@ class RewardModel:
         if not wanted:
             return result
         texts, targets = zip(*(speller.spans(row, responses[row]) for row in wanted), strict=True)
-        encoded, sources = self._locate([readable(examples[row]["prompt"], speller, row) for row in wanted], texts)
+        encoded, sources = self._locate([readable(examples[row]["prompt"], rollouts, row) for row in wanted], texts)
         for rows, ids, mask in self._batches(encoded):
             inside = torch.zeros_like(mask, dtype=torch.bool)
             for place, index in enumerate(rows):

@@ -178,7 +178,9 @@ class _Responses:
     def running_texts(self) -> tuple[list[Any], list[str]]:
         """The prompts, and the responses as they read after them."""
         speller = Speller(self.rollouts)
-        prompts = [readable(each["prompt"], speller, row) for each, row in zip(self.examples, self.rows, strict=True)]
+        examples = dict(zip(self.rows, self.examples, strict=True))
+        shown = {row: readable(example["prompt"], self.rollouts, row) for row, example in examples.items()}
+        prompts = [shown[row] for row in self.rows]
         return prompts, [speller.text(row, ids) for row, ids in zip(self.rows, self.ids, strict=True)]
 
 

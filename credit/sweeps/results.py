@@ -59,7 +59,7 @@ class Sweep:
         """A row a run: `run`, `status`, the grid's keys and, once it has finished, its results.
 
         Those are its last held-out figures, its totals of tokens, samples, calls and seconds, and each other metric's
-        mean over the last tenth of its steps.
+        mean over the last tenth of its steps. A key that is also a metric, as `reward` is, gets a trailing underscore.
         """
         import pandas as pd
 
@@ -99,8 +99,9 @@ class Sweep:
             tune_seeds: how many of the first seeds choose `lr`; by default a third. With 0, each `lr` is shown apart.
             x: what the curves are drawn against: "steps", "tokens" or "seconds".
         """
-        keys = list(self._entries[0].values)
-        return Report(self.to_frame(), self.metrics(), keys, metric, by, baseline, tune_seeds, x, lower_is_better)
+        runs = self.to_frame()
+        keys = [f"{key}_" if f"{key}_" in runs else key for key in self._entries[0].values]
+        return Report(runs, self.metrics(), keys, metric, by, baseline, tune_seeds, x, lower_is_better)
 
     def __str__(self) -> str:
         lines = [f"{self.status[e.name]:<9}{printable(describe(e.values))}  ->  {e.name}" for e in self._entries]

@@ -148,3 +148,14 @@ def test_a_language_model_with_another_vocabulary_is_refused():
     rollouts = Policy(tiny_model("llama"), tiny_tokenizer()).sample(PROMPTS, 2, share_of_even_ids, max_new_tokens=4)
     with pytest.raises(CreditError, match="reference model has another tokenizer"):
         estimate(rollouts, "kl_penalty", reference=Policy(tiny_model("llama"), trained_tokenizer("bytes")))
+
+
+def test_text_that_was_sent_as_a_chat_is_scored_as_one():
+    tokenizer = copy.deepcopy(trained_tokenizer("bytes"))
+    tokenizer.chat_template = TEMPLATE
+    policy, scorer = Policy(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer), tiny_scorer("gpt2", tokenizer)
+    as_text, as_messages = (
+        policy.sample([prompt], 3, scorer, max_new_tokens=4, chat=True, seed=0)
+        for prompt in ("Hi", [{"role": "user", "content": "Hi"}])
+    )
+    close(as_text.rewards, as_messages.rewards)

@@ -132,3 +132,11 @@ def test_opens_a_stored_sweep_of_format_one():
     sweep = credit.load_sweep(ROOT / "tests/stored/sweep-v1")
     assert list(sweep.status.values()) == ["finished", "waiting"]
     assert sweep.to_frame()["estimator"].tolist() == ["grpo", "tempo"]
+
+
+def test_a_key_may_have_the_name_of_a_metric(tmp_path):
+    sweep = written(tmp_path, lambda reward, seed: len(reward) + seed, reward=["a", "bb"], seed=range(3))
+    assert sweep.report("reward").table[["reward_", "mean", "verdict"]].values.tolist() == [
+        ["a", 2, "baseline"],
+        ["bb", 3, "better"],
+    ]

@@ -40,3 +40,20 @@ def test_an_instruct_model_trains_through_its_chat_template(lora_rank, tmp_path)
         credit.Policy.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu"),
     )
     assert not saved_weights(run.folder / "model")[name].equal(start.model.state_dict()[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("estimator", "reward"),
+    [
+        *((name, "chain_model") for name in ("abc", "lime(budget=16)", "red", "thr(threshold=0.5)")),
+        *((name, "chain_answer") for name in ("prime", "preplan_anchor(horizon_lo=2)")),
+    ],
+)
+def test_those_that_read_a_model_raise_the_true_reward(estimator, reward, tmp_path):
+    from credit.tasks.arithmetic_chain import ArithmeticChain, chain_answer
+
+    settings = {"steps": 40, "eval_every": 0, "eval_prompts": 0, "progress": False}
+    run = credit.train("chain", estimator=estimator, reward=reward, **settings, out=tmp_path)
+    sampled = run.policy.sample(ArithmeticChain().data()[1], 2, chain_answer, max_new_tokens=13, seed=0)
+    assert sampled.rewards.mean() > 0.7  # from 0.52
