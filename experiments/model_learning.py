@@ -4,9 +4,9 @@
     python -m experiments.model_learning chain_answer --out chain_answer.json
     python -m experiments.model_learning sentiment --seeds 1 --out sentiment.json
 
-All use the preset's learning rate, untuned: this shows which learn, not which is best. The first two train on chain, with
-its tiny reward model or its true grader; the curves and held-out figures of both are the true grader's. Runs that `--out`
-already holds are not repeated.
+All use the preset's learning rate, untuned: this shows which learn, not which is best. The first two train on chain,
+with its tiny reward model or its true grader; the curves and held-out figures of both are the true grader's. Runs
+that `--out` already holds are not repeated.
 """
 
 import argparse

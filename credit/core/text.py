@@ -137,7 +137,7 @@ def spell(rollouts: Rollouts) -> list[list[str]]:
 
 
 def encode_texts(tokenizer: Any, texts: Sequence[str]) -> tuple[list[Any], tuple[tuple[str, ...], ...] | None]:
-    """Each text's array of ids, and the text cut at their ends: as it was written, whatever the tokenizer normalises away."""
+    """Each text's array of ids, and the text cut at their ends: as written, whatever the tokenizer normalises."""
     ids, spelling, fast = [], [], tokenizer.is_fast
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         part = list(texts[start : start + _TEXTS_AT_ONCE])
