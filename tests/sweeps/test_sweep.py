@@ -131,7 +131,7 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(sweep_file, capsys):
 
 
 def test_a_points_folder_depends_on_its_values_alone():
-    first = expand(None, {"preset": "chain", "grid": {"lr": ["1e-4"], "estimator": ["grpo"]}, "seeds": 1})
+    first = expand(None, {"preset": "chain", "grid": {"lr": ["1e-4"], "estimator": ["grpo"]}, "seeds": "1"})
     later = expand(None, {"preset": "chain", "grid": {"seed": [5, 0], "estimator": ["gae", "grpo"], "lr": [0.0001]}})
     assert first[0].name == later[-1].name
     named = {"ppo": {"estimator": "gae", "epochs": 2}, "prime": {"recipe": "prime"}}
