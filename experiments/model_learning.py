@@ -38,7 +38,7 @@ ESTIMATORS = {
         *("shap(budget=32) | group_returns(gamma=0)", "red | group_returns(gamma=0)"),
         *("thr(threshold=0.5)", "thr(p=0.1, threshold=0.5)", "thr(p=-0.1, threshold=0.5)"),
         *("thr(variant=nthr, threshold=0.5)", "preplan_anchor(horizon_lo=2)", "dpo_reward", "rto", "prime"),
-        "prime(batch_norm=False)",
+        *("prime(batch_norm=False)", "mix(shap=0.3, lime=0.2, attention=0.3, budget=32)"),
     ),
     "chain_answer": ("grpo", "gae", "prime", "prime(batch_norm=False)"),
     "sentiment": ("grpo", "gae", *EXPLAINED),

@@ -86,6 +86,11 @@ def encode_response(prompt: Any, response: Any, tokenizer: Any, chat: bool) -> l
         with blamed_on(f"The tokenizer failed on {response!r:.60}"):
             ids = tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"]
         return ids + [tokenizer.eos_token_id] * (tokenizer.eos_token_id not in (None, *ids[-1:]))
+    require(
+        [message["role"] for message in response] == ["assistant"],
+        f"The response {response!r:.60} is not one assistant message, so text that the model did not write would be "
+        "trained on. Move the earlier turns into the prompt.",
+    )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and chat else prompt
     require(is_chat(messages), "A response given as chat messages needs its prompt as messages too, or chat=true.")
     with blamed_on(f"The chat template failed on {response!r:.80}"):

@@ -58,7 +58,7 @@ class Reward:
             self._arguments_of(name, dict.fromkeys([*_ARGUMENTS, *columns]))
 
     def score(self, rollouts: Rollouts, examples: Sequence[Example]) -> Rollouts:
-        """The rollouts with rewards. `examples` has the data of each response."""
+        """The rollouts with rewards. `examples` has the data of each response, and the column `completion` its text."""
         extras: dict[str, Any] = {}
         logged: dict[str, list[float]] = {}
         logs = {
@@ -67,6 +67,7 @@ class Reward:
         }
         responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
         remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
+        responses.texts = rollouts.columns["completion"]  # the sampler has decoded them already
         scores = {name: self._call(name, responses, logs, remedy) for name in self.functions}
         self.calls += len(rollouts)
         self.metrics = {f"reward/{name}": fmean(values) for name, values in logged.items()}

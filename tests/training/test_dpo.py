@@ -112,6 +112,7 @@ def test_a_chat_response_is_what_the_template_adds_up_to_its_stop_token():
         ({"data": [*PAIRS, {"prompt": "a", "chosen": "b", "rejected": None}]}, "pair 17, rejected is None"),
         ({"data": [{"prompt": "a", "chosen": "b", "rejected": "c " * 300}]}, "pair 1.*302 tokens.*256"),
         ({"data": [{"prompt": "a", "chosen": "b", "rejected": "zebra"}]}, "tokenizer failed on 'zebra'"),
+        ({"data": [{"prompt": "a", "chosen": [{"role": "tool", "content": "b"}], "rejected": "c"}]}, "one assistant"),
         ({"data": ["a"]}, "chosen and rejected, or a reward="),
         ({"data": ["a"], "reward": lambda completions: [1] * len(completions), "groups": 2}, "Every group.*tied"),
         ({"reward": len}, "has its own pairs"),
