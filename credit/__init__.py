@@ -7,6 +7,8 @@ from credit.version import __version__
 
 # Names load on first use, so that `import credit` and `credit --help` do not wait for torch.
 _EXPORTS = {
+    "credit.audits.audit": ["audit"],
+    "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
     "credit.core.errors": ["CreditError"],
     "credit.core.objectives": ["Clip", "Objective", "Tokens"],
@@ -29,6 +31,8 @@ _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in nam
 __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
+    from credit.audits.audit import audit
+    from credit.audits.labels import audit_labels
     from credit.core.chain import Chain
     from credit.core.errors import CreditError
     from credit.core.objectives import Clip, Objective, Tokens

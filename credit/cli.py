@@ -26,6 +26,11 @@ _EXPLAIN_EXAMPLES = """examples:
   credit explain trl-output/completions --model NAME --estimator ktae --out credit.html
   credit explain graded.csv --model NAME --prompt question --response answer --reward correct --out credit.jsonl
 """
+_AUDIT_EXAMPLES = """examples:
+  credit audit tempo my.py:mine --task chain
+  credit audit probe "red | group_returns(gamma=0)" --task lookup decisions=16 --train --out audit.csv
+  credit audit ktae model=NAME data=prompts.csv reward=my.py:score batches=8 samples=32
+"""
 _SEARCH_EXAMPLES = """examples:
   credit search chain reward=chain_model estimator="mix(budget=32) | gae" steps=20 --out runs/search
   credit search --resume --out runs/search trials=40
@@ -75,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
         run.set_defaults(command=command)
     _add_explain(commands)
+    _add_audit(commands)
     _add_sweep(commands)
     _add_report(commands)
     commands.add_parser("methods", help="list the estimators").set_defaults(command=_methods)
@@ -108,6 +114,24 @@ def _add_explain(commands: Any) -> None:
         add(f"--{role}", metavar="NAME", help=f"the {role} model, for an estimator that reads one")
     add("--traceback", action="store_true", help="show where an error in your own code arose")
     explain.set_defaults(command=_explain)
+
+
+def _add_audit(commands: Any) -> None:
+    audit = commands.add_parser(
+        "audit",
+        help="measure estimators against the true credit",
+        epilog=_AUDIT_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = audit.add_argument
+    add("words", nargs="+", metavar="CHAIN key=value", help="estimators; settings of the audit and of credit train")
+    add("--task", metavar="NAME", help="chain (the default), lookup, relay, pivot, memo, another preset or a YAML file")
+    add("--train", action="store_true", help="also find how many responses each needs to reach target=0.9")
+    add("--runs", metavar="DIR", help="keep those runs in this new folder")
+    add("--add-to", metavar="FILE", help="a .csv of audits: add the rows that it lacks, and make no others again")
+    add("--out", metavar="PATH", action="append", help=".csv, .md, .tex; .pdf, .png, .svg; or .html. May be repeated")
+    add("--traceback", action="store_true", help="show where an error in your own code arose")
+    audit.set_defaults(command=_audit)
 
 
 def _add_sweep(commands: Any) -> None:
@@ -146,18 +170,28 @@ def _show_log() -> logging.Logger:
     return logger
 
 
-def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
-    """Call `credit.FUNCTION` with the command line's preset and settings, showing its log."""
-    source, settings = None, {}
-    for index, word in enumerate([*args.words, *extra]):
+def _split(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The bare words, and the settings."""
+    bare, settings = [], {}
+    for word in words:
         key, equals, value = word.partition("=")
         if equals and key.replace("-", "_").isidentifier():
-            require(key not in ("out", "resume"), f"Write {key} as a flag: --{key}.")
+            flag = key in ("out", "resume", "train", "runs", "add_to")
+            require(not flag, f"Write {key} as a flag: --{key.replace('_', '-')}.")
             require(key not in settings, f"{key} is set twice. Keep one.")
             settings[key] = value
         else:
-            require(index == 0, f"Cannot read {word!r}. Write key=value, with quotes around a value that has spaces.")
-            source = word
+            bare.append(word)
+    return bare, settings
+
+
+def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
+    """Call `credit.FUNCTION` with the command line's preset and settings, showing its log."""
+    words = [*args.words, *extra]
+    bare, settings = _split(words)
+    source = bare.pop(0) if bare and bare[0] == words[0] else None
+    for word in bare:
+        raise CreditError(f"Cannot read {word!r}. Write key=value, with quotes around a value that has spaces.")
 
     from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -196,6 +230,21 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
     print(explain(args.file, args.estimator or ["grpo"], args.out, args.show or [], args.tokenizer, layout, models))
 
 
+def _audit(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.views.tables import require_report_file
+
+    chains, settings = _split([*args.words, *extra])
+    require(chains, "Name an estimator to audit, as in: credit audit tempo")
+    require(args.task is None or "task" not in settings, "task is set twice. Keep one.")
+    for path in args.out or ():
+        require_report_file(path)
+    _show_log()
+    audit = credit.audit(chains, **{"task": args.task} | settings, train=args.train, runs=args.runs, add_to=args.add_to)
+    print(audit)
+    for path in args.out or ():
+        audit.save(path)
+
+
 def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
     from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -211,7 +260,7 @@ def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
 
 
 def _report(args: argparse.Namespace, extra: list[str]) -> None:
-    from credit.sweeps.report import require_report_file
+    from credit.views.tables import require_report_file
 
     for path in args.out or ():
         require_report_file(path)

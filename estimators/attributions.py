@@ -1,4 +1,4 @@
-"""What each part of a response adds to its reward: Shapley values, LIME, integrated gradients and prefix gains.
+"""What each part of a response adds to its reward: Shapley values, LIME, prefix gains, omissions, integrated gradients.
 
 All but integrated gradients play one game: v(S) is the reward with only the players in S kept. The prompt, special
 tokens and text that the policy did not write are always kept, and a player's value is divided evenly among its tokens.
@@ -166,6 +166,17 @@ class PrefixGains(Game):
 
     def explain(self, value: Value, count: int, content: int) -> np.ndarray:
         return np.diff(value(np.tri(count + 1, count, -1, dtype=bool)))
+
+
+@dataclass(frozen=True)
+class Omissions(Game):
+    """v(everyone) - v(everyone but one)."""
+
+    quantity = "leave_one_out"
+
+    def explain(self, value: Value, count: int, content: int) -> np.ndarray:
+        scores = value(~np.eye(count + 1, count, -1, dtype=bool))
+        return scores[0] - scores[1:]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
-"""Modifiers that end a chain, to show whether its gain comes from where the credit went."""
+"""Controls, which show whether a gain comes from where the credit went."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from credit.core.ops import centre, close_gaps, divide_by_std, group_reduce, length_mask, reopen_gaps
+from credit.core.errors import require
+from credit.core.ops import centre, close_gaps, divide_by_std, length_mask, reopen_gaps
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.core.stages import Modifier, Output
+from credit.core.stages import Baseline, Modifier, Output
+from credit.estimators.chance import random_keys, random_uniform
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,7 @@ class Shuffle(Modifier, name="shuffle"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
-        prompts = _digest(rollouts.prompt_ids, length_mask(rollouts.prompt_lengths, rollouts.prompt_ids.shape[1]))
-        own = _mix(_digest(rollouts.response_ids, mask) ^ _mix(prompts))
-        content = _mix(own ^ _mix(group_reduce(own, rollouts.groups, "sum") + self.seed))
-        keys = _mix(content[:, None] + torch.arange(mask.shape[1], device=mask.device))
+        keys = random_keys(rollouts, self.seed)
         order = keys.where(length_mask(mask.sum(-1), mask.shape[1]), torch.iinfo(torch.int64).max).argsort(stable=True)
 
         def moved(values: Tensor) -> Tensor:
@@ -54,13 +54,35 @@ class MatchNorm(Modifier, name="match_norm"):
         return so_far.advantages * (wanted / own).sqrt().where(own > 0, 0)
 
 
-def _digest(ids: Tensor, mask: Tensor) -> Tensor:
-    return _mix(_mix(ids) + mask.cumsum(-1)).where(mask, 0).sum(-1)
+@dataclass(frozen=True)
+class RandomMask(Modifier, name="random_mask"):
+    """Keeps each token in the loss with the chance `keep`: the control for any method that selects tokens."""
+
+    evidence = "our own control"
+
+    keep: float = 0.2
+    seed: int = 0
+
+    def check(self) -> None:
+        require(0 <= self.keep <= 1, "random_mask: keep must be between 0 and 1.")
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
+        return Output(so_far.advantages, loss_mask=random_uniform(rollouts, self.seed, 1) < self.keep)
 
 
-def _mix(values: Tensor) -> Tensor:
-    """SplitMix64's scrambling, in int64 that wraps around. Unlike a generator, it gives the same on every device."""
-    values = values - 0x61C8864680B583EB
-    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)):
-        values = (values ^ ((values >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return values
+@dataclass(frozen=True)
+class RewardBlind(Baseline, name="reward_blind"):
+    """Never sees the reward, and favours what the policy found likely.
+
+    A[t] = log p(token) + entropy. It only sharpens the policy, yet it can correlate with the true credit better than
+    real estimators do.
+    """
+
+    evidence = "our own control"
+
+    @property
+    def needs(self) -> Sequence[str]:
+        return ("logprobs", "entropy")
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
+        return rollouts.signals["logprobs"] + rollouts.signals["entropy"]

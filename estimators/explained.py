@@ -14,7 +14,7 @@ from credit.core.signals import Signal, read_by
 from credit.core.stages import Output, RewardStage
 from credit.core.text import Unit
 from credit.estimators.attention_credit import ATTENTION, attention_weights
-from credit.estimators.attributions import Game, GradientIntegrals, LimeWeights, PrefixGains, ShapleyValues
+from credit.estimators.attributions import Game, GradientIntegrals, LimeWeights, Omissions, PrefixGains, ShapleyValues
 from credit.estimators.shaping import softmax_weights, with_remainder
 
 _READERS: dict[str, Any] = {
@@ -22,6 +22,7 @@ _READERS: dict[str, Any] = {
     "lime": LimeWeights,
     "integrated_gradients": GradientIntegrals,
     "red": PrefixGains,
+    "leave_one_out": Omissions,
 }
 
 
@@ -160,6 +161,19 @@ class RED(OneExplanation, name="red"):
     paper = "2411.08302"
     evidence = "our reading of a summary"
     explanation = "red"
+
+    keep_sum: bool = False
+
+
+@dataclass(frozen=True)
+class LeaveOneOut(OneExplanation, name="leave_one_out"):
+    """Pays each token what the reward loses without it.
+
+    r[t] = R - R without token t, which takes a reward call for each player. See `Explained` for the shaping.
+    """
+
+    evidence = "our own; equals the Shapley value where the reward is a sum"
+    explanation = "leave_one_out"
 
     keep_sum: bool = False
 

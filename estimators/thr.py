@@ -1,6 +1,6 @@
 """Token Hidden Reward: how training on a token moves the likelihood of the group's right answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,9 +12,8 @@ from credit.core.ops import tied
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
+from credit.estimators.heads import Head, on_actions
 from credit.estimators.selection import right_answers
-
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
@@ -86,35 +85,17 @@ class THR(Modifier, name="thr"):
 
 def influence(group: Rollouts, weights: Tensor, policy: Any, full_vocabulary: bool) -> Tensor:
     """[G, T]: S for one group, given each response's w. Only a chunk of tokens has its logits at a time."""
-    mask = group.action_mask
-    hidden, logits_of = _head_inputs(group, policy)
-    tokens, token_weights = (
-        each[mask].to(hidden.device) for each in (group.response_ids, weights[:, None].expand_as(mask))
-    )
-    words = logits_of(tokens.new_zeros(1)).shape[1]
-    require(tokens.max() < words, f"thr: the logits cover {words} ids, but the responses hold larger ones.")
-    columns = slice(None) if full_vocabulary else tokens.unique()
-    size = max(1, _CHUNK_LOGITS.get(hidden.device.type, 2**24) // words)
+    mask, head = group.action_mask, Head(group, policy, "thr")
+    hidden, token_weights = head.hidden, weights[:, None].expand_as(mask)[mask].to(head.hidden.device)
+    columns = slice(None) if full_vocabulary else head.tokens.unique()
 
-    def errors(chunk: Tensor) -> Tensor:
-        error = logits_of(chunk).float().div_(group.temperature).softmax(-1).neg_()
-        error[torch.arange(len(chunk), device=chunk.device), tokens[chunk]] += 1
-        return error[:, columns]
+    def errors(chunk: Tensor, chances: Tensor) -> Tensor:
+        chances.neg_()[torch.arange(len(chunk), device=chunk.device), head.tokens[chunk]] += 1
+        return chances[:, columns]
 
-    gradient = torch.zeros(words if isinstance(columns, slice) else len(columns), hidden.shape[1], device=hidden.device)
-    for chunk in token_weights.nonzero()[:, 0].split(size):
-        gradient.addmm_(errors(chunk).T, hidden[chunk].float() * token_weights[chunk, None])
-    chunks = torch.arange(len(tokens), device=hidden.device).split(size)
-    scores = torch.cat([((errors(chunk) @ gradient) * hidden[chunk]).sum(-1) for chunk in chunks])
-    return torch.zeros(mask.shape, device=mask.device).masked_scatter_(mask, scores.float().to(mask.device))
-
-
-def _head_inputs(group: Rollouts, policy: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """h for each action, and what gives fresh logits for some of them by number."""
-    if policy is not None:
-        hidden, head = policy.read_head(group)
-        return hidden, lambda chunk: head(hidden[chunk])
-    hidden, logits = group.signals["hidden"], group.signals["logits"]
-    require(hidden.ndim == logits.ndim == 3, "thr: the signals hidden and logits must hold a vector for each token.")
-    rows, positions = group.action_mask.nonzero(as_tuple=True)
-    return hidden[rows, positions], lambda chunk: logits[rows[chunk], positions[chunk]]
+    width = head.words if isinstance(columns, slice) else len(columns)
+    gradient = torch.zeros(width, hidden.shape[1], device=hidden.device)
+    for chunk, chances in head.chances(token_weights.nonzero()[:, 0]):
+        gradient.addmm_(errors(chunk, chances).T, hidden[chunk].float() * token_weights[chunk, None])
+    scores = [((errors(chunk, chances) @ gradient) * hidden[chunk]).sum(-1) for chunk, chances in head.chances()]
+    return on_actions(torch.cat(scores).float(), mask)

@@ -1,5 +1,6 @@
 """`Origin`: what made a batch, so that an estimator can read it without being handed it again."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,20 +8,22 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Origin:
-    """Kept in memory only. A deep copy or a pickle keeps the tokenizer and lets go of the models.
+    """Kept in memory only. A deep copy or a pickle lets go of the models.
 
     Attributes:
         getters: by role, what returns the model, or None once it is no longer the one that made the batch.
+        max_new_tokens: the sampler's limit.
     """
 
     tokenizer: Any = None
     getters: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    max_new_tokens: int | None = None
 
     def models(self) -> dict[str, Any]:
         return {role: model for role, get in self.getters.items() if (model := get()) is not None}
 
     def with_model(self, role: str, model: Any) -> "Origin":
-        return Origin(self.tokenizer, {**self.getters, role: lambda: model})
+        return dataclasses.replace(self, getters={**self.getters, role: lambda: model})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.tokenizer,)
+        return Origin, (self.tokenizer, {}, self.max_new_tokens)

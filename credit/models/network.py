@@ -56,8 +56,13 @@ class Network:
             "decoding": "cached" if self._cache_works else "uncached",
         }
 
-    def decoder(self, prompts: Sequence[list[int]], max_new_tokens: int) -> CachedDecoder | PlainDecoder:
-        """A decoder with one row for each prompt, having read each distinct prompt once."""
+    def decoder(
+        self, prompts: Sequence[list[int]], max_new_tokens: int, *, branching: bool = False
+    ) -> CachedDecoder | PlainDecoder:
+        """A decoder with one row for each prompt, having read each distinct prompt once.
+
+        `branching` says that its rows will be selected anew at each step, which makes reserving memory a waste.
+        """
         rows: dict[tuple[int, ...], int] = {}
         row_of_prompt = [rows.setdefault(tuple(prompt), len(rows)) for prompt in prompts]
         share = "shared_prefill" not in self.disabled
@@ -65,7 +70,7 @@ class Network:
         decoder: CachedDecoder | PlainDecoder
         if self._cache_works:
             ready_masks = ids.shape[1] + max_new_tokens <= self._mask_limit
-            reserve = "reserved_cache" not in self.disabled
+            reserve = not branching and "reserved_cache" not in self.disabled
             decoder = CachedDecoder(
                 self.model.eval(), self.head, ids, lengths, ready_masks=ready_masks, reserve=reserve
             )

@@ -23,6 +23,7 @@ from credit.models.pretrained import load_tokenizer, model_in
 from credit.models.prompts import Example, as_examples, encode
 from credit.models.rewards import Reward
 from credit.models.sampling import Samples, decode, draw
+from credit.models.truth import true_credit
 
 
 class Policy:
@@ -67,6 +68,12 @@ class Policy:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def stop_ids(self) -> Tensor:
+        named = [getattr(owner, "eos_token_id", None) for owner in (self.tokenizer, self.model.generation_config)]
+        stops = {stop for ids in named if ids is not None for stop in ([ids] if isinstance(ids, int) else ids)}
+        return torch.tensor(sorted(stops), dtype=torch.long, device=self.device)
 
     def sample(
         self,
@@ -122,7 +129,9 @@ class Policy:
             prompt_keys=tuple(key for key in map(prompt_key, encoded) for _ in range(group_size)),
             signals=signals,
             temperature=temperature,
-            origin=Origin(self.tokenizer, {"policy": partial(self._if_unchanged, self.weight_sample())}),
+            origin=Origin(
+                self.tokenizer, {"policy": partial(self._if_unchanged, self.weight_sample())}, max_new_tokens
+            ),
         ).to(self.device)
         examples = [examples[i] for i in prompt_of_row.tolist()]
         rollouts = rollouts.with_columns(**self._columns(rollouts, examples))
@@ -157,6 +166,12 @@ class Policy:
         self._require_readable(here)
         require(here.prompt_lengths.min() > 0, "A model can only read responses that have prompts. Pass prompts=.")
         return dict(response_attention(self.network, here, layers, reduce))
+
+    def true_credit(self, reward: Reward, rollouts: Rollouts, *settings: Any) -> tuple[Tensor, Tensor | None]:
+        """See `truth.true_credit`."""
+        self._require_readable(rollouts)
+        with self.network.autocast():
+            return true_credit(self, reward, rollouts, *settings)
 
     def frozen_copy(self) -> "Policy":
         frozen = copy.copy(self)
@@ -205,10 +220,7 @@ class Policy:
 
     @torch.no_grad()
     def _generate(self, prompts: list[list[int]], uniform: Tensor | None, limit: int, temperature: float) -> Samples:
-        named = [getattr(owner, "eos_token_id", None) for owner in (self.tokenizer, self.model.generation_config)]
-        stops = {stop for ids in named if ids is not None for stop in ([ids] if isinstance(ids, int) else ids)}
-        stop_ids = torch.tensor(sorted(stops), dtype=torch.long, device=self.device)
-        noise, parts = None if uniform is None else uniform.to(self.device), []
+        stop_ids, noise, parts = self.stop_ids, None if uniform is None else uniform.to(self.device), []
         drop_finished = "drop_finished" not in self.network.disabled
 
         def choose(first_row: int, logits: Tensor, rows: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:

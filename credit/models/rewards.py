@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from credit.core.errors import CreditError, blamed_on, require
+from credit.core.known import KnownReward
 from credit.core.registry import load_object
 from credit.core.rollouts import Rollouts, reward_tensor
 from credit.core.text import Speller
@@ -93,7 +94,7 @@ class Reward:
                 totals = self._total({name: self._call(name, edited, logs, _EDITED) for name in names})
                 require(
                     not totals.isnan().any(),
-                    f"The reward gave no verdict on response {row} with tokens taken out. {_EDITED}",
+                    f"The reward gave no verdict on response {row} with tokens taken out or changed. {_EDITED}",
                 )
                 self.calls += len(new)
                 known.update(zip(new, totals.tolist(), strict=True))
@@ -114,9 +115,17 @@ class Reward:
 
     def causal_model(self) -> tuple[RewardModel, float] | None:
         """The model and its weight, if the whole reward is one that scores every prefix in a pass."""
-        counted = [pair for pair in zip(self.functions.values(), self.weights.tolist(), strict=True) if pair[1]]
-        model, weight = counted[0] if len(counted) == 1 else (None, 0.0)
+        model, weight = self._sole()
         return (model, weight) if isinstance(model, RewardModel) and model.scores_every_prefix else None
+
+    def known(self) -> tuple[KnownReward, float] | None:
+        """The function and its weight, if the whole reward is one whose true values can be computed."""
+        function, weight = self._sole()
+        return (function, weight) if isinstance(function, KnownReward) else None
+
+    def _sole(self) -> tuple[Any, float]:
+        counted = [pair for pair in zip(self.functions.values(), self.weights.tolist(), strict=True) if pair[1]]
+        return counted[0] if len(counted) == 1 else (None, 0.0)
 
     def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any], remedy: str) -> torch.Tensor:
         function, examples = self.functions[name], responses.examples

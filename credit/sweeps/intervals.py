@@ -24,3 +24,8 @@ def mean_interval(samples: Any) -> tuple[Any, Any, Any]:
     low, high = np.quantile(draws @ samples / count, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
     reach = t.ppf((1 + LEVEL) / 2, count - 1) * samples.std(0, ddof=1) / np.sqrt(count)
     return mean, np.minimum(low, mean - reach), np.maximum(high, mean + reach)
+
+
+def with_ends(name: str, interval: Any) -> dict[str, float]:
+    """A value and its interval as three columns."""
+    return dict(zip((name, f"{name}_low", f"{name}_high"), map(float, interval), strict=True))

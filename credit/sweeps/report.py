@@ -1,27 +1,22 @@
 """`Report`: is a method better than the baseline, or did it only change the step size?"""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
 from credit.core.errors import require, unknown
-from credit.core.files import atomic
 from credit.sweeps.grid import describe
 from credit.sweeps.intervals import mean_interval
-from credit.views import tables
 from credit.views.curves import Curves, Line
-from credit.views.view import DRAWINGS, View, render
+from credit.views.tables import Table
 
-TEXTS = (".md", ".tex", ".csv")
 _AXES = {"steps": ("step",), "tokens": ("tokens", "extra_tokens"), "seconds": ("seconds",)}
 _SAME = 1e-9  # a difference that rounding alone could make
 
 
-class Report(View):
+class Report(Table):
     """A table of paired differences, and curves with their intervals. `Sweep.report` makes one.
 
     Attributes:
@@ -82,38 +77,11 @@ class Report(View):
             self.notes.append(f"{missing} of {len(runs)} runs have no result: they failed, or have not finished.")
         self.table, self.curves = pd.DataFrame(rows), Curves(lines, x)
 
-    def to_frame(self) -> Any:
-        return self.table
-
     def figure(self) -> Any:
         return self.curves.figure()
 
-    def markdown(self) -> str:
-        return tables.markdown(self._cells(), self.notes)
-
-    def latex(self) -> str:
-        return tables.latex(self._cells(), self.notes)
-
-    def csv(self) -> str:
-        return tables.csv(self.table)
-
     def fragment(self) -> Markup:
-        return render("table", cells=self._cells(), notes=self.notes) + self.curves.fragment()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """The table as .md, .tex or .csv; the curves as .pdf, .png or .svg; or both as .html."""
-        suffix = require_report_file(path)
-        if suffix in DRAWINGS:
-            super().save(path)
-        else:
-            with atomic(Path(path).expanduser()) as draft:
-                text = {".md": self.markdown, ".tex": self.latex, ".csv": self.csv}[suffix]()
-                draft.write_text(text, encoding="utf-8", newline="")
-
-    def __str__(self) -> str:
-        return tables.plain(self._cells(), self.notes)
-
-    __repr__ = __str__
+        return super().fragment() + self.curves.fragment()
 
     def _choose(self, runs: Any, condition: dict[str, Any]) -> Any:
         """A method's runs to report. A learning rate at which a tuning run has no result cannot be chosen."""
@@ -176,7 +144,7 @@ class Report(View):
             f"tie means that they cannot be told from 0. Costs are for each response trained on. {tuned}"
         )
 
-    def _cells(self) -> list[list[str]]:
+    def cells(self) -> list[list[str]]:
         def shown(row: Any, names: Sequence[str], sign: str) -> str:
             value, *ends = ("" if math.isnan(row[name]) else f"{row[name]:{sign}.3f}" for name in names)
             return f"{value} [{ends[0]}, {ends[1]}]" if ends[0] else value
@@ -195,14 +163,6 @@ class Report(View):
             for row in self.table.to_dict("records")
         ]
         return [[*first, self._metric, "difference", "verdict", "extra samples", "reward calls"], *rows]
-
-
-def require_report_file(path: str | os.PathLike[str]) -> str:
-    """Its suffix, if a report can be saved there."""
-    suffix = Path(path).suffix.lower()
-    if suffix not in (*TEXTS, *DRAWINGS):
-        raise unknown("kind of report", suffix, (*TEXTS, *DRAWINGS))
-    return suffix
 
 
 def _same_name(value: Any, name: Any) -> bool:

@@ -1,6 +1,7 @@
 """`Sweep`: what a sweep's folder holds."""
 
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -66,18 +67,15 @@ class Sweep:
         rows = []
         for entry in (entry for entry in self._entries if self.status[entry.name] == "finished"):
             run = Run(self.folder / entry.name)
-            log = pd.DataFrame(run.metrics, dtype=float).drop(columns="step")
+            log = pd.DataFrame(run.metrics, dtype=float).drop(columns="step", errors="ignore")
             row = log.tail(max(1, len(log) // 10)).mean().to_dict() | log.filter(_TOTALS).sum().to_dict()
             row |= {
                 f"eval/{key}": value for last in run.evaluations[-1:] for key, value in last.items() if key != "step"
             }
-            rows.append(
-                row
-                | {
-                    "run": entry.name,
-                    "responses": entry.steps * run.settings["prompts_per_step"] * run.settings["group_size"],
-                }
-            )
+            if run.settings.get("target") is not None:
+                row["responses_to_target"] = math.nan if run.responses_to_target is None else run.responses_to_target
+            responses = len(log) * run.settings["prompts_per_step"] * run.settings["group_size"]
+            rows.append(row | {"run": entry.name, "responses": responses})
         return self._points().merge(pd.DataFrame(rows or {"run": [""]}), "left", on="run", suffixes=("_", ""))
 
     def report(
@@ -120,7 +118,9 @@ class Sweep:
 
     def _status(self, entry: Entry) -> str:
         path = self.folder / entry.name
-        if (path / REPORT).exists() and len(RunFolder(path).read_log(METRICS)) == entry.steps:
+        if (path / REPORT).exists() and (
+            len(RunFolder(path).read_log(METRICS)) == entry.steps or Run(path).responses_to_target is not None
+        ):
             return "finished"
         return "failed" if failure_file(self.folder, entry.name).exists() else "begun" if path.exists() else "waiting"
 

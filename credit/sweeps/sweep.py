@@ -21,7 +21,7 @@ from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder, holding
 from credit.training.setup import load_examples, reward_sources
 
 logger = logging.getLogger("credit")
-_DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every")
+_DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every", "target")
 
 
 def sweep(
@@ -60,7 +60,7 @@ def sweep(
         return Sweep(folder, entries)
     if ray:
         executors.require_ray()
-    _check_inputs(points)
+    check_inputs(points)
     with holding(folder, "sweep"):
         manifest = {"format_version": FORMAT_VERSION, "runs": [entry._asdict() for entry in entries]}
         RunFolder(folder).write(MANIFEST, json.dumps(manifest, indent=1) + "\n")
@@ -112,7 +112,7 @@ def _require_usable(folder: Path, points: Sequence[Point]) -> None:
         RunFolder(folder / point.name).require_usable(point.plan.settings(), True, RESUMABLE_CHANGES)
 
 
-def _check_inputs(points: Sequence[Point]) -> None:
+def check_inputs(points: Sequence[Point]) -> None:
     """Read each distinct set of prompts and import each reward's file, so that a wrong path stops everything."""
     import cloudpickle
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
+from credit.core.known import FINISHED, KnownReward, Moves
 from credit.tasks.task import Task
 from credit.tasks.warm_start import EOS, PAD, tiny_reward_model, warm_start
 
@@ -59,6 +60,27 @@ def chain_answer(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]
     return rewards
 
 
+def _moves(prompts: Tensor) -> list[Moves]:
+    """`chain_answer` as an automaton. A state holds the digits written so far, and forgets the fillers."""
+    tokens, answers, moves = torch.arange(len(WORDS)), prompts[:, 0], []
+    fillers = torch.tensor([word in FILLERS for word in WORDS])
+
+    def add(allowed: Tensor, following: Tensor, earned: Tensor | None = None) -> None:
+        following = following.where(allowed, FINISHED).expand(len(prompts), -1, -1)
+        moves.append(Moves(following, (torch.zeros(()) if earned is None else earned).double().expand_as(following)))
+
+    for step, operations in enumerate(prompts[:, 1:-1].unbind(1)):
+        states, answers = torch.arange(len(DIGITS) ** step)[:, None], _RESULTS[operations - len(DIGITS), answers]
+        add(fillers, states)
+        add(tokens == operations[:, None, None], states)
+        if step + 3 < prompts.shape[1]:
+            add(tokens < len(DIGITS), states * len(DIGITS) + tokens)
+        else:
+            add(tokens == answers[:, None, None], states)
+            add(torch.zeros_like(fillers), states, tokens == WORDS.index(EOS))
+    return moves
+
+
 @dataclass(frozen=True)
 class ArithmeticChain(Task, name="chain"):
     """`fillers` is how many words the teacher opens a step with. With three, they hold most of the entropy."""
@@ -73,7 +95,7 @@ class ArithmeticChain(Task, name="chain"):
         "eval_prompts": HELD_OUT,
         "precision": "fp32",
     }
-    rewards = {"chain_answer": chain_answer}
+    rewards = {"chain_answer": KnownReward("chain_answer", chain_answer, _moves)}
 
     fillers: int = 1
 

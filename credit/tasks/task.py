@@ -18,6 +18,10 @@ class Task(Named):
     # Reward functions that `reward=` can name under this task.
     rewards: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
+    def presets(self) -> Mapping[str, Any]:
+        """`defaults`, and any that depend on the task's own settings."""
+        return self.defaults
+
     def model(self) -> Any:
         raise CreditError("Say which model to train: model=NAME_OR_FOLDER.")
 

@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 
 
 def warm_start(
-    key: str, words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int
+    key: str, words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int, seed: int = 0
 ) -> Path:
     """The folder of a two-layer Llama that has imitated `steps` batches from `demonstrate`. `key` names the recipe."""
 
@@ -33,7 +33,7 @@ def warm_start(
         logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
         return F.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten())
 
-    return _cached(key, words, lambda: _fit(_tiny_llama(words), loss, steps, 3e-3))
+    return _cached(key, words, lambda: _fit(_tiny_llama(words, 2 * prompt_length), loss, steps, 3e-3), seed)
 
 
 def tiny_reward_model(
@@ -67,16 +67,16 @@ def tiny_reward_model(
 
 
 def word_tokenizer(words: Sequence[str]) -> Any:
-    """A tokenizer that splits at spaces. `words` must include PAD and EOS."""
+    """A tokenizer that splits at spaces. `words` must include PAD. Without EOS, responses never stop early."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=EOS)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=EOS if EOS in words else None)
 
 
-def _cached(key: str, words: Sequence[str], make: Callable[[], Any]) -> Path:
+def _cached(key: str, words: Sequence[str], make: Callable[[], Any], seed: int = 0) -> Path:
     folder = cache_folder() / key
     if folder.exists():
         return folder
@@ -86,7 +86,7 @@ def _cached(key: str, words: Sequence[str], make: Callable[[], Any]) -> Path:
         if not folder.exists():  # another process may have made it while this one waited
             logger.info("Teaching a tiny model the task, once; it is kept in %s", folder)
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                torch.default_generator.manual_seed(0)
+                torch.default_generator.manual_seed(seed)
                 model = make()
             with atomic(folder) as draft:
                 model.save_pretrained(draft)
@@ -94,7 +94,7 @@ def _cached(key: str, words: Sequence[str], make: Callable[[], Any]) -> Path:
     return folder
 
 
-def _tiny_llama(words: Sequence[str]) -> Any:
+def _tiny_llama(words: Sequence[str], context: int) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -103,10 +103,10 @@ def _tiny_llama(words: Sequence[str]) -> Any:
         intermediate_size=128,
         num_hidden_layers=2,
         num_attention_heads=4,
-        max_position_embeddings=512,
+        max_position_embeddings=max(512, context),
         pad_token_id=words.index(PAD),
         bos_token_id=None,
-        eos_token_id=words.index(EOS),
+        eos_token_id=words.index(EOS) if EOS in words else None,
     )
     return LlamaForCausalLM(config)
 

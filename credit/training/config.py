@@ -77,6 +77,7 @@ class Config:
     eval_prompts: int = 64
     eval_samples: int = 4
     pass_threshold: float = 0.5
+    target: float | None = None
     save_every: int = 50
     rollouts_every: int = 1
     progress: bool = True
@@ -85,7 +86,7 @@ class Config:
     def __post_init__(self) -> None:
         coerce_fields(self, "Bad setting")
         for key, value in vars(self).items():
-            if type(value) in (int, float) and key != "pass_threshold":
+            if type(value) in (int, float) and key not in ("pass_threshold", "target"):
                 zero_allowed = key not in _POSITIVE
                 require(
                     math.isfinite(value) and (value > 0 or (value == 0 and zero_allowed)),
@@ -95,6 +96,10 @@ class Config:
         require(self.minibatches <= responses, f"minibatches cannot exceed the {responses} responses of a step.")
         require(not self.held_out or self.eval_data is None, "Give held_out or eval_data, not both.")
         require(self.lora_rank or self.lora_alpha is None, "lora_alpha does nothing without lora_rank. Set that too.")
+
+    @property
+    def critic_rate(self) -> float:
+        return 3 * self.lr if self.critic_lr is None else self.critic_lr
 
 
 _POSITIVE = {
@@ -154,7 +159,7 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     task, objective = Task.build(task, **take(task)), Objective.build(objective, **take(objective))
     for key in sorted(given.keys() - set(_KEYS), key=str):
         raise unknown("setting", key, [*_KEYS, *task.settings(), *objective.settings()])
-    config = Config(**{**task.defaults, **given})
+    config = Config(**{**task.presets(), **given})
     if objective.aggregation == "constant" and objective.max_length is None:
         objective = dataclasses.replace(objective, max_length=config.max_new_tokens)
     return Plan(config, task, Chain(config.estimator), objective)

@@ -98,7 +98,7 @@ def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, An
         f"The data has the columns {list(examples[0])}. Give it chosen and rejected, or a reward= to rank samples by.",
     )
     require(
-        not labelled or config.reward == plan.task.defaults.get("reward"),
+        not labelled or config.reward == plan.task.presets().get("reward"),
         "The data has its own pairs, so reward= would do nothing. Drop it, or the columns chosen and rejected.",
     )
     reward = None if labelled else setup.load_reward(plan, device)

@@ -25,7 +25,7 @@ class Learner:
     def __init__(self, network: Network, critic: Critic | None, objective: Objective, config: Config) -> None:
         self.network, self.critic, self.objective, self.config = network, critic, objective, config
         parts = {"policy": trainable_weights(network.model)} | ({"critic": critic.named_parameters()} if critic else {})
-        rates = {"policy": config.lr, "critic": 3 * config.lr if config.critic_lr is None else config.critic_lr}
+        rates = {"policy": config.lr, "critic": config.critic_rate}
         self.optimizer = Optimizer(parts, rates, config.weight_decay, config.max_grad_norm)
 
     @property

@@ -1,6 +1,7 @@
 """The training loop: sample, estimate, update. GRPO, PPO and every other method differ only in the chain."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ from credit.models.prompts import Example
 from credit.training.config import Plan, make_plan
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, evaluate
-from credit.training.run import Run
+from credit.training.run import Run, steps_to_reach
 from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
 from credit.training.setup import Setup, seed_everything, set_up
 from credit.training.trackers import Trackers
@@ -52,7 +53,7 @@ def train(
         folder.save_model(setup.policy)  # by now LoRA's adapters are merged
         run = Run(folder.path, setup.policy)
         run.write_report()
-    if not any(row["grad_norm"] for row in run.metrics):
+    if run.metrics and not any(row["grad_norm"] for row in run.metrics):
         logger.warning("No step had a gradient, so nothing was learnt. See tied_groups and unscored in the metrics.")
     return run
 
@@ -67,6 +68,7 @@ class _Trainer:
         if state:
             self._load(state)
         self.saved = self.done
+        self.held_out = [row for row in folder.read_log(EVALUATIONS) if row["step"] <= self.done]
 
     def run(self) -> None:
         config, network = self.config, self.setup.policy.network
@@ -77,7 +79,7 @@ class _Trainer:
         self.trackers.start(self.folder.path, self.plan.settings(), self.done)
         self._evaluate()
         with tqdm(initial=self.done, total=config.steps, unit="step", disable=not config.progress) as bar:
-            while self.done < config.steps:
+            while self.done < config.steps and not self._arrived():
                 metrics = self._step(self.done + 1)
                 self.done += 1
                 self.folder.log(METRICS, {"step": self.done, **metrics})
@@ -87,6 +89,8 @@ class _Trainer:
                 if self._due(config.save_every):
                     self._save()
                 self._evaluate()
+        if self.saved < self.done:
+            self._save()
         self.folder.save_adapter(self.setup.policy)
 
     def _step(self, step: int) -> dict[str, float]:
@@ -122,16 +126,21 @@ class _Trainer:
 
     def _evaluate(self) -> None:
         """Before the first step, after the last, and every `eval_every`; unless a resumed run has done so."""
-        if not (self.setup.held_out and (self.done == 0 or self._due(self.config.eval_every))):
+        watching = self.config.target is not None and not self.config.eval_every and _is_milestone(self.done)
+        if not (self.setup.held_out and (self.done == 0 or watching or self._due(self.config.eval_every))):
             return
-        if all(row["step"] != self.done for row in self.folder.read_log(EVALUATIONS)):
+        if all(row["step"] != self.done for row in self.held_out):
             seed_everything(self.config.seed, self.done)
             self.setup.reward.trainer_state.global_step = self.done
             with self._saving_on_failure():
                 results = evaluate(self.setup)
-            self.folder.log(EVALUATIONS, {"step": self.done, **results})
+            self.held_out.append({"step": self.done, **results})
+            self.folder.log(EVALUATIONS, self.held_out[-1])
             self.trackers.log(self.done, {f"eval/{name}": value for name, value in results.items()})
             logger.info("Held out, step %d: %s", self.done, ", ".join(f"{k} {v:.3g}" for k, v in results.items()))
+
+    def _arrived(self) -> bool:
+        return steps_to_reach(self.config.target, self.held_out) is not None
 
     def _due(self, every: int) -> bool:
         return self.done == self.config.steps or (every > 0 and self.done % every == 0)
@@ -165,6 +174,11 @@ class _Trainer:
                     {name: value.to(self.setup.policy.device, copy=True) for name, value in own.items()}
                 )
         logger.info("Resuming after step %d", self.done)
+
+
+def _is_milestone(step: int) -> bool:
+    """Every early step, and later ones 15% apart: the same relative precision however long the run takes."""
+    return step < 2 or int(math.log(step, 1.15)) > int(math.log(step - 1, 1.15))
 
 
 @lru_cache(maxsize=2)

@@ -1,6 +1,7 @@
 """`Run`: what a run folder holds, and its report."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,12 @@ class Run:
             require((self.folder / "model").exists(), f"{self.folder} has no final model yet. Finish it: --resume.")
             self._policy = Policy.load(self.folder / "model")
         return self._policy
+
+    @property
+    def responses_to_target(self) -> float | None:
+        """How many responses were sampled before the held-out reward reached `target`; None if it has not."""
+        steps = steps_to_reach(self.settings.get("target"), self.evaluations)
+        return None if steps is None else steps * self.settings["prompts_per_step"] * self.settings["group_size"]
 
     def rollouts(self, step: int = -1) -> Rollouts:
         """The batch of a step, counting from 1; or from -1, the last one saved."""
@@ -105,6 +112,17 @@ class Run:
         last = self.metrics[-1] if self.metrics else {}
         key = "loss" if last and "reward" not in last else "reward"
         return f"Run({str(self.folder)!r}, steps={len(self.metrics)}, last {key}={last.get(key)})"
+
+
+def steps_to_reach(target: float | None, evaluations: Sequence[Mapping[str, Any]]) -> float | None:
+    """Where the line through the held-out rewards first gets there."""
+    before = None
+    for step, reward in ((row["step"], row["reward"]) for row in (evaluations if target is not None else ())):
+        if reward is not None and reward >= target:
+            return step if before is None else step - (step - before[0]) * (reward - target) / (reward - before[1])
+        if reward is not None and reward < target:
+            before = step, reward
+    return None
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:

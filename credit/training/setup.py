@@ -150,7 +150,8 @@ def load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
         aside = set(random.Random(0).sample(prompts, config.held_out))
         held_out = [example for example in examples if repr(example["prompt"]) in aside]
         examples = [example for example in examples if repr(example["prompt"]) not in aside]
-    require(held_out or not config.eval_every, "eval_every needs held-out prompts: set eval_data=FILE or held_out=N.")
+    for key, wanted in (("eval_every", config.eval_every), ("target", config.target is not None)):
+        require(held_out or not wanted, f"{key} needs held-out prompts: set eval_data=FILE or held_out=N.")
     if config.rollouts_every:
         for name in examples[0]:
             encode_column(name, [example[name] for example in examples])

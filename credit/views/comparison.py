@@ -36,11 +36,11 @@ class Comparison(HeatMap):
 
     title = "Estimators compared"
 
-    def __init__(self, credits: Mapping[str, Credit], seconds: Mapping[str, float]) -> None:
+    def __init__(self, credits: Mapping[str, Credit], seconds: Mapping[str, float], *, shared: bool = True) -> None:
         import pandas as pd
 
         self.credits, rollouts = dict(credits), next(iter(credits.values())).rollouts
-        super().__init__(rollouts, self._layers(rollouts, None, shared=True))
+        super().__init__(rollouts, self._layers(rollouts, None, shared))
         mask = rollouts.action_mask & ~rollouts.rewards.isnan()[:, None]
         flat = {name: credit.advantages.cpu()[mask.cpu()].double() for name, credit in credits.items()}
         first = next(iter(flat.values()))
@@ -90,25 +90,32 @@ def compare(rollouts: Rollouts, estimators: Any, *, tokenizer: Any = None, **mod
     Args:
         estimators: a list, or a dict that names them. One may be a `Credit` of these responses, such as a run's own.
     """
-    require(
-        isinstance(estimators, Mapping | list | tuple) and estimators,
-        "Give the estimators as a list, as in credit.compare(rollouts, ['grpo', 'tempo']).",
-    )
-    named = dict(estimators) if isinstance(estimators, Mapping) else {_name(each): each for each in estimators}
-    require(len(named) == len(estimators), "Two estimators have one name. Drop one, or give a dict that names them.")
-    chains = {name: Chain(each) for name, each in named.items() if not isinstance(each, Credit)}
+    given = named(estimators)
+    chains = {name: Chain(each) for name, each in given.items() if not isinstance(each, Credit)}
     rollouts, models = ready_for(list(chains.values()), rollouts, tokenizer, models)
-    for name in named.keys() - chains.keys():
-        same = torch.equal(named[name].rollouts.response_ids.cpu(), rollouts.response_ids.cpu())
+    for name in given.keys() - chains.keys():
+        same = torch.equal(given[name].rollouts.response_ids.cpu(), rollouts.response_ids.cpu())
         require(same, f"The credit {name!r} is of other responses than those compared.")
     credits, seconds = {}, {}
-    for name, each in named.items():
+    for name, each in given.items():
         started = time.perf_counter()
-        credits[str(name)] = run_chain(rollouts, chains[name], models) if name in chains else each
+        credits[name] = run_chain(rollouts, chains[name], models) if name in chains else each
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
-        seconds[str(name)] = time.perf_counter() - started if name in chains else math.nan
+        seconds[name] = time.perf_counter() - started if name in chains else math.nan
     return Comparison(credits, seconds)
+
+
+def named(estimators: Any) -> dict[str, Any]:
+    """A list or a dict of estimators, by name."""
+    require(
+        isinstance(estimators, Mapping | list | tuple) and estimators,
+        "Give the estimators as a list, as in ['grpo', 'tempo'].",
+    )
+    pairs = estimators.items() if isinstance(estimators, Mapping) else [(_name(each), each) for each in estimators]
+    given = {str(name): each for name, each in pairs}
+    require(len(given) == len(estimators), "Two estimators have one name. Drop one, or give a dict that names them.")
+    return given
 
 
 def agreement(first: Tensor, second: Tensor) -> dict[str, float]:

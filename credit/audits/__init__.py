@@ -1,0 +1,1 @@
+"""Measures credit against the truth, and against what people marked."""

@@ -1,0 +1,157 @@
+"""The gradient screen: with the policy held fixed, every estimator judges the same batches."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from credit.audits.cosines import batch_cosines, pooled_cosines, sketch
+from credit.core.chain import Chain, run_chain
+from credit.core.errors import blamed_on, require
+from credit.core.objectives import Clip
+from credit.core.result import Credit
+from credit.core.rollouts import Rollouts
+from credit.core.signals import supply
+from credit.core.stages import Stage
+from credit.sweeps.intervals import mean_interval, with_ends
+from credit.training.config import Plan
+from credit.training.learner import Learner
+from credit.training.setup import Setup, seed_everything, set_up
+
+PROMPTS, WARM_UP = 64, 24
+_PLAIN_SAMPLES = 4  # how many times more responses the true gradient takes if it has no oracle to weigh them
+
+
+class Reading(NamedTuple):
+    """One estimator on every batch. The costs are for each response."""
+
+    credits: list[Credit]
+    gradients: Tensor
+    costs: dict[str, float]
+
+
+class Screen:
+    """Samples the batches, and finds the true gradient from other responses to the same prompts.
+
+    Attributes:
+        reliability: the cosine between the true gradient's two independent halves.
+    """
+
+    def __init__(self, plan: Plan, batches: int) -> None:
+        config, generator = plan.config, np.random.default_rng(plan.config.seed)
+        with _fixed(plan) as (setup, learner):
+            seed_everything(config.seed, 0)
+            pool, size = (setup.held_out or setup.examples)[:PROMPTS], config.prompts_per_step
+
+            def sample(examples: list[Any], count: int) -> list[Rollouts]:
+                chosen = [examples[index] for index in generator.integers(len(examples), size=count * size)]
+                rollouts = setup.sample(chosen, config.group_size, None)
+                return [rollouts[rows] for rows in torch.arange(len(rollouts)).chunk(count)]
+
+            self.batches, self._warm_up = sample(pool, batches), sample(setup.examples, WARM_UP)
+            self.known = setup.reward.known() is not None
+            responses = batches * size * config.group_size * (1 if self.known else _PLAIN_SAMPLES)
+            group_size = max(2, -(-responses // len(pool)))
+            halves = run_chain(
+                setup.sample(pool * 2, group_size, None), Chain("oracle" if self.known else "rloo"), setup.models
+            )
+            learner.objective = Clip(aggregation="sequence_sum")
+            parts = torch.arange(len(halves.rollouts)).chunk(2)
+            self._halves = torch.stack([_gradient(learner, halves[rows]) for rows in parts])
+        require(
+            self._halves.any(),
+            "The true gradient is 0: all responses to a prompt earn the same. Use prompts on which the model sometimes "
+            "does better and sometimes worse.",
+        )
+        self.reliability = float(torch.cosine_similarity(*self._halves.double(), dim=0, eps=1e-30))
+
+    def read(self, plan: Plan, name: str) -> Reading:
+        """A stage that learns, or a critic, first sees WARM_UP other batches, and goes on learning."""
+        credits, gradients, seconds = [], [], 0.0
+        with _fixed(plan) as (setup, learner):
+            learns = setup.critic or any(type(stage).update is not Stage.update for stage in plan.chain.stages)
+            batches = [*(self._warm_up if learns else ()), *self.batches]
+            calls, samples = 0, 0
+            bar = tqdm(batches, name, leave=False, unit="batch", disable=not plan.config.progress)
+            for number, batch in enumerate(bar, 1 + len(self.batches) - len(batches)):
+                seed_everything(plan.config.seed, number + WARM_UP)
+                before = time.perf_counter(), setup.reward.calls, setup.policy.sampled["responses"]
+                credit = run_chain(supply(batch, setup.needs, setup.models), plan.chain, setup.models)
+                for stage in plan.chain.stages:
+                    with blamed_on(f"The stage {stage.name} failed to update"):
+                        stage.update(credit)
+                if batch.device.type == "cuda":
+                    torch.cuda.synchronize(batch.device)
+                if number > 0:
+                    seconds += time.perf_counter() - before[0]
+                    calls += setup.reward.calls - before[1]
+                    samples += setup.policy.sampled["responses"] - before[2]
+                    credits.append(credit)
+                    gradients.append(_gradient(learner, credit))
+                elif setup.critic:
+                    _gradient(learner, credit)
+        count = sum(map(len, self.batches))
+        costs = {"seconds": seconds / count, "extra_samples": samples / count, "reward_calls": 1 + calls / count}
+        return Reading(credits, torch.stack(gradients), costs)
+
+    def score(self, reading: Reading, grpo: Reading, oracle: Reading) -> dict[str, float]:
+        cosines = batch_cosines(reading.gradients, self._halves)
+        mean, limit = pooled_cosines(reading.gradients, self._halves)
+        by_token = [_token_scores(*pair) for pair in zip(reading.credits, oracle.credits, strict=True)]
+        return (
+            with_ends("batch_cosine", mean_interval(cosines))
+            | with_ends("over_grpo", mean_interval(cosines - batch_cosines(grpo.gradients, self._halves)))
+            | with_ends("mean_cosine", mean)
+            | with_ends("limit_cosine", limit)
+            | with_ends("correlation", mean_interval([scores[0] for scores in by_token if scores]))
+            | with_ends("auroc", mean_interval([scores[1] for scores in by_token if scores]))
+            | reading.costs
+            | {"gradient_reliability": self.reliability, "oracle_reliability": _reliability(oracle)}
+        )
+
+
+@contextmanager
+def _fixed(plan: Plan) -> Iterator[tuple[Setup, Learner]]:
+    """A run whose policy cannot move, though its critic learns."""
+    config = dataclasses.replace(plan.config, critic="separate")
+    with set_up(dataclasses.replace(plan, config=config)) as setup, torch.enable_grad():
+        still = dataclasses.replace(config, lr=0, critic_lr=config.critic_rate)
+        yield setup, Learner(setup.policy.network, setup.critic, plan.objective, still)
+
+
+def _gradient(learner: Learner, credit: Credit) -> Tensor:
+    """The direction that training would climb."""
+    learner.backward(credit)
+    weights = learner.optimizer.parts["policy"].values()
+    gradient = -sketch([torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights])
+    if learner.critic:
+        learner.optimizer.step({})
+    learner.network.model.zero_grad()
+    return gradient
+
+
+def _token_scores(credit: Credit, truth: Credit) -> tuple[float, float] | None:
+    """Pearson's r; and how well |A| finds the tokens whose true credit exceeds its root mean square."""
+    from scipy.stats import mannwhitneyu
+
+    own, true = (each.advantages[truth.loss_mask].double().cpu() for each in (credit, truth))
+    decisive = true.abs() > true.square().mean().sqrt()
+    if decisive.all() or not decisive.any():
+        return None
+    wins = mannwhitneyu(own[decisive].abs(), own[~decisive].abs(), method="asymptotic").statistic
+    correlation = torch.corrcoef(torch.stack([own, true]))[0, 1].nan_to_num(0)
+    return float(correlation), float(wins / (decisive.sum() * (~decisive).sum()))
+
+
+def _reliability(oracle: Reading) -> float:
+    """The share of the sampled credit's variance that is not sampling noise. NaN if it was computed."""
+    sampled = [credit for credit in oracle.credits if "standard_error" in credit.details]
+    noise = sum(float(credit.details["standard_error"].square().sum()) for credit in sampled)
+    total = sum(float(credit.advantages.square().sum()) for credit in sampled)
+    return 1 - noise / total if total else np.nan
