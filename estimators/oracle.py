@@ -72,17 +72,19 @@ class Counterfactual(AsksTheReward, name="counterfactual"):
 
     With w = 1 - p(token), a token is edited with the chance q = min(1, c w), to another drawn from the policy:
 
-        A[t] = (w / q) (R - R with that token edited), or 0 if it was not
+        A[t] = (w / q) (R - R with that token edited - m), or 0 if it was not
 
-    On average that is R - E[R with token t redrawn], and at c = 1 it is just that draw. c is `effort`, or less where
-    a response would have more than `edits` edits. A stop token drawn in ends the response. It is blind to what a
-    token does through the tokens written after it. Detail: `edited`.
+    With m = 0 that is on average R - E[R with token t redrawn], and at c = 1 it is just that draw. c is `effort`, or
+    less where a response would have more than `edits` edits. With `centre`, m makes the batch's advantages sum to 0,
+    as true ones do on average: the rest of a response suits the token that was sampled, so any edit tends to hurt.
+    A stop token drawn in ends the response. It misses what a token does through those after it. Detail: `edited`.
     """
 
     evidence = "our own"
 
     effort: float = 2.0
     edits: int | None = None
+    centre: bool = True
     seed: int = 0
 
     def check(self) -> None:
@@ -91,9 +93,8 @@ class Counterfactual(AsksTheReward, name="counterfactual"):
 
     def ask(self, rollouts: Rollouts, policy: Any, reward: Any) -> Output:
         others, doubt = self._redraw(rollouts, policy)
-        chances = (self.effort * doubt).clamp(max=1)
-        if self.edits is not None:
-            chances = chances * (self.edits / chances.sum(-1, keepdim=True)).clamp(max=1)
+        effort = ((self.edits or torch.inf) / doubt.sum(-1, keepdim=True)).clamp(max=self.effort)
+        chances = (effort * doubt).clamp(max=1)
         # Systematic sampling: each token has its chance, and a response's count is within 1 of their sum.
         start = random_uniform(rollouts, self.seed, 3).sum(-1, keepdim=True).double().frac()
         edited = (start + chances.cumsum(-1)).floor().diff(prepend=torch.zeros_like(start)) > 0
@@ -105,8 +106,9 @@ class Counterfactual(AsksTheReward, name="counterfactual"):
             swaps = zip(places.tolist(), others[row, places].tolist(), strict=True)
             edits = [[*ids[:place], token, *([] if token in stops else ids[place + 1 :])] for place, token in swaps]
             scores[row, places] = scores.new_tensor(rescore(row, edits))
-        advantages = doubt / chances * (rollouts.rewards[:, None] - scores)
-        return Output(advantages.where(edited, 0), details={"edited": edited})
+        weights, losses = (doubt / chances).where(edited, 0), rollouts.rewards[:, None] - scores
+        usual = (weights * losses).sum() / weights.sum() if self.centre and edited.any() else 0
+        return Output(weights * (losses - usual), details={"edited": edited})
 
     def _redraw(self, rollouts: Rollouts, policy: Any) -> tuple[Tensor, Tensor]:
         """For each action, another token drawn from the policy; and the chance of any other."""

@@ -15,7 +15,7 @@ from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
 from credit.estimators.heads import Head, on_actions
 
-_DIMENSIONS, _PAIRS_AT_ONCE = 32, 2**19
+_DIRECTIONS, _CODE_SIZE, _PAIRS_AT_ONCE = 64, 32, 2**19
 _TYPICAL_CHANCE, _LIKELIHOOD_WEIGHT = 0.4, 0.5
 # Variances, as shares of what the tokens explain: of the mean, and those tried for a group's luck and a response's.
 _MEAN, _GROUP_LUCK, _OWN_LUCK = 10.0, (0.05, 0.5), (0.05, 0.2, 0.8, 3.2)
@@ -25,7 +25,7 @@ class Memory(NamedTuple):
     """R responses and their N actions, as the reference model reads them."""
 
     centre: Tensor  # [d]
-    whitening: Tensor  # [d, at most 32]
+    whitening: Tensor  # [d, at most 64]
     states: Tensor  # [N, ...], of unit length
     choices: Tensor  # [N, 33]
     owners: Tensor  # [N], rising
@@ -57,7 +57,7 @@ class Probe(Baseline, name="probe"):
 
     evidence = "our own"
 
-    sharpness: float = 4.0
+    sharpness: float = 8.0
     memory: int = 384
     _learnt: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -140,7 +140,7 @@ class Probe(Baseline, name="probe"):
 
 def _describe(start: Head, now: Head | None) -> tuple[Tensor, Tensor, Tensor]:
     """A sketch of each action's distribution; and its token's (c, d), less their mean at the start and now."""
-    codes = torch.randn(start.words, _DIMENSIONS, generator=torch.Generator().manual_seed(0))
+    codes = torch.randn(start.words, _CODE_SIZE, generator=torch.Generator().manual_seed(0))
     codes, parts = F.normalize(codes).to(start.hidden.device), []
     current = None if now is None or now is start else now.chances()
     for chunk, chances in start.chances():
@@ -161,7 +161,7 @@ def _whitening(hidden: Tensor) -> tuple[Tensor, Tensor]:
     centred = hidden.double() - hidden.double().mean(0)
     variances, directions = torch.linalg.eigh(centred.T @ centred / len(centred))
     scales = (variances.clamp(min=0) + 1e-3 * variances.mean() + 1e-12).rsqrt()
-    return hidden.mean(0), (directions * scales)[:, -_DIMENSIONS:].float()
+    return hidden.mean(0), (directions * scales)[:, -_DIRECTIONS:].float()
 
 
 def _solve(memory: Memory) -> tuple[Tensor, float]:

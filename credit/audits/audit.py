@@ -134,6 +134,7 @@ class _Ledger:
         plan = plans["grpo"]
         plain, own = make_plan(None, {"task": plan.task}).settings(), plan.settings()
         changed = [f"{k}={v}" for k, v in own.items() if v != plain.get(k) and k not in _DESCRIBED_APART]
+        changed += [f"samples={sizes.samples}"] * (sizes.samples != Sizes.samples)
         self._audit = {"task": str(plan.task), "settings": ", ".join([f"batches={sizes.batches}", *changed])}
         self._chains = {name: _describe(each, plan) for name, each in plans.items()}
         stored = read_rows(self._path) if self._path and self._path.exists() else []

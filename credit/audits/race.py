@@ -20,7 +20,7 @@ from credit.training.run import Run
 _ROUNDS = ((1 / 8, None), (3 / 8, 4), (1, 3))
 _FACTORS = (0.5, 1, 2, 4, 8)
 # How the columns that training adds begin.
-TRAINED = ("lr", "responses", "arrived", "seeds", "by_seed", "best_reward", "training", "gain")
+TRAINED = ("lr", "responses", "arrived", "seeds", "by_seed", "last_reward", "training", "gain")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Race:
                 if all(arrived) or (share == 1 and any(arrived)):
                     chosen[name] = left.pop(name)[0]
                 elif share == 1:
-                    rows[name] = {"lr": left[name][0], "best_reward": _best_reward(best)}
+                    rows[name] = {"lr": left[name][0], "last_reward": _last_reward(best)}
         reported = range(self.tune_seeds, self.tune_seeds + self.seeds)
         finals = self._train(entries, {name: [rate] for name, rate in chosen.items()}, reported, 1, folder / "reported")
         for name, rate in chosen.items():
@@ -119,8 +119,7 @@ class Race:
 
     def _standing(self, runs: Sequence[Run]) -> tuple[int, float, float]:
         missing = sum(run.responses_to_target is None for run in runs)
-        latest = np.mean([run.evaluations[-1]["reward"] or 0 for run in runs])
-        return missing, float(np.log(self._needed(runs)).mean()), -float(latest)
+        return missing, float(np.log(self._needed(runs)).mean()), -float(np.nan_to_num(_last_reward(runs), nan=-np.inf))
 
     def _summary(self, runs: Sequence[Run]) -> dict[str, Any]:
         needed, steps = self._needed(runs), [row for run in runs for row in run.metrics]
@@ -129,7 +128,7 @@ class Race:
             "arrived": sum(run.responses_to_target is not None for run in runs),
             "seeds": len(runs),
             "by_seed": " ".join(f"{each:.1f}" for each in needed),
-            "best_reward": _best_reward(runs),
+            "last_reward": _last_reward(runs),
             "training_calls": sum(row["reward_calls"] for row in steps) / sampled,
             "training_seconds": sum(row["seconds"] for row in steps) / len(runs),
         }
@@ -141,6 +140,5 @@ def gain(by_seed: str, grpo_by_seed: str) -> dict[str, float]:
     return with_ends("gain", np.exp(mean_interval(theirs - own)))
 
 
-def _best_reward(runs: Sequence[Run]) -> float:
-    rewards = ([row["reward"] for row in run.evaluations if row["reward"] is not None] for run in runs)
-    return float(np.mean([max(each, default=math.nan) for each in rewards]))
+def _last_reward(runs: Sequence[Run]) -> float:
+    return float(np.mean(np.array([run.evaluations[-1]["reward"] for run in runs], dtype=float)))

@@ -73,7 +73,7 @@ def training_cells(row: Row) -> list[str]:
     if not isinstance(row.get("training"), str):
         return ["", "", ""]
     if math.isnan(row.get("responses", math.nan)):
-        return [f"{row['lr']:g}", f"never (best {row['best_reward']:.2f})", ""]
+        return [f"{row['lr']:g}", f"never (ends at {row['last_reward']:.2f})", ""]
     late = "" if row["arrived"] == row["seeds"] else f"; {row['arrived']:.0f} of {row['seeds']:.0f} arrived"
     return [f"{row['lr']:g}", interval_text(row, "responses", ".0f") + late, interval_text(row, "gain", ".1f")]
 

@@ -1,6 +1,6 @@
 """Next-token logits for a batch of growing sequences, with a key-value cache or without."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,19 @@ from credit.models.packing import additive_mask
 _RESERVED_TOKENS = 128
 
 
+class Decoder(Protocol):
+    """`logits` is [rows, V]: those of each row's next token."""
+
+    logits: Tensor
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows only. A row may be named many times."""
+
+    def append(self, tokens: Tensor) -> None: ...
+
+
 class CachedDecoder:
-    """Reads left-padded prompts once, then one token a row at each step. `logits` is [rows, V].
+    """Reads left-padded prompts once, then one token a row at each step.
 
     Args:
         head: applied to the trunk's output in place of the model's own.
@@ -44,7 +55,6 @@ class CachedDecoder:
             layers[:] = [_ReservedLayer(layer) if type(layer) is DynamicLayer else layer for layer in layers]
 
     def select(self, rows: Tensor) -> None:
-        """Go on with these rows only. A row may be named many times."""
         self.cache.reorder_cache(rows)  # type: ignore[attr-defined]
         self.visible, self.positions, self.logits = self.visible[rows], self.positions[rows], self.logits[rows]
 
@@ -90,7 +100,7 @@ def cache_works(model: Any, head: LinearHead | None) -> bool:
     ids = probe_ids(model)
     lengths, rows = ids.new_tensor([4, 2]), ids.new_tensor([1, 1, 0])
 
-    def logits_of(decoder: CachedDecoder | PlainDecoder) -> Tensor:
+    def logits_of(decoder: Decoder) -> Tensor:
         decoder.select(rows)
         decoder.append(ids[1, 1:])
         decoder.select(rows[1:])

@@ -12,9 +12,10 @@ from credit.core.ragged import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
 from credit.models import architecture
-from credit.models.decoding import CachedDecoder, PlainDecoder, cache_works
+from credit.models.decoding import CachedDecoder, Decoder, PlainDecoder, cache_works
 from credit.models.levers import Lever
 from credit.models.packing import MicroBatch, micro_batches
+from credit.models.tiny_llama import TinyLlamaDecoder, is_tiny_llama
 
 
 class Network:
@@ -41,6 +42,7 @@ class Network:
         self._mask_limit = architecture.pack_limit(model) if model.dtype.itemsize >= 4 else 0
         self._pack_limit = 0 if "packing" in disabled else self._mask_limit
         self._cache_works = cache_works(model, self.head)
+        self._tiny = precision == "fp32" and "reserved_cache" not in disabled and is_tiny_llama(model)
 
     def clone(self) -> "Network":
         """A copy that shares the frozen weights, so that under LoRA it costs only the adapters."""
@@ -56,9 +58,7 @@ class Network:
             "decoding": "cached" if self._cache_works else "uncached",
         }
 
-    def decoder(
-        self, prompts: Sequence[list[int]], max_new_tokens: int, *, branching: bool = False
-    ) -> CachedDecoder | PlainDecoder:
+    def decoder(self, prompts: Sequence[list[int]], max_new_tokens: int, *, branching: bool = False) -> Decoder:
         """A decoder with one row for each prompt, having read each distinct prompt once.
 
         `branching` says that its rows will be selected anew at each step, which makes reserving memory a waste.
@@ -67,8 +67,10 @@ class Network:
         row_of_prompt = [rows.setdefault(tuple(prompt), len(rows)) for prompt in prompts]
         share = "shared_prefill" not in self.disabled
         ids, lengths = (tensor.to(self.model.device) for tensor in pad_ids("prompts", list(rows) if share else prompts))
-        decoder: CachedDecoder | PlainDecoder
-        if self._cache_works:
+        decoder: Decoder
+        if self._tiny and self.model.device.type == "cpu" and (lengths == ids.shape[1]).all():
+            decoder = TinyLlamaDecoder(self.model, ids, max_new_tokens)
+        elif self._cache_works:
             ready_masks = ids.shape[1] + max_new_tokens <= self._mask_limit
             reserve = not branching and "reserved_cache" not in self.disabled
             decoder = CachedDecoder(

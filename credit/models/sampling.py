@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from credit.models.decoding import CachedDecoder, PlainDecoder
+from credit.models.decoding import Decoder
 
 # Steps between looks at which rows have ended. Each look makes the host wait for a GPU.
 _CHECK_EVERY = {"cpu": 1, "cuda": 16}
@@ -43,9 +43,7 @@ def draw(logits: Tensor, uniform: Tensor | None, temperature: float) -> tuple[Te
     return tokens[:, 0], logprobs, -p.mul_(log_p.clamp_(min=-1e30)).sum(-1)
 
 
-def decode(
-    decoder: CachedDecoder | PlainDecoder, choose: Choose, stop_ids: Tensor, max_new_tokens: int, *, drop_finished: bool
-) -> Samples:
+def decode(decoder: Decoder, choose: Choose, stop_ids: Tensor, max_new_tokens: int, *, drop_finished: bool) -> Samples:
     """Extend each of the decoder's rows until it writes a stop token or reaches the limit."""
     count, device = len(decoder.logits), decoder.logits.device
     tokens = torch.zeros(count, max_new_tokens, dtype=torch.long, device=device)

@@ -125,19 +125,26 @@ class _Trainer:
         return [examples[_shuffled(len(examples), self.config.seed, epoch)[place]] for epoch, place in places]
 
     def _evaluate(self) -> None:
-        """Before the first step, after the last, and every `eval_every`; unless a resumed run has done so."""
-        watching = self.config.target is not None and not self.config.eval_every and _is_milestone(self.done)
-        if not (self.setup.held_out and (self.done == 0 or watching or self._due(self.config.eval_every))):
+        """At the start, at the end, every `eval_every` and near the target; unless a resumed run has done so."""
+        due = self.done == 0 or self._due(self.config.eval_every)
+        if not (self.setup.held_out and (due or self._nearing_target())):
             return
         if all(row["step"] != self.done for row in self.held_out):
             seed_everything(self.config.seed, self.done)
             self.setup.reward.trainer_state.global_step = self.done
             with self._saving_on_failure():
-                results = evaluate(self.setup)
+                results = evaluate(self.setup, brief=not due)
             self.held_out.append({"step": self.done, **results})
             self.folder.log(EVALUATIONS, self.held_out[-1])
             self.trackers.log(self.done, {f"eval/{name}": value for name, value in results.items()})
             logger.info("Held out, step %d: %s", self.done, ", ".join(f"{k} {v:.3g}" for k, v in results.items()))
+
+    def _nearing_target(self) -> bool:
+        """At a milestone, if the last batch's reward had come half of the way from the start."""
+        if self.config.target is None or not _is_milestone(self.done):
+            return False
+        start, latest = self.held_out[0]["reward"], self.folder.read_log(METRICS)[self.done - 1]["reward"]
+        return None in (start, latest) or not latest < (start + self.config.target) / 2
 
     def _arrived(self) -> bool:
         return steps_to_reach(self.config.target, self.held_out) is not None

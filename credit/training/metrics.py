@@ -36,11 +36,16 @@ def batch_metrics(credit: Credit) -> dict[str, float]:
     return metrics
 
 
-def evaluate(setup: Setup) -> dict[str, float]:
-    """One greedy and `eval_samples` sampled responses to each held-out prompt, with the same noise every time."""
+def evaluate(setup: Setup, *, brief: bool = False) -> dict[str, float]:
+    """One greedy and `eval_samples` sampled responses to each held-out prompt, with the same noise every time.
+
+    If `brief`, only the sampled responses' reward.
+    """
     config = setup.config
-    greedy = setup.sample(setup.held_out, 1, None, greedy=True)
+    greedy = None if brief else setup.sample(setup.held_out, 1, None, greedy=True)
     sampled = setup.sample(setup.held_out, config.eval_samples, config.seed)
+    if greedy is None:
+        return {"reward": float(sampled.rewards.nanmean())}
     results = {
         "reward": float(sampled.rewards.nanmean()),
         "greedy_reward": float(greedy.rewards.nanmean()),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from credit import CreditError, Policy, estimate
-from credit.estimators import GRPO, THR
+from credit.estimators import GRPO, THR, heads
 from tests.helpers import batch, close, own_forward, random_lists, reference_cases, seeds, tiny_model
 
 
