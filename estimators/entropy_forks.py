@@ -19,6 +19,7 @@ class EntropyForks(Modifier, name="entropy_forks"):
     Of the n tokens still in the loss mask, over the whole batch, `rule="topk"` (the authors') keeps exactly
     max(1, floor(n top_ratio + 0.9999)); `rule="quantile"` (TRL's) keeps all at or above the interpolated
     1 - top_ratio quantile, ties included. The others leave the loss and its denominator.
+    `invert` keeps the others instead, as in the paper's ablation.
     """
 
     paper = "2506.01939"
@@ -26,6 +27,7 @@ class EntropyForks(Modifier, name="entropy_forks"):
 
     top_ratio: float = 0.2
     rule: Literal["topk", "quantile"] = "topk"
+    invert: bool = False
 
     def check(self) -> None:
         require(0 <= self.top_ratio <= 1, "entropy_forks: top_ratio must be between 0 and 1.")
@@ -44,4 +46,4 @@ class EntropyForks(Modifier, name="entropy_forks"):
         else:
             # The quantile lies between two neighbours in sorted order, so the upper one makes the same cut.
             kept = entropy >= kth_highest(entropy, mask, math.floor((count - 1) * self.top_ratio + 1e-9) + 1)
-        return Output(so_far.advantages, loss_mask=kept)
+        return Output(so_far.advantages, loss_mask=~kept if self.invert else kept)

@@ -38,7 +38,7 @@ class DPOReward(RewardStage, name="dpo_reward"):
 
     r[t] = beta (log dpo(token) - log reference(token)), cut to +-`clip`. For the optimal policy it is the true reward
     shaped by the value function, and sums to R - V(prompt). `placement` gathers it on the last token of each
-    sentence or of the response, as in RTO's ablations. Detail: `dpo_reward`.
+    sentence or of the response, as in RTO's ablations, or of each run of so many tokens. Detail: `dpo_reward`.
     """
 
     paper = "2404.12358"
@@ -46,11 +46,12 @@ class DPOReward(RewardStage, name="dpo_reward"):
 
     beta: float = 0.1
     clip: float | None = None
-    placement: Literal["token", "sentence", "last"] = "token"
+    placement: Literal["token", "sentence", "last"] | int = "token"
 
     def check(self) -> None:
         require(self.beta >= 0, "dpo_reward: beta must be at least 0.")
         require(self.clip is None or self.clip > 0, "dpo_reward: clip must be above 0. For no clipping, use none.")
+        require(isinstance(self.placement, str) or self.placement >= 1, "dpo_reward: placement must be 1 or more.")
 
     @property
     def needs(self) -> Sequence[Signal]:
@@ -62,8 +63,11 @@ class DPOReward(RewardStage, name="dpo_reward"):
             rewards = rewards.clamp(-self.clip, self.clip)
         if self.placement == "last":
             rewards = on_last_token(rewards.sum(-1), rollouts.action_mask)
-        elif self.placement == "sentence":
-            units = number_units(rollouts, "sentences")
+        elif self.placement != "token":
+            if self.placement == "sentence":
+                units = number_units(rollouts, "sentences")
+            else:
+                units = ((rollouts.action_mask.cumsum(-1) - 1) // self.placement).where(rollouts.action_mask, -1)
             later = F.pad(units.where(units >= 0, units.shape[1])[:, 1:], (0, 1), value=units.shape[1])
             rewards = unit_sums(rewards, units).where(later.flip(1).cummin(1).values.flip(1) != units, 0)
         return Output(rewards, details={"dpo_reward": rewards})

@@ -83,7 +83,7 @@ def own_forward(model, rollouts, temperature=1.0):
 
 def random_lists(seed, *, binary=True, gaps=False, shortest=1, groups=(5, 4, 6), vectors=False):
     """Arguments of `Rollouts.from_lists`: ragged responses that share prefixes, in interleaved groups."""
-    rng = random.Random(seed)
+    rng, later = random.Random(seed), random.Random(-1 - seed)
     labels = [group for group, size in enumerate(groups) for _ in range(size)]
     rng.shuffle(labels)
     prompts = [[2, 3, *rng.choices(range(2, 9), k=rng.randint(0, 6))] for _ in groups]
@@ -110,6 +110,7 @@ def random_lists(seed, *, binary=True, gaps=False, shortest=1, groups=(5, 4, 6),
         **{
             name: per_token(lambda: rng.gauss(0, 1)) for name in ("shap", "lime", "integrated_gradients", "prefix_gain")
         },
+        **{name: per_token(lambda: later.gauss(0, 1)) for name in ("oracle", "counterfactual", "leave_one_out")},
         **{
             name: per_token(lambda size=size: [rng.gauss(0, 1) for _ in range(size)])
             for name, size in ({"hidden": 3, "logits": 32} if vectors else {}).items()

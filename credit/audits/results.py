@@ -55,7 +55,7 @@ class Audit(Table):
 
     def figure(self) -> Any:
         """Each measure with its interval, a row an estimator."""
-        names = [name for name in (*_COSINES, "gain") if name in self.table]
+        names = [name for name in (*_COSINES, "gain") if name in self.table and self.table[name].notna().any()]
         figure = new_figure(2 + 2.4 * len(names), 1 + 0.25 * len(self.table), layout="constrained")
         places = range(len(self.table))
         for name, axes in zip(names, figure.subplots(1, len(names), sharey=True), strict=True):
@@ -79,7 +79,7 @@ def training_cells(row: Row) -> list[str]:
 
 
 def read_rows(path: str | os.PathLike[str]) -> list[Row]:
-    """What `Audit.save` wrote as CSV, without the empty cells."""
+    """What `Audit.save` wrote as CSV."""
     table, rows = read_table(path, ["estimator"], "a file that an audit wrote"), []
     for index, cells in enumerate(table.rows):
         needed = {"format_version", "task", "estimator", "chain", "batch_cosine", "seconds"}
@@ -89,7 +89,9 @@ def read_rows(path: str | os.PathLike[str]) -> list[Row]:
         )
         with blamed_on(f"{table.place(index)} has text in place of a number", "Correct the cell, or remove the row."):
             row = {
-                name: cell.removeprefix("'") if name in _TEXTS else float(cell) for name, cell in cells.items() if cell
+                name: cell.removeprefix("'") if name in _TEXTS else float(cell or "nan")
+                for name, cell in cells.items()
+                if cell or name not in _TEXTS
             }
         require(row["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
         rows.append(row | {"format_version": FORMAT_VERSION})
@@ -117,6 +119,6 @@ def _notes(rows: Sequence[Row]) -> list[str]:
             f"Training: {training}, for tuning and reporting. Responses and gains are geometric means; a run that did "
             "not arrive counts as max_responses. Never: no tuning run arrived."
         )
-    if edges := [row["estimator"] for row in rows if row.get("lr_at_edge")]:
+    if edges := [row["estimator"] for row in rows if row.get("lr_at_edge") == 1]:
         notes.append(f"The best lr was the highest or the lowest tried for: {', '.join(edges)}.")
     return notes

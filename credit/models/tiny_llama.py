@@ -17,6 +17,7 @@ class TinyLlamaDecoder:
 
     logits: Tensor
 
+    @torch.no_grad()
     def __init__(self, model: Any, ids: Tensor, max_new_tokens: int) -> None:
         trunk, config, length = model.model, model.config, ids.shape[1] + max_new_tokens
         self.heads, self.eps, self.position = config.num_attention_heads, config.rms_norm_eps, 0
