@@ -5,6 +5,8 @@ import io
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import credit
@@ -83,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_audit(commands)
     _add_sweep(commands)
     _add_report(commands)
+    _add_figures(commands)
     commands.add_parser("methods", help="list the estimators").set_defaults(command=_methods)
     return parser
 
@@ -158,6 +161,19 @@ def _add_report(commands: Any) -> None:
     add("--x", default="steps", choices=("steps", "tokens", "seconds"), help="what the curves are drawn against")
     add("--out", metavar="PATH", action="append", help=".md, .tex, .csv; .pdf, .png, .svg; or .html. May be repeated")
     report.set_defaults(command=_report)
+
+
+def _add_figures(commands: Any) -> None:
+    figures = commands.add_parser("figures", help="redraw the papers' figures, in a checkout")
+    add = figures.add_argument
+    add("words", nargs="*", metavar="key=value", help="settings for the runs of a training figure")
+    add("--recompute", metavar="NAME", action="append", default=[], help="make its data again; or all. May be repeated")
+    add("--model", metavar="NAME", help="in place of an analysis figure's pretrained model")
+    add("--data", metavar="FILE", help="a local copy of GSM8K's training questions")
+    add("--small", action="store_true", help="a quick trial, too small to mean anything")
+    add("--runs", metavar="DIR", help="keep the runs and rollouts here, and reuse those that it holds")
+    add("--out", metavar="DIR", help="where the data, the images and the gallery go (default: paper_figures)")
+    figures.set_defaults(command=_figures)
 
 
 def _show_log() -> logging.Logger:
@@ -269,6 +285,19 @@ def _report(args: argparse.Namespace, extra: list[str]) -> None:
     print(report, *([report.curves] if sys.stdout.isatty() else []), sep="\n\n")
     for path in args.out or ():
         report.save(path)
+
+
+def _figures(args: argparse.Namespace, extra: list[str]) -> None:
+    places = (Path(credit.__file__).parent.parent, Path.cwd())
+    checkouts = [place for place in places if (place / "paper_figures/gallery.py").is_file()]
+    require(checkouts, "The figures' scripts and data are not installed with the package. Run this in a checkout.")
+    bare, settings = _split([*args.words, *extra])
+    for word in bare:
+        raise CreditError(f"Cannot read {word!r}. Write --recompute NAME, or a setting as key=value.")
+    sys.path.append(str(checkouts[0]))
+    _show_log()
+    swaps = {"model": args.model, "data": args.data, "small": args.small, "settings": settings}
+    print(f"See {import_module('paper_figures.gallery').make(args.recompute, args.out, args.runs, swaps)}")
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:

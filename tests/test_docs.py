@@ -14,7 +14,10 @@ from tests.helpers import ROOT
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("estimators", "audit", "extending", "training", "viewing", "kernels"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("estimators", "audit", "extending", "training", "viewing", "kernels")),
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

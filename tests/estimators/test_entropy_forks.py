@@ -63,3 +63,10 @@ def test_more_tokens_than_torch_quantile_takes():
         signals={"entropy": torch.arange(2 * width, dtype=torch.float64, device=DEVICE).view(2, width)},
     )
     assert kept(rollouts, top_ratio=0.5, rule="quantile").sum(-1).tolist() == [0, width]
+
+
+@seeds
+def test_inverted_it_keeps_exactly_the_other_tokens(seed):
+    rollouts = batch(**random_lists(seed, gaps=True))
+    top, rest = (estimate(rollouts, EntropyForks(invert=invert)).loss_mask for invert in (False, True))
+    assert torch.equal(top ^ rest, rollouts.action_mask)

@@ -90,7 +90,11 @@ def test_placements_gather_the_same_total():
     tokenizer = trained_tokenizer("bytes")
     ids = [*tokenizer.convert_tokens_to_ids(list("ab!Ċcd")), tokenizer.eos_token_id]
     rollouts = Rollouts.from_lists([ids], [0], [0], dpo_logprobs=[[1.0] * 7], ref_logprobs=[[0.0] * 7])
-    for placement, expected in (("sentence", [0, 0, 0, 4, 0, 2, 1]), ("last", [0] * 6 + [7])):
+    for placement, expected in (
+        ("sentence", [0, 0, 0, 4, 0, 2, 1]),
+        ("last", [0] * 6 + [7]),
+        (3, [0, 0, 3, 0, 0, 3, 1]),
+    ):
         assert estimate(rollouts, DPOReward(1, None, placement), tokenizer=tokenizer).token_rewards.tolist() == [
             expected
         ]

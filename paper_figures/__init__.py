@@ -1,0 +1,14 @@
+"""One script a figure. Each has `compute(source)`, which gives plain data, and `draw(data)` and `judge(data)`."""
+
+# In the gallery's order.
+PAPERS = {
+    "The 80/20 rule (arXiv 2506.01939)": ("entropy_histogram", "entropy_tokens", "entropy_training"),
+    "TEMPO (arXiv 2509.18314)": ("tempo_tree", "tempo_coverage", "tempo_training"),
+    "Token Hidden Reward (arXiv 2510.03669)": ("thr_density", "thr_overlap", "thr_training"),
+    "KTAE (arXiv 2505.16826)": ("ktae_grid", "ktae_training"),
+    "Preplan and anchor (arXiv 2510.13554)": ("preplan_maps", "preplan_rhythm", "preplan_peaks"),
+    "Attention Based Credit (arXiv 2402.00782)": ("abc_reward", "abc_beta", "abc_kl"),
+    "SHAP and LIME shaping (arXiv 2504.16272)": ("explained_training", "explained_search"),
+    "DPO's implicit reward and RTO (arXiv 2404.12358, 2404.18922)": ("dpo_heat_map", "rto_placement"),
+}
+NAMES = [name for names in PAPERS.values() for name in names]

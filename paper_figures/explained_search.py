@@ -1,0 +1,68 @@
+"""The trace of the Bayesian search over the weights of SHAP, LIME and attention."""
+
+from typing import Any
+
+import numpy as np
+from loky import get_reusable_executor
+
+import credit
+from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, band, panels
+
+SETTINGS = {
+    "reward": "chain_model",
+    "estimator": "mix(budget=27) | gae",
+    "steps": 15,
+    "prompts_per_step": 4,
+    "trials": 10,
+    "random_trials": 5,
+    "eval_every": 0,
+    "eval_prompts": 256,
+    "rollouts_every": 0,
+    "progress": False,
+}
+SEEDS = 4
+
+
+def compute(source: Any) -> Data:
+    small = {"steps": 2, "trials": 3, "random_trials": 2, "eval_prompts": 16} if source.small else {}
+    settings, folder = SETTINGS | small | dict(source.settings), source.folder
+
+    def search(seed: int) -> Any:
+        return credit.search("chain", out=folder / f"search-{seed}", resume=True, **settings, seed=seed)
+
+    searches = list(get_reusable_executor(env={"OMP_NUM_THREADS": "1"}).map(search, range(2 if small else SEEDS)))
+    return {
+        "steps": settings["steps"],
+        "random": int(settings["random_trials"]),
+        "scores": [[trial["score"] for trial in trials] for trials in searches],
+        "weights": [trial["weights"] for trial in searches[0]],
+    }
+
+
+def draw(data: Data) -> Any:
+    figure, ((left, right),) = panels(1, 2)
+    scores, trials = np.array(data["scores"]), np.arange(1, len(data["weights"]) + 1)
+    band(left, trials, scores, 0, "each trial")
+    band(left, trials, np.maximum.accumulate(scores, 1), 1, "best so far")
+    left.axvline(data["random"] + 0.5, color="0.5", linestyle="--", linewidth=0.8, label="random trials end")
+    left.set(xlabel="trial", ylabel="held-out score", xticks=trials)
+    left.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=0.8, handlelength=1.2)
+    below = np.zeros(len(trials))
+    for name, colour in zip(data["weights"][0], COLOURS[2:], strict=False):
+        right.bar(trials, own := [each[name] for each in data["weights"]], bottom=below, color=colour, label=name)
+        below = below + own
+    right.bar(trials, 1 - below, bottom=below, color="0.8", label="sparse")
+    right.set(xlabel="trial of the first seed", ylabel="weight", xticks=trials)
+    right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, columnspacing=0.8, handlelength=1.2)
+    return figure
+
+
+def judge(data: Data) -> Finding:
+    scores, first = np.array(data["scores"]), data["random"]
+    gain = Estimate.of(scores[:, first:].mean(1) - scores[:, :first].mean(1))
+    return Finding(
+        "the search finds better weights, though weakly with few trials (about 1B; we could obtain no numbers).",
+        f"{len(scores)} searches of {scores.shape[1]} trials, each {data['steps']} steps of PPO on chain_model.",
+        f"guided trials lead the random ones by {gain:+.3f}. The best so far would rise under any search.",
+        above_zero(gain),
+    )

@@ -1,0 +1,67 @@
+import json
+from importlib import import_module
+
+import pytest
+
+from credit.cli import main
+from paper_figures import NAMES, gallery
+from paper_figures.common import FAILS, HOLDS, UNTOLD, Estimate, above_zero
+from tests.helpers import ROOT
+
+FOLDER = ROOT / "paper_figures"
+
+
+def test_redrawing_gives_every_figure_and_the_committed_gallery(tmp_path):
+    assert main(["figures", "--out", str(tmp_path)]) == 0
+    files = sorted(f"{name}.{form}" for name in NAMES for form in ("pdf", "png"))
+    for folder in (tmp_path, FOLDER):
+        assert sorted(file.name for file in (folder / "images").iterdir()) == files
+    assert (tmp_path / "README.md").read_text() == (FOLDER / "README.md").read_text()
+    assert {file.stem for file in FOLDER.glob("*.py")} == {*NAMES, "__init__", "common", "gallery", "source"}
+
+
+def test_recomputing_an_analysis_figure_with_another_model_and_other_questions(tmp_path, capsys):
+    from tests.helpers import tiny_model
+    from tests.scorers import trained_tokenizer
+
+    tokenizer = trained_tokenizer("bytes")
+    tiny_model("gpt2", vocab_size=len(tokenizer), eos_token_id=None).save_pretrained(tmp_path / "mine")
+    tokenizer.save_pretrained(tmp_path / "mine")
+    (tmp_path / "questions.csv").write_text("question,answer\nOne and one?,2\nTwo and two?,4\n")
+    options = {"model": tmp_path / "mine", "data": tmp_path / "questions.csv", "out": tmp_path / "out"}
+    arguments = [f"--{key}={value}" for key, value in options.items()]
+    assert main(["figures", "--recompute", "entropy_histogram", "--small", *arguments]) == 0
+    data = json.loads((tmp_path / "out/data/entropy_histogram.json").read_text())
+    assert (data["model"], data["certain"]) == ("mine", [0, 0])  # random weights are never certain
+    assert 0 < sum(data["counts"]) <= 2 * 2 * 40
+    assert f"**Verdict:** {FAILS}" in (tmp_path / "out/README.md").read_text()
+    assert len(list((tmp_path / "out/images").iterdir())) == 2
+
+
+@pytest.mark.slow
+def test_recomputing_a_training_figure(tmp_path):
+    assert main(["figures", "--recompute", "ktae_training", "--small", "steps=3", "--out", str(tmp_path)]) == 0
+    data = json.loads((tmp_path / "data/ktae_training.json").read_text())
+    assert data["curves"][""]["KTAE"]["length"]["step"] == [1, 2, 3]
+    assert "3 steps, 2 seeds" in gallery.page(
+        {"ktae_training": import_module("paper_figures.ktae_training").judge(data)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--recompute", "abc_rewards"], "Did you mean 'abc_reward'"),
+        (["--recompute", "abc_reward", "--small"], "--out DIR"),
+        (["--model", "mine"], "Name a figure"),
+        (["abc_reward"], "Write --recompute NAME"),
+    ],
+)
+def test_refusals(arguments, message, capsys):
+    assert main(["figures", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_verdicts():
+    above, across, below = Estimate(2, 1, 3), Estimate(1, -1, 3), Estimate(-2, -3, -1)
+    assert [above_zero(above), above_zero(above, across), above_zero(across, below)] == [HOLDS, UNTOLD, FAILS]
