@@ -18,7 +18,7 @@ _EXPORTS = {
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
     "credit.models.policy": ["Policy"],
     "credit.models.reward_model": ["RewardModel"],
-    "credit.models.estimating": ["estimate"],
+    "credit.models.estimating": ["advantages", "estimate"],
     "credit.sweeps.results": ["load_sweep"],
     "credit.sweeps.sweep": ["sweep"],
     "credit.training.dpo": ["train_dpo"],
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
-    from credit.models.estimating import estimate
+    from credit.models.estimating import advantages, estimate
     from credit.models.policy import Policy
     from credit.models.reward_model import RewardModel
     from credit.sweeps.results import load_sweep
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name in _MODULE_OF:
         return getattr(import_module(_MODULE_OF[name]), name)
-    if name in ("estimators", "kernels"):
+    if name in ("estimators", "kernels", "trl"):
         return import_module(f"credit.{name}")
     raise AttributeError(f"module 'credit' has no attribute {name!r}")
 

@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -176,12 +177,17 @@ def _add_figures(commands: Any) -> None:
     figures.set_defaults(command=_figures)
 
 
+def _leads() -> bool:
+    """Under a launcher, only the first process speaks."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _show_log() -> logging.Logger:
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
     logger = logging.getLogger("credit")
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if _leads() else logging.ERROR)
     logger.handlers = [logging.StreamHandler()]
     return logger
 
@@ -217,6 +223,8 @@ def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
 
 def _train(args: argparse.Namespace, extra: list[str]) -> None:
     run = _run("train", args, extra)
+    if not _leads():
+        return
     if len(run.evaluations) > 1:
         first, last = run.evaluations[0], run.evaluations[-1]
         print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} in {last['step']} steps.")

@@ -16,7 +16,10 @@ from tests.helpers import ROOT
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("estimators", "audit", "extending", "training", "viewing", "kernels")),
+        *(
+            f"docs/{name}.md"
+            for name in ("estimators", "audit", "scaling", "extending", "training", "viewing", "kernels")
+        ),
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):

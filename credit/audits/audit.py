@@ -13,6 +13,7 @@ from credit.audits.screen import Screen
 from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
 from credit.core.typed import coerce_fields
+from credit.models.team import require_alone
 from credit.training.config import Plan, given_settings, make_plan
 from credit.training.setup import check_roles
 from credit.views.comparison import named
@@ -56,6 +57,7 @@ def audit(
         settings: `batches` and `samples`; with `train`, `target`, `max_responses`, `rates`, `tune_seeds`, `seeds`,
             `workers` and `threads`; and those of `credit.train`.
     """
+    require_alone("credit audit")
     sizes = Sizes(**{key: settings.pop(key) for key in ("batches", "samples") if key in settings})
     racing = {key: settings.pop(key) for key in _RACE_KEYS if key in settings}
     require(train or not racing, f"{', '.join(racing)} would change nothing without training. Add --train, train=True.")

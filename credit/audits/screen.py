@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from credit.audits.cosines import batch_cosines, pooled_cosines, sketch
 from credit.core.chain import Chain, run_chain
-from credit.core.errors import blamed_on, require
+from credit.core.errors import require
 from credit.core.objectives import Clip
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
@@ -83,9 +83,7 @@ class Screen:
                 seed_everything(plan.config.seed, number + WARM_UP)
                 before = time.perf_counter(), setup.reward.calls, setup.policy.sampled["responses"]
                 credit = run_chain(supply(batch, setup.needs, setup.models), plan.chain, setup.models)
-                for stage in plan.chain.stages:
-                    with blamed_on(f"The stage {stage.name} failed to update"):
-                        stage.update(credit)
+                plan.chain.update(credit)
                 if batch.device.type == "cuda":
                     torch.cuda.synchronize(batch.device)
                 if number > 0:

@@ -77,6 +77,26 @@ class Chain:
                     f"Add it to the data, or use rollouts.with_columns({column}=...).",
                 )
 
+    def update(self, credit: Credit) -> None:
+        """Let each stage learn from a batch."""
+        for stage in self.stages:
+            with blamed_on(f"The stage {stage.name} failed to update"):
+                stage.update(credit)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {}
+        for index, stage in enumerate(self.stages):
+            with blamed_on(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
+                state |= {f"stage/{index}/{name}": value.detach().clone() for name, value in stage.state_dict().items()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        for index, stage in enumerate(self.stages):
+            prefix = f"stage/{index}/"
+            own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+            with blamed_on(f"The stage {stage.name} failed to load its state"):
+                stage.load_state_dict({name: value.to(device, copy=True) for name, value in own.items()})
+
     def __or__(self, later: Any) -> "Chain":
         return Chain(self, later)
 

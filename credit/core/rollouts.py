@@ -122,7 +122,7 @@ class Rollouts:
             response_lengths=lengths,
             action_mask=mask,
             rewards=reward_tensor(rewards),
-            groups=_number_groups(labels),
+            groups=number_groups(labels),
             truncated=torch.tensor([False] * count if truncated is None else [bool(cut) for cut in truncated]),
             prompt_keys=tuple(map(str, labels) if prompts is None else map(prompt_key, prompts)),
             temperature=temperature,
@@ -158,6 +158,31 @@ class Rollouts:
         )
         rollouts = rollouts.with_columns(prompt=prompts, completion=responses).with_tokenizer(tokenizer)
         return dataclasses.replace(rollouts, retokenized=True, spelling=spelling)
+
+    @classmethod
+    def from_tensors(
+        cls,
+        responses: Tensor,
+        mask: Tensor,
+        rewards: Tensor,
+        groups: Any,
+        prompts: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
+        *,
+        temperature: float = 1.0,
+        **signals: Tensor,
+    ) -> "Rollouts":
+        """Build a batch from padded tensors, on the device of `responses`.
+
+        Args:
+            responses, mask: [B, T], right-padded. The mask is 0 on padding and on text that the policy did not write.
+            rewards: [B]; or [B, T], whose sums are the outcomes.
+            groups: a tensor, an array or a list of B hashable values.
+            prompts, prompt_mask: [B, P], padded on either side. Only an estimator that reads a model needs them.
+        """
+        from credit.core.tensors import from_tensors
+
+        return from_tensors(responses, mask, rewards, groups, prompts, prompt_mask, temperature, signals)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the batch as Parquet, atomically."""
@@ -305,7 +330,7 @@ def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
-def _number_groups(labels: list[Any]) -> Tensor:
+def number_groups(labels: list[Any]) -> Tensor:
     if all(isinstance(label, numbers.Integral) and abs(int(label)) < 2**63 for label in labels):
         return torch.tensor([int(label) for label in labels])
     require(

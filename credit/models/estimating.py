@@ -1,7 +1,9 @@
-"""`credit.estimate`: runs a chain on a batch, with whatever models it reads."""
+"""`credit.estimate` and `credit.advantages`: run a chain on a batch, with whatever models it reads."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from credit.core.chain import Chain, run_chain
 from credit.core.errors import require
@@ -22,6 +24,18 @@ def estimate(rollouts: Rollouts, estimator: Any = "grpo", *, tokenizer: Any = No
     chain = Chain(estimator)
     rollouts, models = ready_for([chain], rollouts, tokenizer, models)
     return run_chain(rollouts, chain, models)
+
+
+def advantages(
+    responses: Tensor, mask: Tensor, rewards: Tensor, groups: Any, estimator: Any = "grpo", **more: Any
+) -> Tensor:
+    """[B, T] float32 advantages for another trainer's padded tensors, on their device. They must hold whole groups.
+
+    The first four arguments are those of `Rollouts.from_tensors`. Of the others, tensors and `temperature` go there
+    too, and the rest to `estimate`. Tokens that the estimator takes out of the loss get 0.
+    """
+    own = {key: more.pop(key) for key, value in list(more.items()) if isinstance(value, Tensor) or key == "temperature"}
+    return estimate(Rollouts.from_tensors(responses, mask, rewards, groups, **own), estimator, **more).advantages
 
 
 def ready_for(

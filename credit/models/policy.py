@@ -86,6 +86,7 @@ class Policy:
         greedy: bool = False,
         chat: bool = False,
         seed: int | None = None,
+        part: range | None = None,
     ) -> Rollouts:
         """Sample `group_size` responses to each prompt, recording their log-probabilities and entropy.
 
@@ -94,17 +95,20 @@ class Policy:
             reward: a function in TRL's signature, "file.py:name", a reward model's name, or a list of them.
             chat: put text prompts through the chat template, as a user's message.
             seed: None draws from torch's global generator.
+            part: answer only these prompts, by number, with the random numbers and group ids that they have among all.
         """
         require(min(group_size, max_new_tokens) >= 1, "group_size and max_new_tokens must be at least 1.")
         require(temperature > 0, "temperature must be positive. For the likeliest tokens, pass greedy=True.")
         examples = as_examples(prompts)
+        generator, part = None if seed is None else torch.Generator().manual_seed(seed), part or range(len(examples))
+        count, examples = len(examples), [examples[number] for number in part]
         encoded = self.encode(examples, max_new_tokens, chat)
         if reward is not None:
             reward = reward if isinstance(reward, Reward) else Reward(reward, device=self.device)
             reward.check(examples[0])
         prompt_of_row = torch.arange(len(examples)).repeat_interleave(group_size)
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        uniform = None if greedy else torch.rand(len(prompt_of_row), max_new_tokens, generator=generator)
+        shape = (count, group_size, max_new_tokens)
+        uniform = None if greedy else torch.rand(shape, generator=generator)[list(part)].flatten(0, 1)
         samples = self._generate([encoded[i] for i in prompt_of_row.tolist()], uniform, max_new_tokens, temperature)
 
         mask = length_mask(samples.lengths, int(samples.lengths.max()))
@@ -124,7 +128,7 @@ class Policy:
             response_lengths=samples.lengths,
             action_mask=mask,
             rewards=torch.full((len(tokens),), torch.nan, dtype=torch.float64),
-            groups=prompt_of_row,
+            groups=torch.tensor(part)[prompt_of_row],
             truncated=samples.truncated,
             prompt_keys=tuple(key for key in map(prompt_key, encoded) for _ in range(group_size)),
             signals=signals,

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.files import remove
 from credit.core.registry import load_object
+from credit.models.team import require_alone
 from credit.sweeps import workers as executors
 from credit.sweeps.grid import Point, describe, expand
 from credit.sweeps.results import FORMAT_VERSION, MANIFEST, Entry, Sweep, failure_file
@@ -48,6 +49,7 @@ def sweep(
         ray: run on Ray in place of local processes.
         dry_run: check and list the runs, and start none.
     """
+    require_alone("credit sweep")
     require(
         min(workers or 1, threads or 1) >= 1 and 0 not in (workers, threads), "workers and threads must be 1 or more."
     )

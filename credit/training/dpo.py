@@ -22,6 +22,7 @@ from credit.models.implicit import ImplicitRewardModel
 from credit.models.policy import Policy
 from credit.models.prompts import Example
 from credit.models.roles import DPO_RECORD
+from credit.models.team import require_alone
 from credit.training import setup
 from credit.training.config import FORMAT_VERSION, Config, Plan, given_settings, make_plan
 from credit.training.pairs import best_against_worst, encode_pairs, holds_pairs
@@ -70,6 +71,7 @@ def train_dpo(
     `data` with the columns prompt, chosen and rejected gives the pairs. Otherwise the model answers the prompts, and
     each group's best response is paired with its worst. The arguments are those of `train`.
     """
+    require_alone("credit dpo")
     given = given_settings(locate_run(source, out, resume, settings), settings)
     own = DPOConfig(
         **{field.name: given.pop(field.name) for field in dataclasses.fields(DPOConfig) if field.name in given}

@@ -16,14 +16,18 @@ from credit.models.critic import Critic
 from credit.models.network import Network
 from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
+from credit.models.team import Team
 from credit.training.config import Config
 
 
 class Learner:
     """Updates the policy, and the critic if there is one."""
 
-    def __init__(self, network: Network, critic: Critic | None, objective: Objective, config: Config) -> None:
+    def __init__(
+        self, network: Network, critic: Critic | None, objective: Objective, config: Config, team: Team | None = None
+    ) -> None:
         self.network, self.critic, self.objective, self.config = network, critic, objective, config
+        self.team = team or Team()
         parts = {"policy": trainable_weights(network.model)} | ({"critic": critic.named_parameters()} if critic else {})
         rates = {"policy": config.lr, "critic": config.critic_rate}
         self.optimizer = Optimizer(parts, rates, config.weight_decay, config.max_grad_norm)
@@ -44,14 +48,18 @@ class Learner:
             )
         history, skipped = defaultdict(list), 0
         for part in self._minibatches(credit):
-            metrics = {name: float(value) for name, value in self.backward(part).items()}
+            metrics = self.team.total({name: float(value) for name, value in self.backward(part).items()})
+            self.team.sum_gradients(weight for weights in self.optimizer.parts.values() for weight in weights.values())
             skipped += not self.optimizer.step(metrics)
             for name, value in metrics.items():
                 history[name].append(value)
         return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped}
 
     def backward(self, credit: Credit) -> dict[str, Tensor]:
-        """Add one optimiser step's gradient to the weights' `.grad`, a micro-batch at a time."""
+        """Add one optimiser step's gradient to the weights' `.grad`, a micro-batch at a time.
+
+        Every process prepares the whole step's denominators and constants, and then computes its own rows' part.
+        """
         rollouts, network, objective, critic = credit.rollouts, self.network, self.objective, self.critic
         with blamed_on(f"The objective {objective.name} failed"):
             weights, constants = objective.weights(credit.loss_mask), objective.constants(credit)
@@ -75,7 +83,8 @@ class Learner:
 
         one_pass = bool(critic and critic.shared and credit.value_targets is not None)
         wanted = active | valued if one_pass else active
-        for batch in network.micro_batches(rollouts, wanted):
+        own = self.team.own_rows(rollouts.groups, (wanted | valued).sum(-1))[:, None]
+        for batch in network.micro_batches(rollouts, wanted & own):
             with self._memory_saving(network):
                 states = network.states(batch)
             loss, metrics = self._policy_loss(batch, states, credit, weights, constants)
@@ -84,7 +93,7 @@ class Learner:
                 sums[name] += values.sum() / wanted.sum()
             (loss + critic_loss(batch, states) if one_pass else loss).backward()
         if critic and not critic.shared:
-            for batch in critic.network.micro_batches(rollouts, valued):
+            for batch in critic.network.micro_batches(rollouts, valued & own):
                 with self._memory_saving(critic.network):
                     hidden = critic.network.hidden_states(batch)
                 critic_loss(batch, hidden).backward()

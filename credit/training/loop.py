@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from credit.core.chain import run_chain
-from credit.core.errors import blamed_on, require
-from credit.core.signals import supply
+from credit.core.errors import require
 from credit.models.prompts import Example
-from credit.training.config import Plan, make_plan
+from credit.models.team import join_team
+from credit.training.config import Plan, given_settings, make_plan
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, evaluate
 from credit.training.run import Run, steps_to_reach
-from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
+from credit.training.run_folder import EVALUATIONS, METRICS, Onlooker, RunFolder, locate_run
 from credit.training.setup import Setup, seed_everything, set_up
 from credit.training.trackers import Trackers
 
@@ -37,7 +36,7 @@ def train(
     resume: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train a model, in place if it is given as an object.
+    """Train a model, in place if it is given as an object. Under a launcher, every process makes the same call.
 
     Args:
         source: a preset's name or a YAML file.
@@ -45,15 +44,21 @@ def train(
         resume: go on from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
         settings: any key of docs/training.md, such as `model`, `task`, `estimator` or `steps`.
     """
-    plan = make_plan(locate_run(source, out, resume, settings), settings)
-    trackers = Trackers(plan.config.log_with)
-    with RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume) as folder:
-        with set_up(plan) as setup, torch.enable_grad(), closing(trackers):
+    team = join_team()
+    plan = make_plan(
+        None, team.from_leader(lambda: given_settings(locate_run(source, out, resume, settings), {})) | settings
+    )
+    with ExitStack() as stack:
+        claim = RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume)
+        trackers = Trackers(plan.config.log_with if team.leads else ())
+        path = team.from_leader(lambda: stack.enter_context(claim).path)
+        folder = RunFolder(path) if team.leads else Onlooker(path)
+        with set_up(plan, team) as setup, torch.enable_grad(), closing(trackers):
             _Trainer(plan, setup, folder, trackers).run()
         folder.save_model(setup.policy)  # by now LoRA's adapters are merged
-        run = Run(folder.path, setup.policy)
-        run.write_report()
-    if run.metrics and not any(row["grad_norm"] for row in run.metrics):
+        team.from_leader(lambda: Run(path, setup.policy).write_report())
+        run = team.from_leader(lambda: Run(path)).holding(setup.policy)
+    if team.leads and run.metrics and not any(row["grad_norm"] for row in run.metrics):
         logger.warning("No step had a gradient, so nothing was learnt. See tied_groups and unscored in the metrics.")
     return run
 
@@ -61,27 +66,39 @@ def train(
 class _Trainer:
     def __init__(self, plan: Plan, setup: Setup, folder: RunFolder, trackers: Trackers) -> None:
         self.plan, self.config, self.setup, self.folder = plan, plan.config, setup, folder
-        self.trackers = trackers
-        self.learner = Learner(setup.policy.network, setup.critic, plan.objective, plan.config)
-        self.done, state = folder.load_checkpoint(setup.fingerprint)
+        self.trackers, self.team = trackers, setup.team
+        starts = self.team.everyone(lambda: (setup.fingerprint, repr(setup.policy.weight_sample().tolist())))
+        require(
+            len(set(starts)) == 1,
+            "The processes have different prompts or starting weights. Seed whatever makes them.",
+        )
+        self.learner = Learner(setup.policy.network, setup.critic, plan.objective, plan.config, self.team)
+        self.done, state = self.team.from_leader(lambda: folder.load_checkpoint(setup.fingerprint))
         require(self.done <= self.config.steps, f"{folder.path} is at step {self.done} already. Raise steps to go on.")
         if state:
             self._load(state)
         self.saved = self.done
-        self.held_out = [row for row in folder.read_log(EVALUATIONS) if row["step"] <= self.done]
+        metrics, held_out = self.team.from_leader(lambda: (folder.read_log(METRICS), folder.read_log(EVALUATIONS)))
+        self.last_reward = metrics[self.done - 1]["reward"] if 0 < self.done <= len(metrics) else None
+        self.held_out = [row for row in held_out if row["step"] <= self.done]
 
     def run(self) -> None:
         config, network = self.config, self.setup.policy.network
-        about = {"chain": str(self.plan.chain), "device": str(network.model.device), "precision": network.precision}
-        about |= network.paths()
+        about: dict[str, Any] = {
+            "chain": str(self.plan.chain),
+            "device": str(network.model.device),
+            "precision": network.precision,
+        }
+        about |= network.paths() | ({"processes": self.team.size} if self.team.size > 1 else {})
         logger.info("; ".join(f"{key}: {value}" for key, value in about.items()))
         self.folder.begin(self.plan.settings(), about, self.done)
         self.trackers.start(self.folder.path, self.plan.settings(), self.done)
         self._evaluate()
-        with tqdm(initial=self.done, total=config.steps, unit="step", disable=not config.progress) as bar:
+        quiet = not (config.progress and self.team.leads)
+        with tqdm(initial=self.done, total=config.steps, unit="step", disable=quiet) as bar:
             while self.done < config.steps and not self._arrived():
                 metrics = self._step(self.done + 1)
-                self.done += 1
+                self.done, self.last_reward = self.done + 1, metrics["reward"]
                 self.folder.log(METRICS, {"step": self.done, **metrics})
                 self.trackers.log(self.done, metrics)
                 bar.set_postfix(reward=metrics["reward"], tied=metrics["tied_groups"], refresh=False)
@@ -97,23 +114,23 @@ class _Trainer:
         config, setup, started = self.config, self.setup, time.perf_counter()
         seed_everything(config.seed, step)
         setup.reward.trainer_state.global_step = step - 1
-        scored_before = setup.reward.calls
+        scored_before, sampled_before = setup.reward.calls, setup.policy.sampled.copy()
 
         with self._saving_on_failure():
-            rollouts = setup.sample(self._prompts(step), config.group_size, None)
-            logged, sampled_before = setup.reward.metrics, setup.policy.sampled.copy()
-            rollouts = supply(rollouts, [*setup.needs, *self.learner.needs], setup.models)
-            credit = run_chain(rollouts, self.plan.chain, setup.models)
+            needs = [*setup.needs, *self.learner.needs]
+            rollouts = setup.sample(self._prompts(step), config.group_size, None, needs=needs)
+            logged = setup.reward.metrics
+            credit = self.team.estimate(rollouts, self.plan.chain, setup.models)
             if config.rollouts_every and (step in (1, config.steps) or step % config.rollouts_every == 0):
                 self.folder.save_rollouts(step, credit)
 
-        metrics = batch_metrics(credit) | logged | self.learner.update(credit)
-        for stage in self.plan.chain.stages:
-            with blamed_on(f"The stage {stage.name} failed to update"):
-                stage.update(credit)
-        extra = setup.policy.sampled - sampled_before
-        metrics |= {"extra_samples": extra["responses"], "extra_tokens": extra["tokens"]}
-        metrics["reward_calls"] = setup.reward.calls - scored_before
+        with self.team.in_step():
+            metrics = batch_metrics(credit) | logged | self.learner.update(credit)
+            self.plan.chain.update(credit)
+        spent = self.team.total({**setup.policy.sampled - sampled_before, "calls": setup.reward.calls - scored_before})
+        metrics["extra_samples"] = spent["responses"] - len(rollouts)
+        metrics["extra_tokens"] = spent["tokens"] - int(rollouts.response_lengths.sum())
+        metrics["reward_calls"] = spent["calls"]
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
         return metrics | {"seconds": time.perf_counter() - started}
@@ -143,7 +160,7 @@ class _Trainer:
         """At a milestone, if the last batch's reward had come half of the way from the start."""
         if self.config.target is None or not _is_milestone(self.done):
             return False
-        start, latest = self.held_out[0]["reward"], self.folder.read_log(METRICS)[self.done - 1]["reward"]
+        start, latest = self.held_out[0]["reward"], self.last_reward
         return None in (start, latest) or not latest < (start + self.config.target) / 2
 
     def _arrived(self) -> bool:
@@ -164,23 +181,21 @@ class _Trainer:
             raise
 
     def _save(self) -> None:
-        state = self.learner.optimizer.state_dict()
-        for index, stage in enumerate(self.plan.chain.stages):
-            with blamed_on(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
-                state |= {f"stage/{index}/{name}": value.detach().clone() for name, value in stage.state_dict().items()}
+        state = self.learner.optimizer.state_dict() | self.plan.chain.state_dict() if self.team.leads else {}
         self.folder.save_checkpoint(self.done, state, self.setup.fingerprint)
         self.saved = self.done
 
     def _load(self, state: Mapping[str, Tensor]) -> None:
         self.learner.optimizer.load_state_dict(state)
-        for index, stage in enumerate(self.plan.chain.stages):
-            prefix = f"stage/{index}/"
-            own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-            with blamed_on(f"The stage {stage.name} failed to load its state"):
-                stage.load_state_dict(
-                    {name: value.to(self.setup.policy.device, copy=True) for name, value in own.items()}
-                )
+        self.plan.chain.load_state_dict(state, self.setup.policy.device)
         logger.info("Resuming after step %d", self.done)
+        if self.team.leads and (before := self.folder.processes()) != self.team.size:
+            logger.warning(
+                "This run had %s processes and now has %d. Its batches and updates stay the same in size and meaning, "
+                "but it cannot repeat an unbroken run bit for bit: sums round differently, and a reward that draws "
+                "random numbers gets others.",
+                *(before, self.team.size),
+            )
 
 
 def _is_milestone(step: int) -> bool:

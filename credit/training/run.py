@@ -49,6 +49,11 @@ class Run:
             self._policy = Policy.load(self.folder / "model")
         return self._policy
 
+    def holding(self, policy: Policy) -> "Run":
+        """Itself, with the trained model at hand."""
+        self._policy = policy
+        return self
+
     @property
     def responses_to_target(self) -> float | None:
         """How many responses were sampled before the held-out reward reached `target`; None if it has not."""

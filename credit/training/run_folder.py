@@ -113,6 +113,12 @@ class RunFolder:
         for later in (saved for saved in self.saved_steps() if saved > step):
             self.rollouts_file(later).unlink()
 
+    def processes(self) -> int | None:
+        """How many the run had when it last began, if it has begun."""
+        if not (self.path / CONFIG).exists():
+            return None
+        return yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")).get("about", {}).get("processes", 1)
+
     def log(self, name: str, row: Mapping[str, float]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n")
@@ -204,6 +210,15 @@ class RunFolder:
         changed = [key for key in stored if key not in free and stored[key] != settings.get(key)]
         differences = ", ".join(f"{key} was {stored[key]!r} and is now {settings.get(key)!r}" for key in changed)
         require(not changed, f"Cannot resume {path}: {differences}. Keep the settings, or choose another folder.")
+
+
+class Onlooker(RunFolder):
+    """The run folder as it is to every process but the first, which alone writes it."""
+
+    def _nothing(self, *args: Any) -> None:
+        pass
+
+    begin = log = save_rollouts = save_checkpoint = save_adapter = save_model = _nothing  # type: ignore[assignment]
 
 
 def _versions() -> dict[str, str]:

@@ -14,6 +14,7 @@ from credit.core.chain import Chain
 from credit.core.errors import require, unknown
 from credit.core.typed import coerce_fields
 from credit.estimators import Mix
+from credit.models.team import require_alone
 from credit.training.config import FORMAT_VERSION, given_settings, make_plan
 from credit.training.loop import train
 from credit.training.run_folder import RunFolder, locate_run
@@ -51,6 +52,7 @@ def search(
 
     Returns a row for each trial, with its `weights` and `score`. `out/best.yaml` trains with the best.
     """
+    require_alone("credit search")
     given = given_settings(locate_run(source, out, resume, settings), settings)
     own = SearchConfig(**{key: given.pop(key) for key in vars(SearchConfig()) if key in given})
     given = {"estimator": "mix"} | given

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import random
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,10 @@ import torch
 
 from credit.core.chain import listed
 from credit.core.errors import CreditError, blamed_on, require, unknown
+from credit.core.origin import Origin
 from credit.core.parquet import encode_column
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, require_available, resolve
+from credit.core.signals import Signal, require_available, resolve, supply
 from credit.interop.tables import read_rows
 from credit.models.architecture import checkpointable_layers, unwrapped
 from credit.models.critic import Critic
@@ -25,6 +27,7 @@ from credit.models.policy import Policy
 from credit.models.prompts import Example, as_examples
 from credit.models.rewards import Reward
 from credit.models.roles import load_models, require_compatible
+from credit.models.team import Team, is_sharded
 from credit.training.config import Config, Plan
 
 logger = logging.getLogger("credit")
@@ -51,18 +54,36 @@ class Setup:
     needs: list[Signal]
     models: dict[str, Any]
     fingerprint: str
+    team: Team
 
-    def sample(self, examples: list[Example], group_size: int, seed: int | None, *, greedy: bool = False) -> Rollouts:
-        lengths: dict[str, Any] = {"max_new_tokens": self.config.max_new_tokens, "temperature": self.config.temperature}
-        return self.policy.sample(
-            examples, group_size, self.reward, greedy=greedy, chat=self.chat, seed=seed, **lengths
-        )
+    def sample(
+        self, examples: list[Example], group_size: int, seed: int | None, *, greedy: bool = False, needs: Any = ()
+    ) -> Rollouts:
+        """The whole batch, with the signals `needs`. Each process samples, scores and reads its own prompts."""
+        config, part = self.config, self.team.share(len(examples))
+        options: dict[str, Any] = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
+        options |= {"greedy": greedy, "chat": self.chat, "seed": seed, "part": part}
+
+        def own() -> Rollouts:
+            rollouts = self.policy.sample(examples, group_size, **options)
+            if not self.team.leads:  # or a random reward would repeat its draws in every process
+                seed_everything(int(torch.randint(2**31, ())), self.team.rank)
+            rollouts = self.reward.score(rollouts, [examples[number] for number in rollouts.groups.tolist()])
+            return supply(rollouts, needs, self.models)
+
+        origin, self.reward.metrics = Origin(self.policy.tokenizer, max_new_tokens=config.max_new_tokens), {}
+        rollouts = self.team.gather(own if part else lambda: None, origin, self.policy.device)
+        logged = {name: value for name, value in self.reward.metrics.items() if not math.isnan(value)}
+        sums, counts = (self.team.total({k: len(part) * v**power for k, v in logged.items()}) for power in (1, 0))
+        self.reward.metrics = self.reward.metrics | {name: sums[name] / counts[name] for name in sums}
+        return rollouts
 
 
 @contextmanager
-def set_up(plan: Plan) -> Iterator[Setup]:
+def set_up(plan: Plan, team: Team | None = None) -> Iterator[Setup]:
     """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
     config = plan.config
+    _refuse_sharding(config.model)
     examples, held_out = load_examples(plan)
     roles = check_roles(plan, [*examples[0], "completion"])
     device = choose_device(config)
@@ -93,7 +114,9 @@ def set_up(plan: Plan) -> Iterator[Setup]:
             with blamed_on(f"The stage {stage.name} failed to start"):
                 models |= stage.start(models, vars(config))
         needs = resolve([*plan.chain.needs, *plan.objective.needs])
-        yield Setup(config, policy, critic, reward, examples, held_out, chat, needs, models, digest.hexdigest())
+        yield Setup(
+            config, policy, critic, reward, examples, held_out, chat, needs, models, digest.hexdigest(), team or Team()
+        )
 
 
 def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | None]:
@@ -114,6 +137,15 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | N
     plan.chain.check(signals, columns, at_hand)
     require_available(plan.objective.name, plan.objective.needs, signals, at_hand)
     return roles
+
+
+def _refuse_sharding(model: Any) -> None:
+    asked = any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+    require(
+        not (asked or (isinstance(model, torch.nn.Module) and is_sharded(model))),
+        "This trainer keeps the whole model in each process, so it cannot use FSDP or DeepSpeed. For sharded weights, "
+        "use credit.trl.GRPOTrainer, which takes the same estimators: see docs/scaling.md.",
+    )
 
 
 def _given_models(config: Config) -> dict[str, Any]:
