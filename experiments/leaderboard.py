@@ -35,6 +35,12 @@ OURS = {
     "probe": "probe",
 }
 TRAINED = [*OURS, "leave_one_out", "tempo", "gae", "red"]
+# For --confirm: those that did best on the warm start numbered 100, on which our estimators were developed.
+FIXED_RATES = {
+    "lookup": {"grpo": 2e-3, "oracle": 4e-3, "counterfactual": 4e-3, "counterfactual(edits=4)": 4e-3, "probe": 2e-3},
+    "relay": {"grpo": 1e-3, "oracle": 4e-3, "counterfactual": 4e-3, "counterfactual(edits=4)": 2e-3, "probe": 2e-3},
+    "memo": {"grpo": 1e-3, "oracle": 1e-3, "probe": 1e-3},
+}
 
 
 def estimators(dpo: Path) -> dict[str, Any]:
@@ -70,14 +76,13 @@ def audit_task(task: str) -> None:
 
 
 def confirm(task: str) -> None:
-    """Each estimator at the rate that the leaderboard chose for it, on a warm start that no tuning has seen."""
+    """On a warm start that no tuning has seen."""
     torch.set_num_threads(1)
-    rates = pd.read_csv(file_of(task.partition("(")[0])).set_index("estimator")["lr"]
-    names = [name for name in ("grpo", "oracle", *OURS) if not (name.startswith("counter") and "memo" in task)]
+    rates = FIXED_RATES[task.partition("(")[0]]
     done = credit.sweep(
         preset=task,
         base={"target": 0.9, "steps": 200, "eval_every": 0, "save_every": 0, "rollouts_every": 0},
-        grid={"method": {name: {"estimator": name, "lr": float(rates[name])} for name in names}},
+        grid={"method": {name: {"estimator": name, "lr": rate} for name, rate in rates.items()}},
         seeds=4,
         out=Path("runs", "leaderboard", file_of(task).stem),
         workers=1,
