@@ -76,8 +76,9 @@ def steps(files: list[Path], tokenizer: Any) -> Any:
     graded = {row["question"]: row for row in map(json.loads, files[1].read_text(encoding="utf-8").splitlines())}
     prompts, solutions, rewards, groups, errors, all_steps = [], [], [], [], [], []
     for group, record in enumerate(json.loads(files[0].read_text(encoding="utf-8"))):
-        # One layout for all, or an estimator would find that step numbers and calculator notes predict the reward.
+        # One layout for all, or an estimator would find that a way of writing steps or answers predicts the reward.
         lines = [re.sub(r"^Step \d+:\s*", "", step) + "\n" for step in record["model_output_steps"]]
+        lines = [re.sub("^(####|The answer is:)", "A:", line) for line in lines]
         ends, row = list(accumulate(map(len, lines))), graded[record["question"]]
         own = list(zip([0, *ends], ends, strict=False))
         others = [
