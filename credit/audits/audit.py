@@ -145,7 +145,7 @@ class _Ledger:
         for name, each in plans.items():
             # A user's own code may have changed under the same name.
             ours = all(type(part).__module__.startswith("credit.") for part in (*each.chain.stages, each.task))
-            row = self._stored.get((*self._audit.values(), name), {})
+            row = self._stored.get(self._key(name), {})
             if ours and row.get("chain") == self._chains[name] and "<" not in self._audit["settings"]:
                 self.rows[name] = row
 
@@ -153,9 +153,12 @@ class _Ledger:
         """The screen's columns begin a row. Training's replace any earlier training's."""
         about = {"format_version": FORMAT_VERSION, **self._audit, "estimator": name, "chain": self._chains[name]}
         screened = {key: value for key, value in self.rows.get(name, {}).items() if not key.startswith(TRAINED)}
-        self.rows[name] = self._stored[(*self._audit.values(), name)] = about | screened | columns  # type: ignore[index]
+        self.rows[name] = self._stored[self._key(name)] = about | screened | columns
         if self._path:
             write_rows(list(self._stored.values()), self._path)
+
+    def _key(self, name: str) -> tuple[str, str, str]:
+        return self._audit["task"], self._audit["settings"], name
 
 
 def _describe(plan: Plan, common: Plan) -> str:

@@ -142,7 +142,7 @@ def _units(
     tokens = list(pairwise(accumulate(map(len, pieces), initial=0)))
     members = overlaps(steps if steps is not None else tokens, tokens) * actions
     kept = members.any(-1)
-    return members[kept], overlaps(steps if steps is not None else tokens, errors).any(-1)[kept]
+    return members[kept], overlaps(steps if steps is not None else tokens, errors)[kept].sum(-1) > 0
 
 
 def _means(members: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ class Screen:
             "The true gradient is 0: all responses to a prompt earn the same. Use prompts on which the model sometimes "
             "does better and sometimes worse.",
         )
-        self.reliability = float(torch.cosine_similarity(*self._halves.double(), dim=0, eps=1e-30))
+        self.reliability = float(batch_cosines(self._halves[:1], self._halves[1:])[0])
 
     def read(self, plan: Plan, name: str) -> Reading:
         """A stage that learns, or a critic, first sees WARM_UP other batches, and goes on learning."""

@@ -84,7 +84,7 @@ class Chain:
                 stage.update(credit)
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for index, stage in enumerate(self.stages):
             with blamed_on(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
                 state |= {f"stage/{index}/{name}": value.detach().clone() for name, value in stage.state_dict().items()}

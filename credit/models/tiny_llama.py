@@ -55,7 +55,8 @@ class TinyLlamaDecoder:
             turned = parts[:2].roll(cos.shape[1] // 2, -1)
             parts[:2].mul_(cos).addcmul_(turned, sin)
             cache[..., start : self.position, :] = parts[1:]
-            seen = F.scaled_dot_product_attention(parts[0], *cache[..., : self.position, :], is_causal=count > 1)
+            keys, values = cache[..., : self.position, :]
+            seen = F.scaled_dot_product_attention(parts[0], keys, values, is_causal=count > 1)
             hidden = hidden + F.linear(seen.transpose(1, 2).flatten(2), merge)
             gate, up = F.linear(F.rms_norm(hidden, width, eps=self.eps), widen).chunk(2, -1)
             hidden = hidden + F.linear(F.silu(gate) * up, narrow)
