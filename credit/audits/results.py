@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,11 @@ from credit.views.view import as_written, marked, new_figure
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
-_TEXTS = ("task", "settings", "estimator", "chain", "training", "by_seed")
+# Any other column is text, a user's own notes among them.
+_NUMBERS = (
+    r"(\w+_cosine|over_grpo|correlation|auroc|responses|gain)(_low|_high)?|\w+_reliability|format_version|seeds"
+    r"|(training_)?seconds|(reward|training)_calls|extra_samples|lr|lr_at_edge|arrived|last_reward"
+)
 _COSINES = ("batch_cosine", "mean_cosine", "limit_cosine")
 
 
@@ -87,12 +92,10 @@ def read_rows(path: str | os.PathLike[str]) -> list[Row]:
             needed <= {name for name, cell in cells.items() if cell},
             f"{table.place(index)} is not a row of an audit, which has {sorted(needed)}. Name another file.",
         )
-        with blamed_on(f"{table.place(index)} has text in place of a number", "Correct the cell, or remove the row."):
-            row = {
-                name: cell.removeprefix("'") if name in _TEXTS else float(cell or "nan")
-                for name, cell in cells.items()
-                if cell or name not in _TEXTS
-            }
+        row: Row = {name: cell.removeprefix("'") for name, cell in cells.items() if cell}
+        for name in (name for name in cells if re.fullmatch(_NUMBERS, name)):
+            with blamed_on(f"{table.place(index)}: {name} is not a plain number", "Correct it, or remove the row."):
+                row[name] = float(cells[name] or "nan")
         require(row["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
         rows.append(row | {"format_version": FORMAT_VERSION})
     return rows

@@ -113,6 +113,15 @@ def test_adding_to_a_file_makes_only_the_missing_rows(command, tmp_path, monkeyp
     assert "batch cosine" in capsys.readouterr().out
 
 
+def test_a_users_own_column_stays_text_and_a_damaged_number_is_named(tmp_path):
+    frame = pd.read_csv(ROOT / "tests/stored/audit-v1.csv")
+    frame.assign(remark="007").to_csv(tmp_path / "rows.csv", index=False, sep=";")
+    assert read_rows(tmp_path / "rows.csv")[0]["remark"] == "007"
+    frame.assign(auroc="0,5").to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(CreditError, match="line 2: auroc is not a plain number"):
+        read_rows(tmp_path / "rows.csv")
+
+
 def test_a_stored_audit_opens(tmp_path):
     stored = shutil.copy(ROOT / "tests/stored/audit-v1.csv", tmp_path)
     settings = {"target": 0.5, "max_responses": 320, "rates": [1e-3, 2e-3], "seeds": 2, "tune_seeds": 1, "batches": 8}
