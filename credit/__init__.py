@@ -8,6 +8,7 @@ from credit.version import __version__
 # Names load on first use, so that `import credit` and `credit --help` do not wait for torch.
 _EXPORTS = {
     "credit.audits.audit": ["audit"],
+    "credit.audits.contract": ["check_stage"],
     "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
     "credit.core.errors": ["CreditError"],
@@ -32,6 +33,7 @@ __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
     from credit.audits.audit import audit
+    from credit.audits.contract import check_stage
     from credit.audits.labels import audit_labels
     from credit.core.chain import Chain
     from credit.core.errors import CreditError

@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_sweep(commands)
     _add_report(commands)
     _add_figures(commands)
-    commands.add_parser("methods", help="list the estimators").set_defaults(command=_methods)
+    _add_methods(commands)
     return parser
 
 
@@ -175,6 +175,21 @@ def _add_figures(commands: Any) -> None:
     add("--runs", metavar="DIR", help="keep the runs and rollouts here, and reuse those that it holds")
     add("--out", metavar="DIR", help="where the data, the images and the gallery go (default: paper_figures)")
     figures.set_defaults(command=_figures)
+
+
+def _add_methods(commands: Any) -> None:
+    methods = commands.add_parser("methods", help="list the estimators and recipes, or explain one")
+    add = methods.add_argument
+    add("name", nargs="?", metavar="NAME", help="show its formula, settings and evidence")
+    add("--kind", help="outcome, reward, baseline, modifier or recipe")
+    add("--needs", metavar="WHAT", help="a signal, a model or a column, such as entropy or reward; or nothing")
+    add(
+        "--evidence",
+        metavar="LEVEL",
+        help="authors, implementation, follows, summary or ours: that of its weakest part",
+    )
+    add("--markdown", action="store_true", help="as a table")
+    methods.set_defaults(command=_methods)
 
 
 def _leads() -> bool:
@@ -309,17 +324,20 @@ def _figures(args: argparse.Namespace, extra: list[str]) -> None:
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:
-    from credit.core.recipes import recipes
-    from credit.core.stages import Stage
+    from credit.core.catalogue import methods
+    from credit.views.tables import markdown
 
-    for name, stage in sorted(Stage.registry.classes().items()):
-        assert issubclass(stage, Stage)
-        paper = f"arXiv {stage.paper}; " if stage.paper else ""
-        summary = (stage.__doc__ or "").partition("\n")[0]
-        print(f"{name:<22}{stage.kind:<10}{summary}\n{'':<32}{paper}{stage.evidence}")
-    for name, recipe in sorted(recipes().items()):
-        print(f"{name:<22}{'recipe':<10}{recipe.summary}\n{'':<32}{recipe.estimator}")
-        print(f"{'':<32}arXiv {recipe.paper}; {recipe.evidence}")
+    found = methods(args.name, args.kind, args.needs, args.evidence)
+    require(found, "No method fits all of those. Drop a filter.")
+    if args.markdown:
+        rows = [[m.name, m.kind, m.summary.replace("`", ""), ", ".join(m.needs), m.paper, m.evidence] for m in found]
+        print(markdown([["Name", "Kind", "What it does", "Needs", "arXiv", "Evidence"], *rows], []).rstrip())
+    elif args.name:
+        print(*found, sep="\n\n")
+    else:
+        for method in found:
+            paper = f"arXiv {method.paper}; " if method.paper else ""
+            print(f"{method.name:<22}{method.kind:<10}{method.summary}\n{'':<32}{paper}{method.evidence}")
 
 
 def _figure(value: float | None) -> str:

@@ -16,11 +16,9 @@ from torch import Tensor
 
 from credit.core.chain import Chain, listed
 from credit.core.errors import CreditError, blamed_on, require, unknown
-from credit.core.objectives import Clip
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
-from credit.core.recipes import recipes
-from credit.core.registry import parse
+from credit.core.recipes import with_own_objective
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts, prompt_key
 from credit.core.signals import supply
@@ -110,7 +108,12 @@ class GRPOTrainer(trl.GRPOTrainer):
             sources = [RewardModel(each, own) if isinstance(each, torch.nn.Module) else each for each, own in pairs]
             models["reward"] = Reward(sources, self.reward_weights.tolist())
             models["reward"].progress = not args.disable_tqdm
-        settings = {"lr": args.learning_rate, "group_size": self.num_generations, "seed": args.seed}
+        settings = {
+            "lr": args.learning_rate,
+            "group_size": self.num_generations,
+            "seed": args.seed,
+            "steps": args.max_steps,
+        }
         settings |= {
             "max_new_tokens": self.max_completion_length,
             "gradient_checkpointing": args.gradient_checkpointing,
@@ -133,7 +136,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             own = self._as_rollouts(batch, rows, self.num_generations if training else self.num_generations_eval)
             whole = self._team.gather(lambda: self._supply(own), own.origin, own.device)
             credit = self._team.estimate(whole, self.chain, self._models)
-            unscored = whole.action_mask & whole.rewards.isnan()[:, None]  # TRL keeps these in its loss
+            unscored = whole.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
             credit = dataclasses.replace(credit, loss_mask=credit.loss_mask | unscored)
             if training:
                 self._learn_and_keep(credit)
@@ -253,12 +256,10 @@ def _refuse_options(config: Any) -> None:
 
 
 def _refuse_estimator(estimator: Any, chain: Chain, given: Mapping[str, Any]) -> None:
-    for name, _ in parse(estimator) if isinstance(estimator, str) else ():
-        own = name in recipes() and recipes()[name].settings.keys() & {"objective", *Clip().settings()}
-        require(
-            not own,
+    for name in with_own_objective(estimator) if isinstance(estimator, str) else ():
+        raise CreditError(
             f"The recipe {name} has its own objective, and TRL's loss would run instead. Use credit.train, or write "
-            "out its chain and set the nearest options of GRPOConfig.",
+            "out its chain and set the nearest options of GRPOConfig."
         )
     at_hand = [
         "policy",

@@ -1,35 +1,58 @@
 """The built-in stages. Each is also known by its name in strings: `Tempo()` is "tempo"."""
 
+from credit.estimators import objectives as objectives
 from credit.estimators.attention_credit import ABC, Uniform
 from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuffle
+from credit.estimators.decs import DECS
+from credit.estimators.downsampling import D3S, PolicyFilter
 from credit.estimators.entropy_forks import EntropyForks
+from credit.estimators.entropy_shaping import GRPOS, RLZVP, EntropyGTPO, GTPOConflict
 from credit.estimators.explained import RED, IntegratedGradients, LeaveOneOut, Lime, Mix, Shap
 from credit.estimators.group import GRPO, RLOO, DrGRPO
 from credit.estimators.implicit import PRIME, DPOReward
 from credit.estimators.kl import KLPenalty
 from credit.estimators.ktae import KTAE
+from credit.estimators.normalisers import BNPO, COPO, NoisyBackward, NoisyForward, TokenGRPO
 from credit.estimators.oracle import Counterfactual, Oracle
-from credit.estimators.outcomes import ClipOutcome
+from credit.estimators.outcomes import PAR, TTRL, ClipOutcome, Confidence
 from credit.estimators.preplan_anchor import PreplanAnchor
 from credit.estimators.probe import Probe
 from credit.estimators.returns import GAE, GroupReturns, ReinforcePP
-from credit.estimators.tempo import Tempo
+from credit.estimators.second_reading import VPPO, Endogenous
+from credit.estimators.tempo import PrefixTD, Tempo
 from credit.estimators.thr import THR
+from credit.estimators.token_weights import HICRA, AdvantageReweighting, EffectiveRank
 
 __all__ = [
     "ABC",
+    "BNPO",
+    "COPO",
+    "D3S",
+    "DECS",
     "GAE",
     "GRPO",
+    "GRPOS",
+    "HICRA",
     "KTAE",
+    "PAR",
     "PRIME",
     "RED",
     "RLOO",
+    "RLZVP",
     "THR",
+    "TTRL",
+    "VPPO",
+    "AdvantageReweighting",
     "ClipOutcome",
+    "Confidence",
     "Counterfactual",
     "DPOReward",
     "DrGRPO",
+    "EffectiveRank",
+    "Endogenous",
     "EntropyForks",
+    "EntropyGTPO",
+    "GTPOConflict",
     "GroupReturns",
     "IntegratedGradients",
     "KLPenalty",
@@ -37,7 +60,11 @@ __all__ = [
     "Lime",
     "MatchNorm",
     "Mix",
+    "NoisyBackward",
+    "NoisyForward",
     "Oracle",
+    "PolicyFilter",
+    "PrefixTD",
     "PreplanAnchor",
     "Probe",
     "RandomMask",
@@ -46,5 +73,6 @@ __all__ = [
     "Shap",
     "Shuffle",
     "Tempo",
+    "TokenGRPO",
     "Uniform",
 ]

@@ -9,7 +9,7 @@ from credit.core.errors import require
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.selection import kth_highest, top_tokens
+from credit.estimators.selection import kth_highest, top_of_each_row, top_tokens
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class EntropyForks(Modifier, name="entropy_forks"):
     Of the n tokens still in the loss mask, over the whole batch, `rule="topk"` (the authors') keeps exactly
     max(1, floor(n top_ratio + 0.9999)); `rule="quantile"` (TRL's) keeps all at or above the interpolated
     1 - top_ratio quantile, ties included. The others leave the loss and its denominator.
-    `invert` keeps the others instead, as in the paper's ablation.
+    `rule="per_response"` keeps that share of each response, rounded up. `invert` keeps the others instead.
     """
 
     paper = "2506.01939"
     evidence = "matches the authors' code; the quantile rule matches TRL"
 
     top_ratio: float = 0.2
-    rule: Literal["topk", "quantile"] = "topk"
+    rule: Literal["topk", "quantile", "per_response"] = "topk"
     invert: bool = False
 
     def check(self) -> None:
@@ -41,6 +41,8 @@ class EntropyForks(Modifier, name="entropy_forks"):
         count = int(mask.sum())
         if count == 0:
             kept = mask
+        elif self.rule == "per_response":
+            kept = top_of_each_row(entropy, mask, self.top_ratio, mask.sum(-1))
         elif self.rule == "topk":
             kept = top_tokens(entropy, mask, max(1, math.floor(count * self.top_ratio + 0.9999)), rollouts)
         else:

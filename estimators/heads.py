@@ -41,11 +41,18 @@ class Head:
         )
 
     def chances(self, actions: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some of `actions` by number, [n], and their fresh probabilities at the sampling temperature, [n, words]."""
+        """As `logits`, with probabilities at the sampling temperature."""
+        for chunk, logits in self.logits(actions):
+            chances = logits.div_(self._temperature).softmax(-1)
+            del logits
+            yield chunk, chances
+
+    def logits(self, actions: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some of `actions` by number, [n], and their fresh logits, [n, words]."""
         device = self.hidden.device
         actions = torch.arange(len(self.tokens), device=device) if actions is None else actions
         for chunk in actions.split(max(1, _CHUNK_LOGITS.get(device.type, 2**24) // self.words)):
-            yield chunk, self._logits_of(chunk).float().div_(self._temperature).softmax(-1)
+            yield chunk, self._logits_of(chunk).float()
 
 
 def on_actions(values: Tensor, mask: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Modifier, Output
+from credit.estimators.selection import top_of_each_row
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,11 @@ class PreplanAnchor(Modifier, name="preplan_anchor"):
 
     def _shares(self, waad: Tensor, fai: Tensor, lengths: Tensor) -> Tensor:
         """[B, T]: each token's share of the bonus. `fai` is -inf where no later token is far enough to read it."""
-        real, counts = length_mask(lengths, waad.shape[1]), (self.top_ratio * lengths.double() - 1e-9).ceil()
+        real = length_mask(lengths, waad.shape[1])
         delta = F.pad(waad.diff().abs(), (0, 1)).where(length_mask(lengths - 1, waad.shape[1]), 0)
         if self.scheme == "local":
-            return _top_of_each_row(delta, real, counts).float()
-        anchors = _top_of_each_row(fai, real & fai.isfinite(), counts)
+            return top_of_each_row(delta, real, self.top_ratio, lengths).float()
+        anchors = top_of_each_row(fai, real & fai.isfinite(), self.top_ratio, lengths)
         if self.scheme == "global":
             return anchors.float()
         tau_waad, tau_delta = (
@@ -131,9 +132,3 @@ class PreplanAnchor(Modifier, name="preplan_anchor"):
         introducer = (torch.arange(waad.shape[1], device=waad.device) - self.lookback + place).clamp(min=0)
         introduces = torch.zeros_like(waad).scatter_add_(1, introducer, dominated.float()) > 0
         return anchors.float() + self.alpha * (introduces.float() - dominated.float())
-
-
-def _top_of_each_row(scores: Tensor, eligible: Tensor, counts: Tensor) -> Tensor:
-    """The `counts[b]` highest eligible scores of row b. Ties go to the earlier position."""
-    ranks = scores.where(eligible, -torch.inf).argsort(dim=-1, descending=True, stable=True).argsort(-1)
-    return eligible & (ranks < counts[:, None])

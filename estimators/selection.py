@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from credit.core.errors import require
+from credit.core.errors import CreditError
 from credit.core.ops import lexical_ranks
 from credit.core.rollouts import Rollouts
 
@@ -32,6 +32,12 @@ def top_tokens(scores: Tensor, mask: Tensor, k: int, rollouts: Rollouts) -> Tens
     return chosen
 
 
+def top_of_each_row(scores: Tensor, eligible: Tensor, share: float, lengths: Tensor) -> Tensor:
+    """[B, T]: the ceil(share * lengths[b]) highest eligible scores of row b. Ties go to the earlier position."""
+    ranks = scores.where(eligible, -torch.inf).argsort(dim=-1, descending=True, stable=True).argsort(-1)
+    return eligible & (ranks < (share * lengths.double() - 1e-9).ceil()[:, None])
+
+
 def _content_ranks(rollouts: Rollouts) -> Tensor:
     written = rollouts.response_ids.where(rollouts.action_mask, -1)
     # Rewards come last: they separate only responses that are the same in every other way.
@@ -44,9 +50,9 @@ def right_answers(outcomes: Tensor, threshold: float | None, stage: str) -> Tens
     if threshold is not None:
         return outcomes > threshold
     distinct = torch.unique(outcomes)
-    require(
-        len(distinct) <= 2,
-        f"{stage} splits each group into right and wrong, but the rewards take {len(distinct)} values, from "
-        f"{distinct[0]:g} to {distinct[-1]:g}. Say above which a response is right, as in {stage}(threshold=0.5).",
-    )
+    if len(distinct) > 2:
+        raise CreditError(
+            f"{stage} splits each group into right and wrong, but the rewards take {len(distinct)} values, from "
+            f"{distinct[0]:g} to {distinct[-1]:g}. Say above which a response is right, as in {stage}(threshold=0.5)."
+        )
     return outcomes > distinct[0] if len(distinct) == 2 else outcomes > 0

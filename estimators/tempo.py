@@ -9,7 +9,7 @@ from credit.core.ops import centre
 from credit.core.prefixes import fork_depths, prefix_nodes, sort_by_prefix
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.core.stages import Output
+from credit.core.stages import Baseline, Output
 from credit.estimators.group import GRPO
 
 
@@ -33,6 +33,21 @@ class Tempo(GRPO, name="tempo"):
         td = temporal_differences(centred, rollouts)  # of centred rewards, so that a tied group gets exactly 0
         value = td.cumsum(-1).add_((so_far.totals - centred).float()[:, None])
         return Output(self.scaled(td + centred.float()[:, None], so_far), details={"td": td, "prefix_value": value})
+
+
+@dataclass(frozen=True)
+class PrefixTD(Baseline, name="t_spmo"):
+    """The temporal difference of `tempo` alone, as T-SPMO's advantage.
+
+    A[i, t] = V(i, t + 1) - V(i, t). It sums to R - mean along a response, and is 0 once the response is alone on its
+    branch. The paper's loss and its sampling from prefixes are not included.
+    """
+
+    paper = "2504.20834"
+    evidence = "our reading of a summary"
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
+        return temporal_differences(centre(so_far.totals, rollouts.groups), rollouts)
 
 
 def temporal_differences(rewards: Tensor, rollouts: Rollouts) -> Tensor:

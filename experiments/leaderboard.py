@@ -43,7 +43,12 @@ FIXED_RATES = {
 }
 
 
-def estimators(dpo: Path) -> dict[str, Any]:
+def estimators(task: str, dpo: Path) -> dict[str, Any]:
+    """Those that apply: some need rewards of 0 or 1, and some a final answer to vote on."""
+    recipes = ["bnpo", "dler", "em_rl_sequence", "em_rl_token", "endogenous", "gtpo_conflict", "hapo", "hicra", "lopti"]
+    recipes += ["pf_ppo", "rl_zvp", *(["copo", "spine"] if "chain" in task else [])]
+    stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo", *(["ttrl"] if "chain" in task else [])]
+    stages += [] if task in ("lookup", "relay") else ["noisy_backward", "noisy_forward"]
     plain = ("dr_grpo", "rloo", "reinforce_pp", "gae", "tempo", "entropy_forks", "preplan_anchor", "uniform", "prime")
     return {
         **OURS,
@@ -57,6 +62,13 @@ def estimators(dpo: Path) -> dict[str, Any]:
         "shap": f"shap({BLANK}, budget=65, keep_sum=False) | {LOCAL}",
         "lime": f"lime({BLANK}, budget=65, keep_sum=False) | {LOCAL}",
         "mix": f"mix({BLANK}, budget=65, shap=0.5)",
+        **{name: {"recipe": name} for name in recipes},
+        **{name: name for name in stages},
+        "decs": "decs(chunk=4, threshold=0.5)",
+        "effective_rank": "effective_rank(stride=3)",
+        "entropy_gtpo": "entropy_gtpo(threshold=0.5)",
+        "grpo_s": "grpo_s(threshold=0.5)",
+        "par": "par(samples=4) | gae",
         "dpo_reward": {"estimator": f"dpo_reward | {LOCAL}", "dpo": dpo},
         "rto": {"estimator": "rto", "dpo": dpo},
     }
@@ -72,7 +84,7 @@ def audit_task(task: str) -> None:
     if not (dpo / "model").exists():
         credit.train_dpo(task, out=dpo, resume=dpo.exists(), progress=False)
     training = {"train": TRAINED, "workers": 1} if task in TRAINED_ON else {}
-    credit.audit(estimators(dpo), task, add_to=file_of(task), progress=False, **training)
+    credit.audit(estimators(task, dpo), task, add_to=file_of(task), progress=False, **training)
 
 
 def confirm(task: str) -> None:
@@ -98,7 +110,10 @@ def screen_table(frames: dict[str, pd.DataFrame], column: str) -> str:
         return "" if math.isnan(row[column]) else f"{row[column]:.2f} ± {reach:.2f}"
 
     order = pd.concat(frame["batch_cosine"] for frame in frames.values()).groupby(level=0).mean().sort_values()[::-1]
-    rows = [[name, *(cell(frame.loc[name]) for frame in frames.values())] for name in order.index]
+    rows = [
+        [name, *(cell(frame.loc[name]) if name in frame.index else "n/a" for frame in frames.values())]
+        for name in order.index
+    ]
     return markdown([["estimator", *frames], *rows], [])
 
 

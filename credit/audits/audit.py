@@ -12,6 +12,7 @@ from credit.audits.results import FORMAT_VERSION, Audit, Row, read_rows, write_r
 from credit.audits.screen import Screen
 from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
+from credit.core.recipes import with_own_objective
 from credit.core.typed import coerce_fields
 from credit.models.team import require_alone
 from credit.training.config import Plan, given_settings, make_plan
@@ -105,7 +106,8 @@ def _entries(estimators: Any, base: Mapping[str, Any], samples: int) -> dict[str
     given = named(estimators if isinstance(estimators, Mapping | list | tuple) else [estimators])
     entries = {}
     for name, each in (controls | {name: each for name, each in given.items() if name not in controls}).items():
-        own = dict(each) if isinstance(each, Mapping) else {"estimator": each}
+        is_recipe = isinstance(each, str) and with_own_objective(each) == [each]
+        own = dict(each) if isinstance(each, Mapping) else {"recipe" if is_recipe else "estimator": each}
         for key in own.keys() - set(_OWN_KEYS):
             raise unknown(f"setting for {name} alone:", key, _OWN_KEYS)
         entry = {key: value for key, value in base.items() if key not in ("estimator", "recipe")} | own

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -52,9 +52,10 @@ class Objective(Named):
         max_length: for "constant". The trainer sets it to `max_new_tokens` if it is left out.
     """
 
-    registry = Registry("objective", __name__, "credit.objectives")
+    registry = Registry("objective", "credit.estimators", "credit.objectives")
     # False if a token's loss reads other tokens. It is then given whole responses, and the head takes four matmuls.
     local: ClassVar[bool] = True
+    several_passes: ClassVar[bool] = False  # true if `passes` gives more than one
 
     aggregation: Literal["token_mean", "sequence_mean", "constant", "sequence_sum"] = "token_mean"
     max_length: int | None = None
@@ -62,6 +63,10 @@ class Objective(Named):
     @property
     def needs(self) -> Sequence[str | Signal]:
         return ()
+
+    def passes(self, credit: Credit) -> Sequence[Credit]:
+        """What to train on, in turn. Each gets all of a batch's epochs and minibatches."""
+        return [credit]
 
     def weights(self, mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """[B, T]: each token's share of the loss, given the step's loss mask."""
@@ -126,18 +131,22 @@ class Clip(Objective, name="clip"):
         return {"ref_logprobs": credit.rollouts.signals["ref_logprobs"]} if self.kl_coef else {}
 
     def token_loss(self, tokens: Tokens) -> Tensor:
-        loss = -tokens.advantages * self._clipped_ratio(tokens)
+        loss = -tokens.advantages * self.clipped_ratio(tokens)
         if self.kl_coef:
             log_ratio = tokens.logprobs - tokens.constants["ref_logprobs"]
             loss = loss + self.kl_coef * kl_estimate(log_ratio, self.kl_estimator, self.kl_clamp)
         return loss - self.entropy_coef * tokens.entropy if self.entropy_coef else loss
 
     def metrics(self, tokens: Tokens) -> Mapping[str, Tensor]:
-        return {"clipped": (self._clipped_ratio(tokens) != tokens.ratio) & (tokens.advantages != 0)}
+        return {"clipped": (self.clipped_ratio(tokens) != tokens.ratio) & (tokens.advantages != 0)}
 
-    def _clipped_ratio(self, tokens: Tokens) -> Tensor:
-        ratio = tokens.ratio
-        rewarded, punished = ratio.clamp(max=1 + self.eps_high), ratio.clamp(1 - self.eps_low, self.dual_clip)
+    def bounds(self, tokens: Tokens) -> tuple[Any, Any]:
+        """How far the ratio may fall and rise: two numbers, or two [N] tensors."""
+        return self.eps_low, self.eps_high
+
+    def clipped_ratio(self, tokens: Tokens) -> Tensor:
+        ratio, (low, high) = tokens.ratio, self.bounds(tokens)
+        rewarded, punished = ratio.clamp(max=1 + high), ratio.clamp(min=1 - low).clamp(max=self.dual_clip or torch.inf)
         return rewarded.where(tokens.advantages > 0, punished)
 
 

@@ -68,6 +68,19 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
     return centred * (centred.square().sum() / (count - 1).clamp(min=1) + 1e-8).rsqrt()
 
 
+def row_means(values: Tensor, mask: Tensor) -> Tensor:
+    """[B] float64: the mean over each row's unmasked positions, or 0."""
+    return values.double().where(mask, 0).sum(-1) / mask.sum(-1).clamp(min=1)
+
+
+def token_scores(values: Tensor, mask: Tensor, groups: Tensor, eps: float = 1e-6) -> Tensor:
+    """[B, T] z-scores over each group's unmasked tokens, with the divisor n. Exactly 0 where they are all equal."""
+    flat, pools = values[mask].double(), groups[:, None].expand_as(mask)[mask]
+    centred = centre(flat, pools)
+    scale = group_reduce(centred.square(), pools, "mean").sqrt() + eps
+    return flat.new_zeros(mask.shape).masked_scatter_(mask, centred / scale.where(scale > 0, 1))
+
+
 def close_gaps(values: Tensor, mask: Tensor) -> Tensor:
     """Move each row's unmasked values to its front, with zeros behind. `reopen_gaps` undoes it."""
     slots = (mask.cumsum(-1) - 1).clamp_(min=0)

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from credit.core.objectives import Clip
+from credit.core.registry import parse
+from credit.core.stages import Stage
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -19,3 +23,10 @@ class Recipe:
 
 def recipes() -> Mapping[str, Recipe]:
     return import_module("credit.estimators.recipes").RECIPES
+
+
+def with_own_objective(chain: str) -> list[str]:
+    """The recipes named in a chain that change the objective, and would lose that as an estimator alone."""
+    keys, stages = {"objective", *Clip().settings()}, Stage.registry.classes()
+    names = [name for name, _ in parse(chain) if name in recipes() and name not in stages]
+    return [name for name in names if recipes()[name].settings.keys() & keys]

@@ -109,6 +109,7 @@ class OutcomeStage(Stage):
 
     kind = "outcome"
     rescales: ClassVar[bool] = False  # true if it maps a whole group by one a * R + b, which z-scores cancel
+    replaces_reward: ClassVar[bool] = False  # true if it never reads the reward, so that a run needs none
 
 
 class RewardStage(Stage):

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import yaml
 
 from credit.core.chain import Chain
-from credit.core.errors import blamed_on, require, unknown
+from credit.core.errors import CreditError, blamed_on, require, unknown
 from credit.core.objectives import Objective
-from credit.core.recipes import recipes
+from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
 from credit.core.typed import coerce_fields
 from credit.interop.tables import read_text
@@ -141,6 +141,9 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
         if name not in recipes():
             raise unknown("recipe", name, recipes())
         given = {"estimator": recipes()[name].estimator, **recipes()[name].settings} | given
+    elif isinstance(given.get("estimator"), str) and "objective" not in given:
+        for name in with_own_objective(given["estimator"]):
+            raise CreditError(f"{name} is more than a chain: it has its own objective. Write recipe={name}.")
     for key in ("model", "tokenizer", "data", "eval_data", "reward", "dpo", "dpo_reference"):
         values = given.get(key) if key == "reward" and isinstance(given.get(key), list) else [given.get(key)]
         for value in values or ():

@@ -35,11 +35,11 @@ class Learner:
     @property
     def needs(self) -> tuple[str, ...]:
         """With one update a batch, the old log-probabilities are the update's own, and need no pass."""
-        one_update = self.config.epochs * self.config.minibatches == 1
+        one_update = self.config.epochs * self.config.minibatches == 1 and not self.objective.several_passes
         return () if one_update and "recorded_signals" not in self.network.disabled else ("logprobs",)
 
     def update(self, credit: Credit) -> dict[str, float]:
-        """Take `epochs` * `minibatches` optimiser steps, and return their mean metrics."""
+        """Take `epochs` * `minibatches` optimiser steps in each pass, and return their mean metrics."""
         if self.critic and credit.value_targets is None:
             require(
                 not credit.loss_mask.any(),
@@ -47,7 +47,7 @@ class Learner:
                 "baseline return credit.Output(advantages, value_targets=...).",
             )
         history, skipped = defaultdict(list), 0
-        for part in self._minibatches(credit):
+        for part in (part for each in self.objective.passes(credit) for part in self._minibatches(each)):
             metrics = self.team.total({name: float(value) for name, value in self.backward(part).items()})
             self.team.sum_gradients(weight for weights in self.optimizer.parts.values() for weight in weights.values())
             skipped += not self.optimizer.step(metrics)

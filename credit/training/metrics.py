@@ -16,8 +16,9 @@ def batch_metrics(credit: Credit) -> dict[str, float]:
     """A mean over nothing is NaN here, and null in the log."""
     rollouts = credit.rollouts
     mask, signals, scored = rollouts.action_mask, rollouts.signals, ~rollouts.rewards.isnan()
-    rewards, groups = rollouts.rewards[scored], rollouts.groups[scored]
-    mixed_groups = groups[~tied(rewards, groups)].unique()
+    rewards = rollouts.rewards[scored]
+    judged = ~credit.outcomes.isnan()  # an estimator may make outcomes of its own
+    mixed_groups = rollouts.groups[judged][~tied(credit.outcomes[judged], rollouts.groups[judged])].unique()
     like_grpo = torch.isclose(credit.advantages, estimate(rollouts, "grpo").advantages, rtol=1e-3, atol=1e-5)
     metrics = {
         "reward": float(rewards.mean()),

@@ -200,8 +200,14 @@ def choose_device(config: Config) -> torch.device:
     return torch.device(config.device)
 
 
-def reward_sources(config: Config) -> Sequence[Any]:
-    sources = config.reward
+def unscored(completions: Sequence[Any]) -> list[None]:
+    return [None] * len(completions)
+
+
+def reward_sources(plan: Plan) -> Sequence[Any]:
+    sources = plan.config.reward
+    if not sources and any(getattr(stage, "replaces_reward", False) for stage in plan.chain.stages):
+        return [unscored]
     require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
     if isinstance(sources, str):
         sources = [source.strip() for source in sources.strip("[]").split(",")]
@@ -210,7 +216,7 @@ def reward_sources(config: Config) -> Sequence[Any]:
 
 def load_reward(plan: Plan, device: torch.device) -> Reward:
     config = plan.config
-    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(config)]
+    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
     reward = Reward(sources, config.reward_weights, config.reward_label, device)
     reward.trainer_state.max_steps, reward.progress = config.steps, config.progress
     return reward

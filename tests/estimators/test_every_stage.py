@@ -1,16 +1,13 @@
 """What holds for every built-in stage."""
 
-import copy
 import dataclasses
-import random
 from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from credit import estimate
-from credit.core.ops import length_mask
+from credit import Chain, CreditError, check_stage, estimate, stage
+from credit.core.origin import Origin
 from credit.core.stages import Stage
 from tests import helpers
 from tests.helpers import DEVICE, batch, close, seeds
@@ -28,57 +25,55 @@ VARIANTS = [
     "mix(shap=0.2, lime=0.3, attention=0.4)",
     "shap | group_returns(gamma=0)",
     "prime(granularity=whole, process_gamma=0.5)",
+    "spine",
+    "entropy_gtpo(apart=True)",
+    "policy_filter(method=pow)",
+    "policy_filter(method=best_worst)",
+    "copo(mode='soft-with-forced')",
+    "d3s(responses=0.5, tokens=0.5)",
 ]
 GROUP_CENTRED = ["grpo", "grpo(eps=0)", "dr_grpo", "rloo", "tempo", "ktae(threshold=0)", "entropy_forks", VARIANTS[0]]
 every_stage = pytest.mark.parametrize("name", [*BUILT_IN, *VARIANTS])
+reward_readers = pytest.mark.parametrize(
+    "name", [name for name in (*BUILT_IN, *VARIANTS) if not getattr(Chain(name).stages[0], "replaces_reward", False)]
+)
+COLUMNS = {"reference_rewards": [[0.5, -1], [2]], "necessary_prefix_lengths": [2, None, 0, 5]}
 
 
 @every_stage
-@seeds
-def test_reordering_rows_reorders_the_output(name, seed):
-    lists = random_lists(seed, gaps=True)
-    # Rows that are alike in ids, mask and group can swap a tied token, so a last token tells them apart.
-    for row in range(len(lists["responses"])):
-        for key in lists.keys() - {"rewards", "groups", "prompts"}:
-            lists[key][row].append({"responses": 10 + row, "action_mask": 1}.get(key, lists[key][row][0]))
-    lists["groups"] = [f"prompt {group}" for group in lists["groups"]]
-    order = random.Random(seed).sample(range(15), 15)
-    shuffled = estimate(batch(**{key: [rows[i] for i in order] for key, rows in lists.items()}), name)
-    credit = estimate(batch(**lists), name)
-    close(shuffled.advantages, credit.advantages[order])
-    assert torch.equal(shuffled.loss_mask, credit.loss_mask[order])
+def test_the_contract(name):
+    check_stage(name, columns=COLUMNS, device=DEVICE)
 
 
-@every_stage
-@seeds
-def test_padding_changes_nothing_whatever_it_holds(name, seed):
-    rollouts = batch(**random_lists(seed, gaps=True))
-    mask = F.pad(rollouts.action_mask, (0, 3))
-    real = length_mask(rollouts.response_lengths, mask.shape[1])
-    wider = dataclasses.replace(
-        rollouts,
-        response_ids=F.pad(rollouts.response_ids, (0, 3)).where(real, 2),
-        action_mask=mask,
-        signals={
-            key: F.pad(signal.movedim((0, 1), (-2, -1)), (0, 3)).where(mask, torch.nan).movedim((-2, -1), (0, 1))
-            for key, signal in rollouts.signals.items()
-        },
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda rollouts, advantages: advantages * rollouts.signals["entropy"].nan_to_num().mean(), "the padding"),
+        (lambda rollouts, advantages: advantages * (rollouts.response_ids == 2).sum(-1, keepdim=True), "the padding"),
+        (lambda rollouts, advantages: advantages * rollouts.rewards[0], "order of the rows"),
+        (lambda rollouts, advantages: advantages * torch.rand(()), "second call"),
+        (lambda rollouts, advantages: advantages + 0 * rollouts.signals["entropy"].mul_(2), "changes its input"),
+        (lambda rollouts, advantages: advantages / advantages.abs().max(), "fails on .* not finite"),
+        (lambda rollouts, advantages: advantages * (1 / rollouts.action_mask.sum(-1)).mean(), "on empty responses"),
+    ],
+)
+def test_the_contract_catches_a_users_faults(fault, message):
+    mine = stage("modifier", name="faulty", needs=["entropy"])(
+        lambda rollouts, so_far: fault(rollouts, so_far.advantages)
     )
-    close(estimate(wider, name).advantages, F.pad(estimate(rollouts, name).advantages, (0, 3)))
+    with pytest.raises(CreditError, match=message):
+        check_stage(mine, device=DEVICE)
 
 
-@every_stage
-@seeds
-def test_awkward_batches_give_finite_credit_on_actions_only_and_stay_untouched(name, seed):
-    rollouts = batch(**random_lists(seed, gaps=True, shortest=0, groups=(1, 2, 7)))
-    before = copy.deepcopy(rollouts)
-    credit = estimate(rollouts, name)
-    for tensor in (credit.advantages, credit.token_rewards, credit.loss_mask, *credit.details.values()):
-        assert tensor.device.type == DEVICE
-        assert tensor.isfinite().all()
-        assert not tensor[~rollouts.action_mask].any()
-    for field in ("response_ids", "action_mask", "rewards", "groups", "signals"):
-        torch.testing.assert_close(getattr(rollouts, field), getattr(before, field), rtol=0, atol=0)
+def complete(lists, name):
+    """A batch with whatever else the stage reads."""
+    rollouts = batch(**lists)
+    needs = {need.name: rollouts.response_ids / 7 for need in Chain(name).needs if need.name not in rollouts.signals}
+    needs = {key: value for key, value in needs.items() if not key.endswith("_ref_logprobs")}
+    columns = {key: values[:1] * len(rollouts) for key, values in COLUMNS.items()}
+    spelling = tuple(tuple(f" {token}" for token in ids) for ids in lists["responses"])
+    rollouts = rollouts.with_signals(**needs).with_columns(**columns, completion=list(map("".join, spelling)))
+    return dataclasses.replace(rollouts, spelling=spelling, origin=Origin(max_new_tokens=12))
 
 
 @pytest.mark.parametrize(
@@ -116,11 +111,11 @@ def test_a_tied_group_and_a_group_of_one_get_exactly_zero(name, reward):
     assert credit.advantages[mixed].any()
 
 
-@every_stage
+@reward_readers
 def test_unscored_responses_stay_out_and_get_nothing(name):
     lists = random_lists(1)
     lists["rewards"] = [None if row % 3 == 0 else reward for row, reward in enumerate(lists["rewards"])]
-    rollouts = batch(**lists)
+    rollouts = complete(lists, name)
     scored, credit = ~rollouts.rewards.isnan(), estimate(rollouts, name)
     close(credit.advantages[scored], estimate(rollouts[scored], name).advantages)
     assert not credit.advantages[~scored].any()
@@ -133,7 +128,7 @@ def test_no_verdict_is_not_a_zero():
     assert not estimate(batch(responses, [1, None, None, None], [0] * 4), "grpo").advantages.any()
 
 
-@every_stage
+@reward_readers
 @pytest.mark.parametrize("emptied", ["responses", "action_mask", "rewards"])
 def test_nothing_to_train_on(name, emptied):
     lists = random_lists(0)
@@ -141,7 +136,7 @@ def test_nothing_to_train_on(name, emptied):
         lists |= {key: [[]] * 15 for key in lists.keys() - {"rewards", "groups", "prompts"}}
     else:
         lists[emptied] = [None if emptied == "rewards" else [0] * len(row) for row in lists["responses"]]
-    credit = estimate(batch(**lists), name)
+    credit = estimate(complete(lists, name), name)
     assert credit.advantages.shape == credit.rollouts.response_ids.shape
     assert not credit.advantages.any()
     assert not credit.loss_mask.any()
