@@ -81,8 +81,9 @@ def file_of(task: str) -> Path:
 def audit_task(task: str) -> None:
     torch.set_num_threads(1)
     dpo = Path("runs", "leaderboard", f"dpo-{file_of(task).stem}")
-    if not (dpo / "model").exists():
-        credit.train_dpo(task, out=dpo, resume=dpo.exists(), progress=False)
+    made = set(pd.read_csv(file_of(task))["estimator"]) if file_of(task).exists() else set()
+    if not made >= {"dpo_reward", "rto"}:
+        credit.train_dpo(task, out=dpo, resume=True, progress=False)
     training = {"train": TRAINED, "workers": 1} if task in TRAINED_ON else {}
     credit.audit(estimators(task, dpo), task, add_to=file_of(task), progress=False, **training)
 
