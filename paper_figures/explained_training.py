@@ -21,7 +21,8 @@ def judge(data: Data) -> Finding:
     steadier = [lead(methods, "sparse", name, "value_loss") for name in signals]
     return Finding(
         "dense explained rewards learn faster, with a steadier critic (about 1B; we could obtain no numbers).",
-        f"PPO on chain with its tiny reward model, {data['scale']}, with the softmax shaping at beta 0.8.",
+        f"PPO on chain with its tiny reward model, {data['scale']}, with the softmax shaping at beta 0.8. A "
+        "softmax of values between -1 and 1 is nearly even, so the three dense curves lie on one another.",
         f"in mean training reward, SHAP leads sparse by {faster[0]:+.3f} and LIME by {faster[1]:+.3f}. Value loss "
         f"is lower by {steadier[0]:+.4f} and {steadier[1]:+.4f}, partly since less reward is left to come.",
         f"faster learning {above_zero(*faster)}; a lower value loss {above_zero(*steadier)}",

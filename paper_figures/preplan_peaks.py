@@ -51,5 +51,5 @@ def judge(data: Data) -> Finding:
         "37% (Qwen3-4B-Base, 70 GSM8K problems).",
         f"{data['model']} on {len(data['entropy'])} GSM8K problems. A peak is a local maximum in a response's top 30%.",
         f"beyond chance, entropy is {entropy:+.2f} nats and the share of FAI peaks {anchors:+.2f}.",
-        f"the first {above_zero(entropy)}; the second {above_zero(anchors)}",
+        f"the link with entropy {above_zero(entropy)}; that with FAI {above_zero(anchors)}",
     )

@@ -21,5 +21,7 @@ def judge(data: Data) -> Finding:
         "TEMPO learns faster and ends higher than GRPO and PPO (Qwen3-1.7B and 4B, on MATH and MedQA).",
         f"chain and lookup, {data['scale']}.",
         " ".join(f"On {task} it leads GRPO by {a:+.3f} and PPO by {b:+.3f}." for task, (a, b) in leads.items()),
-        "; ".join(f"on {task}, {above_zero(*both)}" for task, both in leads.items()),
+        "; ".join(
+            f"on {task}, beating GRPO {above_zero(a)} and beating PPO {above_zero(b)}" for task, (a, b) in leads.items()
+        ),
     )

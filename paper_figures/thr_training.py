@@ -31,7 +31,7 @@ def judge(data: Data) -> Finding:
     passing = lead(data["curves"][""], "p = -0.1", "GRPO", "eval/pass@4", last=True)
     return Finding(
         "p > 0 raises greedy accuracy over GRPO (34.8 to 36.3 at 1.5B), and p < 0 raises pass@k (72.5 to 76.7 at 256).",
-        f"chain, {data['scale']}. There are five possible answers, so pass@k is soon 1.",
+        f"chain, {data['scale']}. Greedy accuracy and pass@4 soon reach 1, which leaves no room to differ.",
         f"p = 0.1 leads in greedy accuracy by {greedy:+.3f}, and p = -0.1 in the final pass@4 by {passing:+.3f}.",
-        f"the first {above_zero(greedy)}; the second {above_zero(passing)}",
+        f"the greedy gain {above_zero(greedy)}; the pass@k gain {above_zero(passing)}",
     )

@@ -82,8 +82,8 @@ def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outco
                 else:
                     yield job.folder.name, future.result()
     finally:
-        for pool in pools.values():
-            pool.shutdown(kill_workers=True)
+        for pool in pools.values():  # killing an idle worker would end the command with a warning of leaked locks
+            pool.shutdown(kill_workers=bool(running))
 
 
 def require_ray() -> None:
