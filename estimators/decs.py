@@ -53,8 +53,8 @@ class DECS(Baseline, name="decs"):
         return ("reward",) if self.chunk else ()
 
     def apply(self, rollouts: Rollouts, so_far: Credit, reward: Any = None) -> Output:
-        limit, lengths = self.max_length or rollouts.origin.max_new_tokens, rollouts.response_lengths[:, None]
-        require(limit and limit >= lengths.max(), "decs: set max_length, to at least the longest response's length.")
+        limit, lengths = self.max_length or rollouts.origin.max_new_tokens or 0, rollouts.response_lengths[:, None]
+        require(limit >= lengths.max(), "decs: set max_length, to at least the longest response's length.")
         right = right_answers(so_far.outcomes, self.threshold, self.name)
         given = self._search(rollouts, right.tolist(), reward) if self.chunk else rollouts.columns[COLUMN]
         for row, each in enumerate(given):

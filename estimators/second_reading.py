@@ -17,7 +17,7 @@ from credit.core.ragged import pad_ids
 from credit.core.registry import load_object
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, read_by
+from credit.core.signals import Signal, read_by, resolve
 from credit.core.stages import Modifier, Output, RewardStage
 from credit.estimators.chance import prompt_uniform
 from credit.estimators.heads import Head, on_actions
@@ -86,7 +86,7 @@ class VPPO(Modifier, name="vppo"):
         return (read_by(Ablation(self.context, self.drop, self.seed), "ablated_logprobs", "policy"), "logprobs")
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        mask, (ablated, plain) = rollouts.action_mask, (rollouts.signals[getattr(n, "name", n)] for n in self.needs)
+        mask, (ablated, plain) = rollouts.action_mask, (rollouts.signals[need.name] for need in resolve(self.needs))
         dependency = kl_estimate(plain - ablated, "k3", 10).clamp(min=0)
         kept = top_of_each_row(dependency, mask, self.top_fraction, mask.sum(-1))
         means, written = row_means(dependency, mask), mask.any(-1)

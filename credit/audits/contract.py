@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from credit.core.chain import Chain, listed
 from credit.core.errors import CreditError, require
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.models.estimating import estimate
 
@@ -41,38 +40,34 @@ def check_stage(
         models: any that it needs as `needs_models`, as for `credit.estimate`.
     """
     chain = Chain(estimator)
-    for seed in range(seeds):
 
-        def make(seed: int = seed, **shape: Any) -> Rollouts:
-            return _batch(chain, random.Random(seed), columns or {}, models, **shape).to(device)
+    def run(rollouts: Rollouts, case: str) -> list[Tensor]:
+        before = copy.deepcopy(rollouts)
+        try:
+            credit = estimate(rollouts, chain, **models)
+        except CreditError as error:
+            raise CreditError(f"{chain} fails on {case}: {error}") from error
+        require(_same(_inputs(rollouts), _inputs(before), 0), f"{chain} changes its input. Work on a copy.")
+        finite = all(each.isfinite().all() for each in credit.details.values())
+        require(finite, f"{chain} gives a detail that is not finite on {case}.")
+        return [credit.advantages, credit.token_rewards, credit.loss_mask]
 
-        def run(rollouts: Rollouts, case: str) -> Credit:
-            before = copy.deepcopy(rollouts)
-            try:
-                credit = estimate(rollouts, chain, **models)
-            except CreditError as error:
-                raise CreditError(f"{chain} fails on {case}: {error}") from error
-            require(_same(_inputs(rollouts), _inputs(before)), f"{chain} changes its input. Work on a copy.")
-            finite = all(each.isfinite().all() for each in credit.details.values())
-            require(finite, f"{chain} gives a detail that is not finite on {case}.")
-            return credit
-
-        def require_same(credit: Credit, changed: Callable[[Tensor], Tensor], fault: str) -> None:
-            expected = [changed(each) for each in _outputs(plain)]  # noqa: B023
-            require(_same(_outputs(credit), expected, 1e-5), f"The credit of {chain} {fault}")
-
-        rollouts = make()
-        plain = run(rollouts, "a plain batch with masked gaps")
-        again = run(rollouts, "a second call")
-        require_same(again, torch.clone, "differs on a second call. Keep state in update, and seed any random draw.")
-        order = random.Random(seed).sample(range(len(rollouts)), len(rollouts))
-        shuffled = run(rollouts[order], "reordered rows")
-        require_same(
-            shuffled, lambda each, order=order: each[order], "depends on the order of the rows. Settle ties by content."
-        )  # type: ignore[misc]
-        padded = run(_padded(rollouts), "a batch whose padding and masked signals hold other values")
-        require_same(padded, lambda each: F.pad(each, (0, 3)), "depends on the padding. Mask it with action_mask.")
-        awkward = make(sizes=(1, 2, 7), shortest=0)
+    for rng in map(random.Random, range(seeds)):
+        rollouts = _batch(chain, rng, columns or {}, models).to(device)
+        plain, order = run(rollouts, "a plain batch with masked gaps"), rng.sample(range(len(rollouts)), len(rollouts))
+        require(
+            _same(run(rollouts, "a second call"), plain),
+            f"The credit of {chain} differs on a second call. Keep state in update, and seed any random draw.",
+        )
+        require(
+            _same(run(rollouts[order], "reordered rows"), [each[order] for each in plain]),
+            f"The credit of {chain} depends on the order of the rows. Settle ties by content.",
+        )
+        require(
+            _same(run(_padded(rollouts), "padding that holds other values"), [F.pad(each, (0, 3)) for each in plain]),
+            f"The credit of {chain} depends on the padding. Mask it with action_mask.",
+        )
+        awkward = _batch(chain, rng, columns or {}, models, sizes=(1, 2, 7), shortest=0).to(device)
         run(awkward, "empty responses and a group of one")
         run(awkward[awkward.groups == 2], "a single group")
         run(awkward[0], "a single response")
@@ -139,10 +134,6 @@ def _inputs(rollouts: Rollouts) -> list[Tensor]:
     return [*(each for each in vars(rollouts).values() if isinstance(each, Tensor)), *rollouts.signals.values()]
 
 
-def _outputs(credit: Credit) -> list[Tensor]:
-    return [credit.advantages, credit.token_rewards, credit.loss_mask]
-
-
-def _same(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 0) -> bool:
+def _same(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 1e-5) -> bool:
     pairs = zip(first, second, strict=True)
     return all(torch.allclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True) for a, b in pairs)
