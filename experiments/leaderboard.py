@@ -110,7 +110,7 @@ def screen_table(frames: dict[str, pd.DataFrame], column: str) -> str:
         reach = max(row[f"{column}_high"] - row[column], row[column] - row[f"{column}_low"])
         return "" if math.isnan(row[column]) else f"{row[column]:.2f} ± {reach:.2f}"
 
-    order = pd.concat(frame["batch_cosine"] for frame in frames.values()).groupby(level=0).mean().sort_values()[::-1]
+    order = pd.concat(frame["over_grpo"] for frame in frames.values()).groupby(level=0).mean().sort_values()[::-1]
     rows = [
         [name, *(cell(frame.loc[name]) if name in frame.index else "n/a" for frame in frames.values())]
         for name in order.index
