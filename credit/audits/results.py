@@ -92,10 +92,13 @@ def read_rows(path: str | os.PathLike[str]) -> list[Row]:
             needed <= {name for name, cell in cells.items() if cell},
             f"{table.place(index)} is not a row of an audit, which has {sorted(needed)}. Name another file.",
         )
-        row: Row = {name: cell.removeprefix("'") for name, cell in cells.items() if cell}
-        for name in (name for name in cells if re.fullmatch(_NUMBERS, name)):
-            with blamed_on(f"{table.place(index)}: {name} is not a plain number", "Correct it, or remove the row."):
-                row[name] = float(cells[name] or "nan")
+        row: Row = {}
+        for name, cell in cells.items():
+            if re.fullmatch(_NUMBERS, name):
+                with blamed_on(f"{table.place(index)}: {name} is not a plain number", "Correct it, or remove the row."):
+                    row[name] = float(cell or "nan")
+            elif cell:
+                row[name] = cell.removeprefix("'")
         require(row["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
         rows.append(row | {"format_version": FORMAT_VERSION})
     return rows
