@@ -42,17 +42,18 @@ class Head:
 
     def chances(self, actions: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """As `logits`, with probabilities at the sampling temperature."""
-        for chunk, logits in self.logits(actions):
-            chances = logits.div_(self._temperature).softmax(-1)
-            del logits
-            yield chunk, chances
+        for chunk in self._chunks(actions):
+            yield chunk, self._logits_of(chunk).float().div_(self._temperature).softmax(-1)
 
     def logits(self, actions: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Some of `actions` by number, [n], and their fresh logits, [n, words]."""
+        for chunk in self._chunks(actions):
+            yield chunk, self._logits_of(chunk).float()
+
+    def _chunks(self, actions: Tensor | None) -> tuple[Tensor, ...]:
         device = self.hidden.device
         actions = torch.arange(len(self.tokens), device=device) if actions is None else actions
-        for chunk in actions.split(max(1, _CHUNK_LOGITS.get(device.type, 2**24) // self.words)):
-            yield chunk, self._logits_of(chunk).float()
+        return actions.split(max(1, _CHUNK_LOGITS.get(device.type, 2**24) // self.words))
 
 
 def on_actions(values: Tensor, mask: Tensor) -> Tensor:

@@ -97,5 +97,9 @@ def influence(group: Rollouts, weights: Tensor, policy: Any, full_vocabulary: bo
     gradient = torch.zeros(width, hidden.shape[1], device=hidden.device)
     for chunk, chances in head.chances(token_weights.nonzero()[:, 0]):
         gradient.addmm_(errors(chunk, chances).T, hidden[chunk].float() * token_weights[chunk, None])
-    scores = [((errors(chunk, chances) @ gradient) * hidden[chunk]).sum(-1) for chunk, chances in head.chances()]
+        del chances  # or it would be held while the next chunk's are made
+    scores = []
+    for chunk, chances in head.chances():
+        scores.append(((errors(chunk, chances) @ gradient) * hidden[chunk]).sum(-1))
+        del chances
     return on_actions(torch.cat(scores).float(), mask)
