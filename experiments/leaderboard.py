@@ -35,7 +35,7 @@ OURS = {
     "probe": "probe",
 }
 TRAINED = [*OURS, "leave_one_out", "tempo", "gae", "red"]
-# For --confirm: those that did best on the warm start numbered 100, on which our estimators were developed.
+# For --confirm. Chosen from trials on the warm starts numbered 0 and 100; our estimators were developed on the second.
 FIXED_RATES = {
     "lookup": {"grpo": 2e-3, "oracle": 4e-3, "counterfactual": 4e-3, "counterfactual(edits=4)": 4e-3, "probe": 2e-3},
     "relay": {"grpo": 1e-3, "oracle": 4e-3, "counterfactual": 4e-3, "counterfactual(edits=4)": 2e-3, "probe": 2e-3},
