@@ -12,7 +12,7 @@ _EXPORTS = {
     "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
     "credit.core.errors": ["CreditError"],
-    "credit.core.objectives": ["Clip", "Objective", "Tokens"],
+    "credit.core.objectives": ["Clip", "Objective", "Tokens", "Weighted"],
     "credit.core.result": ["Credit"],
     "credit.core.rollouts": ["Rollouts"],
     "credit.core.signals": ["Signal"],
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from credit.audits.labels import audit_labels
     from credit.core.chain import Chain
     from credit.core.errors import CreditError
-    from credit.core.objectives import Clip, Objective, Tokens
+    from credit.core.objectives import Clip, Objective, Tokens, Weighted
     from credit.core.result import Credit
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal

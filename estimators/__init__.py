@@ -1,8 +1,11 @@
 """The built-in stages. Each is also known by its name in strings: `Tempo()` is "tempo"."""
 
+from credit.estimators import chosen_tokens as chosen_tokens
 from credit.estimators import objectives as objectives
+from credit.estimators import ratio_weights as ratio_weights
 from credit.estimators.attention_credit import ABC, Uniform
 from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuffle
+from credit.estimators.dcpo import DCPO
 from credit.estimators.decs import DECS
 from credit.estimators.downsampling import D3S, PolicyFilter
 from credit.estimators.entropy_forks import EntropyForks
@@ -14,7 +17,7 @@ from credit.estimators.kl import KLPenalty
 from credit.estimators.ktae import KTAE
 from credit.estimators.normalisers import BNPO, COPO, NoisyBackward, NoisyForward, TokenGRPO
 from credit.estimators.oracle import Counterfactual, Oracle
-from credit.estimators.outcomes import PAR, TTRL, ClipOutcome, Confidence
+from credit.estimators.outcomes import PAR, TTRL, ClipOutcome, Confidence, Overlong
 from credit.estimators.preplan_anchor import PreplanAnchor
 from credit.estimators.probe import Probe
 from credit.estimators.returns import GAE, GroupReturns, ReinforcePP
@@ -28,6 +31,7 @@ __all__ = [
     "BNPO",
     "COPO",
     "D3S",
+    "DCPO",
     "DECS",
     "GAE",
     "GRPO",
@@ -63,6 +67,7 @@ __all__ = [
     "NoisyBackward",
     "NoisyForward",
     "Oracle",
+    "Overlong",
     "PolicyFilter",
     "PrefixTD",
     "PreplanAnchor",

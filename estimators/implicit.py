@@ -152,7 +152,9 @@ class PRIME(Baseline, name="prime"):
         if rollouts.action_mask.any():
             own, reference = (rollouts.signals[signal.name] for signal in PRM)
             self._learnt["prm"].step(
-                rollouts, own, lambda now: self.loss((now - reference).where(rollouts.action_mask, 0), kept.outcomes)
+                rollouts,
+                {"logprobs": own},
+                lambda now: self.loss((now["logprobs"] - reference).where(rollouts.action_mask, 0), kept.outcomes),
             )
 
     def state_dict(self) -> Mapping[str, Tensor]:

@@ -1,17 +1,16 @@
-"""The clipped objective as particular papers change it."""
+"""The clipped objective, as the papers on token weights change it to go with their estimators."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from credit.core.errors import require
 from credit.core.objectives import Clip, Tokens
 from credit.core.result import Credit
 from credit.core.signals import Signal
-from credit.estimators.selection import kth_highest
+from credit.estimators.selection import kth_highest, row_quantiles
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ class HAPO(Clip, name="hapo"):
         neutral = (tokens.ratio > 1 - low / 2) & (tokens.ratio < 1 + high / 2)
         return tokens.advantages * (1 + self.hapo_beta * h).where(neutral != (h > 0), 1)
 
-    def token_loss(self, tokens: Tokens) -> Tensor:
-        return super().token_loss(dataclasses.replace(tokens, advantages=self.advantages(tokens)))
+    def policy_loss(self, tokens: Tokens) -> Tensor:
+        return super().policy_loss(dataclasses.replace(tokens, advantages=self.advantages(tokens)))
 
 
 @dataclass(frozen=True)
@@ -116,9 +115,9 @@ class EntropyBand(Clip, name="entropy_band"):
         return credit.loss_mask
 
     def constants(self, credit: Credit) -> Mapping[str, Tensor]:
-        entropy = credit.rollouts.signals["entropy"].float().where(credit.loss_mask, torch.nan)
-        ends = entropy.nanquantile(entropy.new_tensor([self.band_low, self.band_high]), -1, keepdim=True).nan_to_num()
-        return {**super().constants(credit), "low": ends[0].expand_as(entropy), "high": ends[1].expand_as(entropy)}
+        entropy, shares = credit.rollouts.signals["entropy"], {"low": self.band_low, "high": self.band_high}
+        ends = {end: row_quantiles(entropy, credit.loss_mask, share) for end, share in shares.items()}
+        return {**super().constants(credit), **ends}
 
     def token_loss(self, tokens: Tokens) -> Tensor:
         # A token that is itself an end of the band must not be pushed by the rounding of two passes.
@@ -138,7 +137,7 @@ class SplitClip(Clip, name="split_clip"):
         require(known, "split_clip needs an estimator with the detail clipped_apart. Use copo, or objective=clip.")
         return {**super().constants(credit), "apart": credit.details.get("clipped_apart", credit.advantages)}
 
-    def token_loss(self, tokens: Tokens) -> Tensor:
+    def policy_loss(self, tokens: Tokens) -> Tensor:
         apart = dataclasses.replace(tokens, advantages=tokens.constants["apart"])
         rest = dataclasses.replace(tokens, advantages=tokens.advantages - apart.advantages)
-        return super().token_loss(rest) - apart.advantages * self.clipped_ratio(apart)
+        return super().policy_loss(rest) + super().policy_loss(apart)

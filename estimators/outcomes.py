@@ -32,6 +32,34 @@ class ClipOutcome(OutcomeStage, name="clip_outcome"):
 
 
 @dataclass(frozen=True)
+class Overlong(OutcomeStage, name="overlong"):
+    """Charges a response for coming near the length limit, as in DAPO.
+
+    R <- R - factor clip((L - (max_length - buffer)) / buffer, 0, 1), for L actions. By default `max_length` is the
+    sampler's limit, and `buffer` a fifth of it, as the paper's 4,096 is of 20,480.
+    """
+
+    paper = "2503.14476"
+    evidence = "matches another implementation (TRL)"
+
+    max_length: int | None = None
+    buffer: int | None = None
+    factor: float = 1.0
+
+    def check(self) -> None:
+        sizes = [size for size in (self.max_length, self.buffer) if size is not None]
+        require(min(sizes, default=1) >= 1, "overlong: max_length and buffer must be at least 1.")
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
+        limit = self.max_length or rollouts.origin.max_new_tokens or 0
+        require(limit, "These rollouts do not say how long a response could be. Set overlong(max_length=...).")
+        buffer = self.buffer or limit / 5
+        require(buffer <= limit, f"overlong: a buffer of {buffer} exceeds the limit of {limit} tokens. Lower it.")
+        excess = rollouts.action_mask.sum(-1).double() - (limit - buffer)
+        return so_far.outcomes - self.factor * (excess / buffer).clamp(0, 1)
+
+
+@dataclass(frozen=True)
 class PAR(OutcomeStage, name="par"):
     """Preference as reward: the chance of beating a reference response to the same prompt.
 

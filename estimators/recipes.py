@@ -2,6 +2,9 @@
 
 from credit.core.recipes import Recipe
 
+# With one update a batch the ratio is 1, and objectives coincide. The number is our own.
+SEVERAL_UPDATES = {"minibatches": 4}
+
 RECIPES = {
     "bnpo": Recipe(
         "BNPO, with the loss summed over each response.",
@@ -24,11 +27,11 @@ RECIPES = {
         "decs(chunk=32)",
     ),
     "dler": Recipe(
-        "Batch-wide whitening and a wide clip. max_new_tokens is its length penalty; tied groups are not redrawn.",
+        "Batch-wide whitening, a wide clip, and tied groups redrawn. max_new_tokens is its length penalty.",
         "2510.15110",
         "matches the authors' code, but gives tied groups 0",
         "reinforce_pp(group_baseline=True)",
-        {"eps_high": 0.28, "dual_clip": 10, "kl_coef": 0.0005},
+        {"eps_high": 0.28, "dual_clip": 10, "kl_coef": 0.0005, "dynamic_sampling": 10},
     ),
     "em_rl_sequence": Recipe(
         "Entropy minimisation by a response's log-probability.",
@@ -113,5 +116,103 @@ RECIPES = {
         "2404.18922",
         "matches the authors' code",
         "clip_outcome | dpo_reward(beta=0.05, clip=0.05) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)",
+    ),
+    "dapo": Recipe(
+        "DAPO: a higher clip, tied groups redrawn, and a charge for nearing the length limit.",
+        "2503.14476",
+        "matches the authors' code; the charge matches TRL's",
+        "overlong | grpo",
+        {"eps_high": 0.28, "dual_clip": 10, "dynamic_sampling": 10, **SEVERAL_UPDATES},
+    ),
+    "gspo": Recipe(
+        "GSPO, in the form that keeps each token's own advantage.",
+        "2507.18071",
+        "matches another implementation (verl)",
+        "grpo",
+        {"objective": "gspo_token", **SEVERAL_UPDATES},
+    ),
+    "cispo": Recipe(
+        "CISPO: the ratio is capped, and no token loses its gradient.",
+        "2506.13585",
+        "matches another implementation (verl)",
+        "grpo",
+        {"objective": "cispo", **SEVERAL_UPDATES},
+    ),
+    "sapo": Recipe(
+        "SAPO: a smooth gate in place of the clip.",
+        "2511.20347",
+        "matches another implementation (verl)",
+        "grpo",
+        {"objective": "sapo", **SEVERAL_UPDATES},
+    ),
+    "archer": Recipe(
+        "Archer: uncertain tokens get a wider clip and no KL term.",
+        "2507.15778",
+        "matches the authors' code",
+        "grpo",
+        {"objective": "archer", "kl_coef": 0.001, **SEVERAL_UPDATES},
+    ),
+    "aspo": Recipe(
+        "ASPO: rewarded tokens are weighted by the inverse ratio.",
+        "2510.06062",
+        "matches the authors' code",
+        "grpo",
+        {"objective": "aspo", "kl_coef": 0.001, **SEVERAL_UPDATES},
+    ),
+    "ce_gppo": Recipe(
+        "CE-GPPO: clipped tokens keep a bounded gradient.",
+        "2509.20712",
+        "matches the authors' code",
+        "grpo",
+        {"objective": "ce_gppo", **SEVERAL_UPDATES},
+    ),
+    "dcpo": Recipe(
+        "DCPO: a clip that widens for unlikely tokens, and a baseline that remembers each prompt.",
+        "2509.02333",
+        "matches the authors' code",
+        "dcpo",
+        {"objective": "dcpo", **SEVERAL_UPDATES},
+    ),
+    "tis": Recipe(
+        "Truncated importance sampling, for a sampler that rounds differently.",
+        "",
+        "matches another implementation (verl)",
+        "grpo",
+        {"mismatch": "token"},
+    ),
+    "icepop": Recipe(
+        "IcePop: drops the tokens on which the sampler and the trainer disagree.",
+        "2510.18855",
+        "matches another implementation (TRL)",
+        "grpo",
+        {"mismatch": "band", "mismatch_cap": 5},
+    ),
+    "lp_reg": Recipe(
+        "Lp-Reg: shields unlikely but plausible tokens from punishment.",
+        "2510.03222",
+        "matches the authors' code",
+        "grpo",
+        {"objective": "lp_reg", **SEVERAL_UPDATES},
+    ),
+    "clip_cov": Recipe(
+        "Clip-Cov: drops a few of the tokens that lower the entropy most.",
+        "2505.22617",
+        "matches another implementation (verl)",
+        "grpo",
+        {"objective": "clip_cov", **SEVERAL_UPDATES},
+    ),
+    "kl_cov": Recipe(
+        "KL-Cov: holds back the few tokens that lower the entropy most.",
+        "2505.22617",
+        "matches another implementation (verl)",
+        "grpo",
+        {"objective": "kl_cov", **SEVERAL_UPDATES},
+    ),
+    "prioritized_kl": Recipe(
+        "A KL term only where the reference was sure.",
+        "2502.06533",
+        "its weights match the authors' code",
+        "grpo",
+        {"objective": "prioritized_kl"},
     ),
 }

@@ -14,18 +14,26 @@ def kth_highest(scores: Tensor, mask: Tensor, k: int) -> Tensor:
     return candidates.kthvalue(len(candidates) - k + 1).values
 
 
+def row_quantiles(scores: Tensor, mask: Tensor, share: float) -> Tensor:
+    """[B, T]: on every position, the quantile of its row's unmasked scores, linearly interpolated."""
+    quantiles = scores.double().where(mask, torch.nan).nanquantile(share, -1, keepdim=True)
+    return quantiles.nan_to_num().to(scores.dtype).expand_as(scores)
+
+
 def top_tokens(scores: Tensor, mask: Tensor, k: int, rollouts: Rollouts) -> Tensor:
     """[B, T]: exactly the k unmasked tokens of the batch with the highest scores.
 
     Ties go to the earlier position, then to the response whose ids sort first, so row order does not matter.
     """
+    if k == 0:
+        return torch.zeros_like(mask)
     cut = kth_highest(scores, mask, k)
     chosen = mask & (scores > cut)
     rows, positions = (mask & (scores == cut)).nonzero(as_tuple=True)
     room = k - int(chosen.sum())
     if len(rows) > room:
         involved, which = rows.unique(return_inverse=True)
-        ranks = _content_ranks(rollouts[involved])[which]
+        ranks = content_ranks(rollouts[involved])[which]
         first = (positions * len(involved) + ranks).argsort(stable=True)[:room]
         rows, positions = rows[first], positions[first]
     chosen[rows, positions] = True
@@ -38,7 +46,7 @@ def top_of_each_row(scores: Tensor, eligible: Tensor, share: float, lengths: Ten
     return eligible & (ranks < (share * lengths.double() - 1e-9).ceil()[:, None])
 
 
-def _content_ranks(rollouts: Rollouts) -> Tensor:
+def content_ranks(rollouts: Rollouts) -> Tensor:
     written = rollouts.response_ids.where(rollouts.action_mask, -1)
     # Rewards come last: they separate only responses that are the same in every other way.
     groups, rewards = (key.unique(return_inverse=True)[1] for key in (rollouts.groups, rollouts.rewards.nan_to_num()))

@@ -1,8 +1,10 @@
 """`Network`: runs a causal language model by the fastest way that computes what its own forward pass does."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -83,13 +85,22 @@ class Network:
         return decoder
 
     @torch.no_grad()
-    def read(self, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
-        """`logprobs` and `entropy` of the responses, each [B, T]."""
-        logprobs, entropy = torch.zeros(2, *rollouts.response_ids.shape, device=rollouts.device)
+    def read(
+        self,
+        rollouts: Rollouts,
+        temperature: float,
+        more: Callable[[MicroBatch, Tensor], Mapping[str, Tensor]] | None = None,
+    ) -> dict[str, Tensor]:
+        """`logprobs` and `entropy` of the responses, and whatever `more` makes of the `states`; each [B, T]."""
+        zeros = partial(torch.zeros, rollouts.response_ids.shape, device=rollouts.device)
+        outputs = defaultdict[str, Tensor](zeros, logprobs=zeros(), entropy=zeros())
         for batch in self.micro_batches(rollouts, rollouts.action_mask):
-            stats = self.token_stats(self.states(batch), batch.pick(rollouts.response_ids), temperature)
-            logprobs[batch.rows, batch.positions], entropy[batch.rows, batch.positions] = (s.float() for s in stats)
-        return {"logprobs": logprobs, "entropy": entropy}
+            states = self.states(batch)
+            logprobs, entropy = self.token_stats(states, batch.pick(rollouts.response_ids), temperature)
+            found = {"logprobs": logprobs, "entropy": entropy, **(more(batch, states) if more else {})}
+            for name, values in found.items():
+                outputs[name][batch.rows, batch.positions] = values.float()
+        return dict(outputs)
 
     def micro_batches(self, rollouts: Rollouts, wanted: Tensor) -> Iterator[MicroBatch]:
         hidden_size = self.model.get_input_embeddings().weight.shape[1]
@@ -104,6 +115,10 @@ class Network:
     def states(self, batch: MicroBatch) -> Tensor:
         """What `token_stats` and `loss` take: hidden states for the fused head, or else the model's own logits."""
         return self.hidden_states(batch) if self.head else self._run(self.model, batch)
+
+    def logits(self, states: Tensor) -> Tensor:
+        with self.autocast():
+            return (self.head.logits(states) if self.head else states).float()
 
     def token_stats(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         if not self.head:

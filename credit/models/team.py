@@ -126,7 +126,7 @@ class Team:
             for each in pending:
                 each.wait()
 
-    def total(self, numbers: Mapping[str, float]) -> dict[str, float]:
+    def total(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
         """By name, the sum over the processes that have it."""
         parts = self.everyone(lambda: numbers)
         return {name: sum(part.get(name, 0) for part in parts) for part in parts for name in part}

@@ -57,6 +57,7 @@ class Config:
     group_size: int = 8
     max_new_tokens: int = 64
     temperature: float = 1.0
+    dynamic_sampling: int = 0
     epochs: int = 1
     minibatches: int = 1
     lr: float = 1e-6
@@ -94,6 +95,10 @@ class Config:
                 )
         responses = self.prompts_per_step * self.group_size
         require(self.minibatches <= responses, f"minibatches cannot exceed the {responses} responses of a step.")
+        require(
+            not self.dynamic_sampling or self.group_size > 1,
+            "dynamic_sampling redraws groups whose rewards are all equal, so it needs a group_size of 2 or more.",
+        )
         require(not self.held_out or self.eval_data is None, "Give held_out or eval_data, not both.")
         require(self.lora_rank or self.lora_alpha is None, "lora_alpha does nothing without lora_rank. Set that too.")
 

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +16,18 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from credit.core.errors import require, unknown
-from credit.core.preferences import dpo_losses, dpo_rewards
+from credit.core.preferences import TGDPO, PairLoss, Pairs, SparsePO
 from credit.core.rollouts import Rollouts
 from credit.core.typed import coerce_fields
+from credit.models.divergence import Divergence
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.policy import Policy
 from credit.models.prompts import Example
-from credit.models.roles import DPO_RECORD
+from credit.models.roles import DPO_RECORD, load_models, require_compatible
 from credit.models.team import require_alone
 from credit.training import setup
 from credit.training.config import FORMAT_VERSION, Config, Plan, given_settings, make_plan
-from credit.training.pairs import best_against_worst, encode_pairs, holds_pairs
+from credit.training.pairs import best_against_worst, encode_pairs, holds_pairs, with_constants
 from credit.training.run import Run
 from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
 
@@ -44,6 +46,8 @@ SHARED_KEYS = (
 class DPOConfig:
     """The keys of `credit dpo` beside `SHARED_KEYS`. docs/training.md explains each."""
 
+    loss: str = "dpo"
+    guide: str | None = None
     beta: float = 0.1
     label_smoothing: float = 0.0
     pairs_per_step: int = 16
@@ -56,6 +60,14 @@ class DPOConfig:
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"Bad setting: {key} must be above 0, not {value}.")
         require(0 <= self.label_smoothing < 0.5, "Bad setting: label_smoothing must be from 0 to below 0.5.")
+        require(
+            isinstance(self.pair_loss, TGDPO) == (self.guide is not None),
+            "loss=tgdpo and guide= go together. The guide is the folder of a model that credit dpo trained before.",
+        )
+
+    @property
+    def pair_loss(self) -> PairLoss:
+        return PairLoss.build(self.loss)
 
 
 def train_dpo(
@@ -106,6 +118,8 @@ def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, An
     reward = None if labelled else setup.load_reward(plan, device)
     policy = setup.load_policy(plan, device)
     chat, reference = setup.uses_chat(config, policy), policy.weight_sample().tolist()
+    guide, loss = load_models({"dpo": own.guide}, device)["dpo"], own.pair_loss
+    require_compatible({"dpo": guide, "reference": policy}, policy.tokenizer)
 
     def pairs_of(part: list[Example], count: int) -> Rollouts:
         if labelled:
@@ -119,11 +133,13 @@ def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, An
     with setup.trainable(policy, config):
         parts = [pairs_of(examples, own.groups), *([pairs_of(held_out, len(held_out))] if held_out else [])]
         logger.info("%d pairs. Reading them with the reference.", len(parts[0]) // 2)
-        parts = [part.with_signals(ref_logprobs=policy.read(part)["logprobs"]) for part in parts]
+        parts = [with_constants(part, loss, policy, guide, chat) for part in parts]
+        masks = (1 if loss.shared_mask else 2) if isinstance(loss, SparsePO) else 0
+        divergence = Divergence(policy.network, policy.frozen_copy().network, masks) if loss.reads_kl else None
         content = [reference, *(part.unpad(part.response_ids) for part in parts), parts[0].prompt_keys]
-        model = ImplicitRewardModel(
-            policy.network, config.lr, config.weight_decay, config.max_grad_norm, config.gradient_checkpointing
-        )
+        content += [guide.weight_sample().tolist()] if guide else []
+        optimising = (config.lr, config.weight_decay, config.max_grad_norm, config.gradient_checkpointing)
+        model = ImplicitRewardModel(policy.network, *optimising, divergence)
         _optimise(model, parts, config, own, folder, settings, hashlib.sha256(repr(content).encode()).hexdigest())
         folder.save_adapter(policy)
     name = policy.model.name_or_path or "a model object"
@@ -151,28 +167,34 @@ def _optimise(
         model.optimizer.load_state_dict(state)
     folder.begin(settings, {"pairs": count, "device": str(device)}, done)
 
-    def margins(batch: Rollouts, logprobs: Tensor) -> Tensor:
-        rewards = dpo_rewards(logprobs, batch.signals["ref_logprobs"], batch.action_mask, own.beta)
-        return rewards[0::2] - rewards[1::2]
+    def judge(batch: Rollouts, now: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The loss; and the margins by the plain log-ratio, which is what `dpo_reward` will read."""
+        both = Pairs({**batch.signals, **now}, batch.action_mask, own.beta)
+        return own.pair_loss.losses(both, own.label_smoothing).mean(), both.margins(both.log_ratios)
 
-    def summary(margin: Tensor) -> dict[str, float]:
-        loss, accuracy = dpo_losses(margin, own.label_smoothing).mean(), (margin.sign().mean() + 1) / 2
-        return {"loss": float(loss), "accuracy": float(accuracy), "margin": float(margin.mean())}
+    def summary(batch: Rollouts, now: Mapping[str, Tensor]) -> dict[str, float]:
+        loss, margin = judge(batch, now)
+        metrics = {"loss": loss, "accuracy": (margin.sign().mean() + 1) / 2, "margin": margin.mean()}
+        if "reward_mask" in now:
+            metrics["masked_out"] = (now["reward_mask"] == 0)[batch.action_mask].float().mean()
+        return {name: float(value) for name, value in metrics.items()}
 
     for step in tqdm(range(done + 1, steps + 1), initial=done, total=steps, unit="step", disable=not config.progress):
         started, (epoch, place) = time.perf_counter(), divmod(step - 1, per_epoch)
         order = torch.from_numpy(np.random.default_rng([config.seed, epoch]).permutation(count))
         batch = pairs[(2 * order.split(own.pairs_per_step)[place][:, None] + torch.arange(2)).flatten()].to(device)
-        logprobs = model.read(batch)["logprobs"]
+        read = model.read(batch)
 
-        def loss_of(now: Tensor, batch: Rollouts = batch) -> Tensor:
-            return dpo_losses(margins(batch, now), own.label_smoothing).mean()
+        def loss_of(now: Mapping[str, Tensor], batch: Rollouts = batch) -> Tensor:
+            return judge(batch, now)[0]
 
-        metrics = summary(margins(batch, logprobs)) | model.step(batch, logprobs, loss_of)
+        metrics = summary(batch, read) | model.step(batch, read, loss_of)
         folder.log(METRICS, {"step": step, **metrics, "seconds": time.perf_counter() - started})
         if step == steps or (config.save_every and step % config.save_every == 0):
             folder.save_checkpoint(step, model.optimizer.state_dict(), fingerprint)
+    if dead := [row["step"] for row in folder.read_log(METRICS) if row.get("masked_out") == 1]:
+        logger.warning("The mask was 0 on every token in %d steps, which taught nothing. Lower l1_reward.", len(dead))
     for held_out in (part.to(device) for part in parts[1:]):
         if all(row["step"] != steps for row in folder.read_log(EVALUATIONS)):
-            results = summary(margins(held_out, model.read(held_out)["logprobs"]))
+            results = summary(held_out, model.read(held_out))
             folder.log(EVALUATIONS, {"step": steps, "pairs": len(held_out) // 2, **results})

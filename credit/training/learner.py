@@ -1,5 +1,6 @@
 """Turns a batch's credit into optimiser steps."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -60,6 +61,7 @@ class Learner:
 
         Every process prepares the whole step's denominators and constants, and then computes its own rows' part.
         """
+        credit = self._with_current(credit) if self.objective.reads_current else credit
         rollouts, network, objective, critic = credit.rollouts, self.network, self.objective, self.critic
         with blamed_on(f"The objective {objective.name} failed"):
             weights, constants = objective.weights(credit.loss_mask), objective.constants(credit)
@@ -98,6 +100,14 @@ class Learner:
                     hidden = critic.network.hidden_states(batch)
                 critic_loss(batch, hidden).backward()
         return dict(sums)
+
+    def _with_current(self, credit: Credit) -> Credit:
+        rollouts = credit.rollouts
+        own = self.team.own_rows(rollouts.groups, credit.loss_mask.sum(-1))[:, None]
+        wanted = dataclasses.replace(rollouts, action_mask=credit.loss_mask & own)
+        read = self.network.read(wanted, rollouts.temperature)
+        whole = self.team.total({f"current_{name}": values.cpu() for name, values in read.items()})
+        return dataclasses.replace(credit, rollouts=rollouts.with_signals(**whole))
 
     def _policy_loss(
         self, batch: MicroBatch, states: Tensor, credit: Credit, weights: Tensor, constants: Mapping[str, Tensor]

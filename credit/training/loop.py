@@ -6,17 +6,15 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from credit.core.errors import require
-from credit.models.prompts import Example
 from credit.models.team import join_team
+from credit.training.batches import Batches
 from credit.training.config import Plan, given_settings, make_plan
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, evaluate
@@ -73,6 +71,7 @@ class _Trainer:
             "The processes have different prompts or starting weights. Seed whatever makes them.",
         )
         self.learner = Learner(setup.policy.network, setup.critic, plan.objective, plan.config, self.team)
+        self.batches = Batches(setup, [*setup.needs, *self.learner.needs])
         self.done, state = self.team.from_leader(lambda: folder.load_checkpoint(setup.fingerprint))
         require(self.done <= self.config.steps, f"{folder.path} is at step {self.done} already. Raise steps to go on.")
         if state:
@@ -91,6 +90,11 @@ class _Trainer:
         }
         about |= network.paths() | ({"processes": self.team.size} if self.team.size > 1 else {})
         logger.info("; ".join(f"{key}: {value}" for key, value in about.items()))
+        if self.plan.objective.same_on_policy and config.epochs * config.minibatches == 1 and self.team.leads:
+            logger.warning(
+                "With one update a batch the ratio is 1, so %s weighs tokens as clip does. Raise minibatches.",
+                self.plan.objective.name,
+            )
         self.folder.begin(self.plan.settings(), about, self.done)
         self.trackers.start(self.folder.path, self.plan.settings(), self.done)
         self._evaluate()
@@ -117,9 +121,7 @@ class _Trainer:
         scored_before, sampled_before = setup.reward.calls, setup.policy.sampled.copy()
 
         with self._saving_on_failure():
-            needs = [*setup.needs, *self.learner.needs]
-            rollouts = setup.sample(self._prompts(step), config.group_size, None, needs=needs)
-            logged = setup.reward.metrics
+            rollouts, logged = self.batches.draw(step)
             credit = self.team.estimate(rollouts, self.plan.chain, setup.models)
             if config.rollouts_every and (step in (1, config.steps) or step % config.rollouts_every == 0):
                 self.folder.save_rollouts(step, credit)
@@ -134,12 +136,6 @@ class _Trainer:
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
         return metrics | {"seconds": time.perf_counter() - started}
-
-    def _prompts(self, step: int) -> list[Example]:
-        """Each pass over the data has its own order, which depends on the seed alone."""
-        examples, size = self.setup.examples, self.config.prompts_per_step
-        places = (divmod(index, len(examples)) for index in range((step - 1) * size, step * size))
-        return [examples[_shuffled(len(examples), self.config.seed, epoch)[place]] for epoch, place in places]
 
     def _evaluate(self) -> None:
         """At the start, at the end, every `eval_every` and near the target; unless a resumed run has done so."""
@@ -201,8 +197,3 @@ class _Trainer:
 def _is_milestone(step: int) -> bool:
     """Every early step, and later ones 15% apart: the same relative precision however long the run takes."""
     return step < 2 or int(math.log(step, 1.15)) > int(math.log(step - 1, 1.15))
-
-
-@lru_cache(maxsize=2)
-def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)

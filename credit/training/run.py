@@ -56,9 +56,13 @@ class Run:
 
     @property
     def responses_to_target(self) -> float | None:
-        """How many responses were sampled before the held-out reward reached `target`; None if it has not."""
+        """How many responses, redrawn ones too, were sampled before the held-out reward reached `target`."""
         steps = steps_to_reach(self.settings.get("target"), self.evaluations)
-        return None if steps is None else steps * self.settings["prompts_per_step"] * self.settings["group_size"]
+        if steps is None:
+            return None
+        size = self.settings["prompts_per_step"] * self.settings["group_size"]
+        redrawn = sum(row.get("redrawn", 0) * min(max(steps - row["step"] + 1, 0), 1) for row in self.metrics)
+        return steps * size + redrawn
 
     def rollouts(self, step: int = -1) -> Rollouts:
         """The batch of a step, counting from 1; or from -1, the last one saved."""

@@ -78,6 +78,13 @@ class Setup:
         self.reward.metrics = self.reward.metrics | {name: sums[name] / counts[name] for name in sums}
         return rollouts
 
+    def with_signals(self, rollouts: Rollouts, needs: Any) -> Rollouts:
+        """Each process reads its own share of the rows."""
+        rows = self.team.share(len(rollouts))
+        return self.team.gather(
+            lambda: supply(rollouts[rows], needs, self.models) if rows else None, rollouts.origin, rollouts.device
+        )
+
 
 @contextmanager
 def set_up(plan: Plan, team: Team | None = None) -> Iterator[Setup]:
@@ -207,6 +214,7 @@ def unscored(completions: Sequence[Any]) -> list[None]:
 def reward_sources(plan: Plan) -> Sequence[Any]:
     sources = plan.config.reward
     if not sources and any(getattr(stage, "replaces_reward", False) for stage in plan.chain.stages):
+        require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
         return [unscored]
     require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
     if isinstance(sources, str):

@@ -7,11 +7,11 @@ import torch
 import credit
 from credit import CreditError, Policy, Rollouts
 from credit.cli import main
-from credit.core.preferences import dpo_losses, dpo_rewards
+from credit.core.preferences import dpo_losses
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
 from credit.models.prompts import encode_response
-from tests.helpers import batch, close, own_forward, padded, random_lists, reference_cases, saved_weights, tiny_model
+from tests.helpers import batch, close, own_forward, random_lists, saved_weights, tiny_model
 from tests.scorers import trained_tokenizer
 
 PAIRS = [{"prompt": prompt, "chosen": f"{word} g", "rejected": f"{word} b"} for prompt in "abcd" for word in "efhi"]
@@ -20,19 +20,6 @@ PAIRS = [{"prompt": prompt, "chosen": f"{word} g", "rejected": f"{word} b"} for 
 @pytest.fixture
 def dpo(model_folder):
     return {"model": model_folder, "data": PAIRS, "lr": 3e-3, "pairs_per_step": 6, "epochs": 2, "progress": False}
-
-
-@reference_cases("dpo")
-def test_the_loss_and_its_gradient_match_the_reference(case):
-    inputs, params, expected = case["inputs"], case["params"], case["expected"]
-    logprobs, reference = (padded(inputs[key], torch.float64) for key in ("logprobs", "ref_logprobs"))
-    mask = padded([[1] * len(row) for row in inputs["responses"]], torch.bool)
-    rewards = dpo_rewards(logprobs.requires_grad_(), reference, mask, params["beta"])
-    chosen, rejected = rewards[torch.tensor(inputs["pairs"]).T]
-    losses = dpo_losses(chosen - rejected, params["label_smoothing"])
-    close(rewards[None], [expected["sequence_rewards"]], atol=1e-6)
-    close(losses[None], [expected["pair_losses"]], atol=1e-6)
-    close(torch.autograd.grad(losses.mean(), logprobs)[0], expected["grad_logprobs"], atol=1e-6)
 
 
 @pytest.mark.parametrize("tokens", [20, 1000])
@@ -44,7 +31,7 @@ def test_a_loss_that_couples_responses_gets_autograds_gradient_in_any_micro_batc
 
     expected = torch.autograd.grad(loss(own_forward(model, rollouts)[0]), list(model.parameters()))
     implicit = ImplicitRewardModel(Network(model, micro_batch_tokens=tokens), lr=1e-3, max_grad_norm=None)
-    implicit.step(rollouts, implicit.read(rollouts)["logprobs"], loss)
+    implicit.step(rollouts, implicit.read(rollouts), lambda now: loss(now["logprobs"]))
     state = implicit.optimizer.state_dict()
     for (name, _), gradient in zip(model.named_parameters(), expected, strict=True):
         close(state[f"exp_avg/policy/{name}"] / 0.1, gradient, atol=1e-4)

@@ -1,0 +1,61 @@
+"""Draws each objective's gradient weight against the ratio, by differentiating its loss.
+
+python -m experiments.objective_weights [--out docs/objective_weights.png]
+"""
+
+import argparse
+import math
+
+import torch
+from matplotlib import pyplot
+
+import credit
+from experiments.measuring import ROOT
+
+# For each panel: the objective, and what it is told about the token.
+PANELS = {
+    "clip": ("clip", {}),
+    "DAPO": ("clip(eps_high=0.28, dual_clip=10)", {}),
+    "gspo_token (the response's ratio)": ("gspo_token", {}),
+    "cispo": ("cispo", {}),
+    "sapo": ("sapo", {}),
+    "ce_gppo": ("ce_gppo", {}),
+    "archer, an uncertain token": ("archer", {"uncertain": True}),
+    "aspo, a sure token": ("aspo", {"uncertain": False}),
+    "dcpo, old probability 0.1": ("dcpo", {}),
+    "lp_reg, chosen, proxy 0.15": ("lp_reg", {"chosen": True, "proxy": math.log(0.15)}),
+    "kl_cov, chosen": ("kl_cov", {"chosen": True}),
+    "clip_cov, chosen": ("clip_cov", {"chosen": True}),
+}
+
+
+def weights(objective: str, constants: dict[str, float], ratios: torch.Tensor, advantage: float) -> torch.Tensor:
+    """-(d loss / d logprob) / A, for tokens that each had the probability 0.1 and are a response of their own."""
+    old = torch.full_like(ratios, math.log(0.1))
+    logprobs, each = (old + ratios.log()).requires_grad_(), torch.ones_like(ratios)
+    told = {name: torch.full(ratios.shape, value) for name, value in constants.items()}
+    tokens = credit.Tokens(logprobs, each, old, advantage * each, torch.arange(len(ratios)), told)
+    return -torch.autograd.grad(credit.Objective.build(objective).token_loss(tokens).sum(), logprobs)[0] / advantage
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", default=ROOT / "docs/objective_weights.png")
+    out, ratios = parser.parse_args().out, torch.logspace(-0.8, 0.99, 2000, dtype=torch.float64)
+    figure, panels = pyplot.subplots(3, 4, figsize=(11, 6.6), sharex=True, sharey=True, layout="constrained")
+    for axes, (title, (objective, constants)) in zip(panels.flat, PANELS.items(), strict=True):
+        for advantage, style in ((1, "-"), (-1, "--")):
+            axes.plot(ratios, weights(objective, constants, ratios, advantage), style, label=f"A = {advantage:+}")
+        axes.axvline(1, color="grey", linewidth=0.5)
+        axes.set(xscale="log", ylim=(-1, 5.5))
+        axes.set_title(title, fontsize=10)
+        axes.set_xticks([0.25, 0.5, 1, 2, 4, 8], ["1/4", "1/2", "1", "2", "4", "8"])
+        axes.minorticks_off()
+    panels[0, 0].legend(loc="upper left")
+    figure.supxlabel("ratio r")
+    figure.supylabel("weight: -(d loss / d logprob) / A")
+    figure.savefig(out, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
