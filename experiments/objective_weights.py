@@ -23,7 +23,7 @@ PANELS = {
     "archer, an uncertain token": ("archer", {"uncertain": True}),
     "aspo, a sure token": ("aspo", {"uncertain": False}),
     "dcpo, old probability 0.1": ("dcpo", {}),
-    "lp_reg, chosen, proxy 0.15": ("lp_reg", {"chosen": True, "proxy": math.log(0.15)}),
+    "lp_reg, a rare token, proxy at r = 1.5": ("lp_reg", {"proxy": math.log(0.15)}),
     "kl_cov, chosen": ("kl_cov", {"chosen": True}),
     "clip_cov, chosen": ("clip_cov", {"chosen": True}),
 }
@@ -34,6 +34,8 @@ def weights(objective: str, constants: dict[str, float], ratios: torch.Tensor, a
     old = torch.full_like(ratios, math.log(0.1))
     logprobs, each = (old + ratios.log()).requires_grad_(), torch.ones_like(ratios)
     told = {name: torch.full(ratios.shape, value) for name, value in constants.items()}
+    if "proxy" in told:
+        told["chosen"] = logprobs < told["proxy"]
     tokens = credit.Tokens(logprobs, each, old, advantage * each, torch.arange(len(ratios)), told)
     return -torch.autograd.grad(credit.Objective.build(objective).token_loss(tokens).sum(), logprobs)[0] / advantage
 

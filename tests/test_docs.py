@@ -3,16 +3,22 @@ import re
 
 import pytest
 
-from credit import Clip, estimators
+from credit import Objective, estimators
+from credit.core.preferences import PairLoss
 from credit.core.recipes import recipes
-from credit.estimators.objectives import HAPO, EntropyBand, Lopti
 from credit.models.levers import LEVERS
 from credit.training.config import Config
 from credit.training.dpo import DPOConfig
 from credit.training.search import SearchConfig
 from tests.helpers import ROOT
 
-OBJECTIVES = (HAPO, EntropyBand, Lopti)
+
+def keys(*classes):
+    return [field.name for cls in classes for field in dataclasses.fields(cls)]
+
+
+def built_in(base):
+    return {name: cls for name, cls in base.registry.classes().items() if cls.__module__.startswith("credit.")}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +27,7 @@ OBJECTIVES = (HAPO, EntropyBand, Lopti)
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("estimators", "audit", "scaling", "extending", "training", "viewing", "kernels")
+            for name in ("estimators", "audit", "scaling", "extending", "training", "viewing", "kernels", "objectives")
         ),
     ],
 )
@@ -35,12 +41,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        (
-            "training.md",
-            [field.name for cls in (Config, Clip, DPOConfig, SearchConfig) for field in dataclasses.fields(cls)],
-        ),
-        ("estimators.md shaping.md", [getattr(estimators, name).name for name in estimators.__all__] + list(recipes())),
-        ("shaping.md", [field.name for cls in OBJECTIVES for field in dataclasses.fields(cls)[9:]]),
+        ("training.md", keys(Config, SearchConfig)),
+        ("preferences.md", [*keys(DPOConfig), *built_in(PairLoss)]),
+        ("estimators.md shaping.md objectives.md", [getattr(estimators, name).name for name in estimators.__all__] + list(recipes())),
+        ("objectives.md shaping.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
         ("performance.md", LEVERS),
     ],
 )

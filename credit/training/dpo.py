@@ -44,7 +44,7 @@ SHARED_KEYS = (
 
 @dataclass(frozen=True)
 class DPOConfig:
-    """The keys of `credit dpo` beside `SHARED_KEYS`. docs/training.md explains each."""
+    """The keys of `credit dpo` beside `SHARED_KEYS`. docs/preferences.md explains each."""
 
     loss: str = "dpo"
     guide: str | None = None
