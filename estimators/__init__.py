@@ -3,6 +3,7 @@
 from credit.estimators import chosen_tokens as chosen_tokens
 from credit.estimators import objectives as objectives
 from credit.estimators import ratio_weights as ratio_weights
+from credit.estimators.annotated import FSPO, RLMEC, RankGRPO, Spans
 from credit.estimators.attention_credit import ABC, Uniform
 from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuffle
 from credit.estimators.dcpo import DCPO
@@ -15,6 +16,8 @@ from credit.estimators.group import GRPO, RLOO, DrGRPO
 from credit.estimators.implicit import PRIME, DPOReward
 from credit.estimators.kl import KLPenalty
 from credit.estimators.ktae import KTAE
+from credit.estimators.macro import MacroGAE, SegmentReward
+from credit.estimators.monte_carlo import SPOChain, VinePPO
 from credit.estimators.normalisers import BNPO, COPO, NoisyBackward, NoisyForward, TokenGRPO
 from credit.estimators.oracle import Counterfactual, Oracle
 from credit.estimators.outcomes import PAR, TTRL, ClipOutcome, Confidence, Overlong
@@ -25,6 +28,7 @@ from credit.estimators.second_reading import VPPO, Endogenous
 from credit.estimators.tempo import PrefixTD, Tempo
 from credit.estimators.thr import THR
 from credit.estimators.token_weights import HICRA, AdvantageReweighting, EffectiveRank
+from credit.estimators.trees import SPOTree, TreePO
 
 __all__ = [
     "ABC",
@@ -33,6 +37,7 @@ __all__ = [
     "D3S",
     "DCPO",
     "DECS",
+    "FSPO",
     "GAE",
     "GRPO",
     "GRPOS",
@@ -41,6 +46,7 @@ __all__ = [
     "PAR",
     "PRIME",
     "RED",
+    "RLMEC",
     "RLOO",
     "RLZVP",
     "THR",
@@ -62,6 +68,7 @@ __all__ = [
     "KLPenalty",
     "LeaveOneOut",
     "Lime",
+    "MacroGAE",
     "MatchNorm",
     "Mix",
     "NoisyBackward",
@@ -73,11 +80,18 @@ __all__ = [
     "PreplanAnchor",
     "Probe",
     "RandomMask",
+    "RankGRPO",
     "ReinforcePP",
     "RewardBlind",
+    "SPOChain",
+    "SPOTree",
+    "SegmentReward",
     "Shap",
     "Shuffle",
+    "Spans",
     "Tempo",
     "TokenGRPO",
+    "TreePO",
     "Uniform",
+    "VinePPO",
 ]

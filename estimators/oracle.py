@@ -32,12 +32,15 @@ class AsksTheReward(Baseline):
         raise NotImplementedError
 
     def apply(self, rollouts: Rollouts, so_far: Credit, policy: Any = None, reward: Any = None) -> Tensor | Output:
+        self.require_plain_rewards(so_far)
+        return rollouts.signals[self.name] if policy is None else self.ask(rollouts, policy, reward)
+
+    def require_plain_rewards(self, so_far: Credit) -> None:
         require(
-            torch.equal(so_far.totals, rollouts.rewards),
+            torch.equal(so_far.totals, so_far.rollouts.rewards),
             f"{self.name} asks the reward itself, so it would ignore what earlier stages or supplied token rewards "
             "did to it. Remove those.",
         )
-        return rollouts.signals[self.name] if policy is None else self.ask(rollouts, policy, reward)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ def estimators(task: str, dpo: Path) -> dict[str, Any]:
     stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo", *(["ttrl"] if "chain" in task else [])]
     stages += [] if task in ("lookup", "relay") else ["noisy_backward", "noisy_forward"]
     plain = ("dr_grpo", "rloo", "reinforce_pp", "gae", "tempo", "entropy_forks", "preplan_anchor", "uniform", "prime")
+    chain = "chain" in task
+    steps = f"segments=tokens, every={3 if chain else 4}"
     return {
         **OURS,
         "leave_one_out": f"leave_one_out({BLANK}) | {LOCAL}",
@@ -69,6 +71,17 @@ def estimators(task: str, dpo: Path) -> dict[str, Any]:
         "entropy_gtpo": "entropy_gtpo(threshold=0.5)",
         "grpo_s": "grpo_s(threshold=0.5)",
         "par": "par(samples=4) | gae",
+        "dcpo": "dcpo",
+        "ma_rlhf": {"recipe": "ma_rlhf"},
+        "segment_reward": f"segment_reward({steps}) | {LOCAL}",
+        "vineppo": f"vineppo({steps})",
+        "spo_chain": "spo_chain",
+        **{name: {"estimator": name, "branching": (2, 2, 2) if chain else (2, 2)} for name in ("spo_tree", "treepo")},
+        "spans": {"estimator": f"spans(outcome=0) | {LOCAL}", "reward": "marked"},
+        "text2grad": {"recipe": "text2grad", "reward": "marked"},
+        "fspo": {"estimator": "fspo(threshold=0.5)", "reward": "marked"},
+        "rlmec": {"estimator": "rlmec(threshold=0.5)", "reward": "marked"},
+        "rank_grpo": {"estimator": "rank_grpo(delimiter=' ', items=32, length_bonus=0)", "reward": "marked"},
         "dpo_reward": {"estimator": f"dpo_reward | {LOCAL}", "dpo": dpo},
         "rto": {"estimator": "rto", "dpo": dpo},
     }
@@ -124,12 +137,13 @@ def cost_table(frame: pd.DataFrame) -> str:
             name,
             row["chain"].partition(";")[0],
             f"{1000 * row['seconds']:.2g}",
+            f"{row['extra_samples']:.0f}",
             f"{row['reward_calls']:.0f}",
             *(f"{row[column]:.2f}" for column in ("correlation", "auroc")),
         ]
         for name, row in frame.iterrows()
     ]
-    return markdown([["estimator", "chain", "ms", "reward calls", "correlation", "AUROC"], *rows], [])
+    return markdown([["estimator", "chain", "ms", "extra samples", "reward calls", "correlation", "AUROC"], *rows], [])
 
 
 def training_table(frames: dict[str, pd.DataFrame]) -> str:

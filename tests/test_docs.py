@@ -43,7 +43,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     [
         ("training.md", keys(Config, SearchConfig)),
         ("preferences.md", [*keys(DPOConfig), *built_in(PairLoss)]),
-        ("estimators.md shaping.md objectives.md", [getattr(estimators, name).name for name in estimators.__all__] + list(recipes())),
+        (
+            "estimators.md shaping.md objectives.md",
+            [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
+        ),
         ("objectives.md shaping.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
         ("performance.md", LEVERS),
     ],

@@ -36,3 +36,9 @@ def test_sweeping_ones_own_estimator(tmp_path):
 def test_the_costs_of_reading_a_model(tmp_path, model_folder):
     costs = results(tmp_path, "experiments.model_costs", "--model", model_folder, "--tokens", "16")
     assert costs["thr"]["forward_passes"] > 0
+
+
+def test_a_real_model_annotates(tmp_path):
+    done = python("-m", "experiments.sentence_annotator", "--steps", "1", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "Held-out reward" in done.stdout

@@ -13,6 +13,7 @@ from credit.audits.screen import Screen
 from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
 from credit.core.recipes import with_own_objective
+from credit.core.result import Credit
 from credit.core.typed import coerce_fields
 from credit.models.team import require_alone
 from credit.training.config import Plan, given_settings, make_plan
@@ -21,8 +22,11 @@ from credit.views.comparison import named
 
 CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")
 _RACE_KEYS = [field.name for field in dataclasses.fields(Race)]
-# What an entry may set for itself. Any other setting would change the batches, or the true gradient.
-_OWN_KEYS = ("estimator", "recipe", "objective", "dpo", "dpo_reference", "critic_lr", "value_clip")
+# What an entry may set for itself. Any other setting would change the true gradient.
+_OWN_KEYS = (
+    *("estimator", "recipe", "objective", "dpo", "dpo_reference", "critic_lr", "value_clip"),
+    *("reward", "branching", "branch_tokens"),
+)
 _DESCRIBED_APART = ("task", "progress", "estimator")
 
 
@@ -66,6 +70,13 @@ def audit(
     race, base = Race(**racing), _base_settings(task, settings)
     entries = _entries(estimators, base, sizes.samples)
     plans = {name: _plan(name, entry) for name, entry in entries.items()}
+    for name, plan in plans.items():
+        own, common = plan.config, plans["grpo"].config
+        require(
+            own.temperature == common.temperature,
+            f"Cannot audit {name}: its recipe samples at temperature {own.temperature}, which is another policy than "
+            "the one audited. Set temperature= for all, or give its chain alone.",
+        )
     trained = [] if not train else list(dict.fromkeys([*CONTROLS, *(entries if train is True else train)]))
     for name in set(trained) - entries.keys():
         raise unknown("estimator to train:", name, entries)
@@ -76,13 +87,13 @@ def audit(
 
     ledger = _Ledger(add_to, plans, sizes)
     # The other rows are measured against these two, so they are read again even if the file has them.
-    unscreened, credits = [name for name in plans if name not in ledger.rows], {}
+    unscreened, credits = [name for name in plans if name not in ledger.rows], dict[str, Credit]()
     if unscreened:
-        screen = Screen(plans["grpo"], sizes.batches)
+        screen = Screen(plans["grpo"], sizes.batches, plans["oracle"].chain)
         grpo, oracle = (screen.read(plans[name], name) for name in ("grpo", "oracle"))
         for name in dict.fromkeys(["grpo", "oracle", *unscreened]):
             reading = {"grpo": grpo, "oracle": oracle}.get(name) or screen.read(plans[name], name)
-            credits[name] = reading.credits[0]
+            credits |= {} if reading.truths else {name: reading.credits[0]}
             if name in unscreened:
                 ledger.add(name, screen.score(reading, grpo, oracle))
     if untrained := [name for name in trained if ledger.rows[name].get("training") != str(race)]:
@@ -146,7 +157,8 @@ class _Ledger:
         self.rows: dict[str, Row] = {}
         for name, each in plans.items():
             # A user's own code may have changed under the same name.
-            ours = all(type(part).__module__.startswith("credit.") for part in (*each.chain.stages, each.task))
+            parts = (*each.chain.stages, each.task, each.objective)
+            ours = all(type(part).__module__.startswith("credit.") for part in parts) and "<" not in self._chains[name]
             row = self._stored.get(self._key(name), {})
             if ours and row.get("chain") == self._chains[name] and "<" not in self._audit["settings"]:
                 self.rows[name] = row

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import supply
 from credit.core.stages import Stage
+from credit.models.prompts import examples_of
 from credit.sweeps.intervals import mean_interval, with_ends
 from credit.training.config import Plan
 from credit.training.learner import Learner
@@ -29,11 +30,12 @@ _PLAIN_SAMPLES = 4  # how many times more responses the true gradient takes if i
 
 
 class Reading(NamedTuple):
-    """One estimator on every batch. The costs are for each response."""
+    """One estimator on every batch. The costs are for each response. `truths` is set if the batches are its own."""
 
     credits: list[Credit]
     gradients: Tensor
     costs: dict[str, float]
+    truths: list[Credit]
 
 
 class Screen:
@@ -43,18 +45,18 @@ class Screen:
         reliability: the cosine between the true gradient's two independent halves.
     """
 
-    def __init__(self, plan: Plan, batches: int) -> None:
+    def __init__(self, plan: Plan, batches: int, oracle: Chain) -> None:
+        self._config, self._oracle = plan.config, oracle
         config, generator = plan.config, np.random.default_rng(plan.config.seed)
         with _fixed(plan) as (setup, learner):
             seed_everything(config.seed, 0)
             pool, size = (setup.held_out or setup.examples)[:PROMPTS], config.prompts_per_step
 
-            def sample(examples: list[Any], count: int) -> list[Rollouts]:
-                chosen = [examples[index] for index in generator.integers(len(examples), size=count * size)]
-                rollouts = setup.sample(chosen, config.group_size, None)
-                return [rollouts[rows] for rows in torch.arange(len(rollouts)).chunk(count)]
-
-            self.batches, self._warm_up = sample(pool, batches), sample(setup.examples, WARM_UP)
+            self._prompts = [
+                [examples[index] for index in generator.integers(len(examples), size=count * size)]
+                for examples, count in ((pool, batches), (setup.examples, WARM_UP))
+            ]
+            self.batches, self._warm_up = self._sample(setup)
             self.known = setup.reward.known() is not None
             responses = batches * size * config.group_size * (1 if self.known else _PLAIN_SAMPLES)
             group_size = max(2, -(-responses // len(pool)))
@@ -76,7 +78,8 @@ class Screen:
         credits, gradients, seconds = [], [], 0.0
         with _fixed(plan) as (setup, learner):
             learns = setup.critic or any(type(stage).update is not Stage.update for stage in plan.chain.stages)
-            batches = [*(self._warm_up if learns else ()), *self.batches]
+            (scored, warm_up), truths = self._as_it_needs(setup, name)
+            batches = [*(warm_up if learns else ()), *scored]
             calls, samples = 0, 0
             bar = tqdm(batches, name, leave=False, unit="batch", disable=not plan.config.progress)
             for number, batch in enumerate(bar, 1 + len(self.batches) - len(batches)):
@@ -94,14 +97,16 @@ class Screen:
                     gradients.append(_gradient(learner, credit))
                 elif setup.critic:
                     _gradient(learner, credit)
-        count = sum(map(len, self.batches))
+        count = sum(map(len, scored))
         costs = {"seconds": seconds / count, "extra_samples": samples / count, "reward_calls": 1 + calls / count}
-        return Reading(credits, torch.stack(gradients), costs)
+        return Reading(credits, torch.stack(gradients), costs, truths)
 
     def score(self, reading: Reading, grpo: Reading, oracle: Reading) -> dict[str, float]:
         cosines = batch_cosines(reading.gradients, self._halves)
         mean, limit = pooled_cosines(reading.gradients, self._halves)
-        by_token = [_token_scores(*pair) for pair in zip(reading.credits, oracle.credits, strict=True)]
+        by_token = [
+            _token_scores(*pair) for pair in zip(reading.credits, reading.truths or oracle.credits, strict=True)
+        ]
         return (
             with_ends("batch_cosine", mean_interval(cosines))
             | with_ends("over_grpo", mean_interval(cosines - batch_cosines(grpo.gradients, self._halves)))
@@ -112,6 +117,27 @@ class Screen:
             | reading.costs
             | {"gradient_reliability": self.reliability, "oracle_reliability": _reliability(oracle)}
         )
+
+    def _sample(self, setup: Setup) -> list[list[Rollouts]]:
+        """The batches to score, and those to warm up on."""
+        size, parts = setup.config.prompts_per_step, map(setup.batch, self._prompts)
+        return [[part[part.groups // size == n] for n in (part.groups // size).unique()] for part in parts]
+
+    def _as_it_needs(self, setup: Setup, name: str) -> tuple[list[list[Rollouts]], list[Credit]]:
+        """The shared batches, annotated if it has a reward of its own; or trees on their prompts, and their truth."""
+        own, common, parts = setup.config, self._config, [self.batches, self._warm_up]
+        if own.reward != common.reward:
+            parts = [[setup.reward.score(batch, examples_of(batch)) for batch in part] for part in parts]
+            pairs = zip(parts[0], self.batches, strict=True)
+            require(
+                all(torch.allclose(new.rewards, old.rewards, equal_nan=True) for new, old in pairs),
+                f"The reward of {name} gives other outcomes than the audit's. It may only add scores for their parts.",
+            )
+        if all(getattr(own, key) == getattr(common, key) for key in ("branching", "branch_tokens", "group_size")):
+            return parts, []
+        seed_everything(own.seed, 0)
+        parts = self._sample(setup)
+        return parts, [run_chain(batch, self._oracle, setup.models) for batch in parts[0]]
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def _all() -> Iterator[Method]:
                 name, stage.kind, text.partition("\n")[0], _needs(Chain(stage)), stage.paper, stage.evidence, details
             )
     for name, recipe in recipes().items():
-        settings = "".join(f" {key}={value}" for key, value in recipe.settings.items())
+        settings = "".join(f" {key}={value}".replace(", ", ",") for key, value in recipe.settings.items())
         details = f'{recipe.summary}\n\nrecipe={name} stands for: estimator="{recipe.estimator}"{settings}'
         if "objective" in recipe.settings:
             details += f"\n\n{inspect.getdoc(type(Objective.build(recipe.settings['objective'])))}"

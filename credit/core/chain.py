@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from credit.core.annotations import COLUMN as ANNOTATIONS
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.ops import on_last_token
 from credit.core.recipes import recipes
@@ -71,10 +72,15 @@ class Chain:
                     + (f", or supply the signals {instead}." if instead else "."),
                 )
             for column in listed(stage.needs_columns):
+                source = (
+                    "Have the reward function return dicts (docs/spans.md)"
+                    if column == ANNOTATIONS
+                    else "Add it to the data"
+                )
                 require(
                     column in columns,
                     f"{stage.name} needs the column {column!r}, but there are only {list(columns)}. "
-                    f"Add it to the data, or use rollouts.with_columns({column}=...).",
+                    f"{source}, or use rollouts.with_columns({column}=...).",
                 )
 
     def update(self, credit: Credit) -> None:

@@ -42,6 +42,7 @@ class Stage(Named):
     kind: ClassVar[str]
     paper: ClassVar[str] = ""
     evidence: ClassVar[str] = ""
+    logged: ClassVar[Sequence[str]] = ()  # details with one value a response, whose sums the trainer logs
 
     @property
     def needs(self) -> Sequence[str | Signal]:

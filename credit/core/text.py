@@ -23,7 +23,7 @@ Unit = Literal["tokens", "words", "sentences"]
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Han, where each character stands for a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019\u0300-\u036f]+[^\W{_UNSPACED}]*)*|\S")
-_SENTENCE_END = re.compile(r"[.!?][\"')\]\u201d]*\s+|[\u3002\uff01\uff1f]+\s*|\n\s*")
+SENTENCE_END = re.compile(r"[.!?][\"')\]\u201d]*\s+|[\u3002\uff01\uff1f]+\s*|\n\s*")
 _LONGEST_CONTEXT, _TEXTS_AT_ONCE = 8, 1000
 
 
@@ -183,7 +183,7 @@ def _cuts(text: str, spans: Sequence[Span], unit: Unit) -> list[int]:
     if unit == "words":
         return [match.start() for match in _WORD.finditer(text)][1:]
     first = len(text) - len(text.lstrip())
-    return [match.end() for match in _SENTENCE_END.finditer(text, first) if match.end() < len(text)]
+    return [match.end() for match in SENTENCE_END.finditer(text, first) if match.end() < len(text)]
 
 
 def _first_visible(text: str, start: int, end: int) -> int:

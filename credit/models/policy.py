@@ -17,13 +17,14 @@ from credit.core.ragged import pad_ids
 from credit.core.rollouts import Rollouts, prompt_key
 from credit.models import architecture
 from credit.models.attention import response_attention
+from credit.models.branching import Branching
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
 from credit.models.pretrained import load_tokenizer, model_in
 from credit.models.prompts import Example, as_examples, encode
 from credit.models.rewards import Reward
 from credit.models.sampling import Samples, decode, draw
-from credit.models.truth import true_credit
+from credit.models.truth import continued_rewards, true_credit
 
 
 class Policy:
@@ -86,6 +87,8 @@ class Policy:
         greedy: bool = False,
         chat: bool = False,
         seed: int | None = None,
+        branching: Sequence[int] = (),
+        branch_tokens: int | None = None,
         part: range | None = None,
     ) -> Rollouts:
         """Sample `group_size` responses to each prompt, recording their log-probabilities and entropy.
@@ -95,32 +98,38 @@ class Policy:
             reward: a function in TRL's signature, "file.py:name", a reward model's name, or a list of them.
             chat: put text prompts through the chat template, as a user's message.
             seed: None draws from torch's global generator.
+            branching, branch_tokens: sample a tree with this many children at each level, and tokens in each node. Its
+                leaves, `group_size` of them, are the responses; fewer if some nodes end early. Adds the signal `node`.
             part: answer only these prompts, by number, with the random numbers and group ids that they have among all.
         """
         require(min(group_size, max_new_tokens) >= 1, "group_size and max_new_tokens must be at least 1.")
         require(temperature > 0, "temperature must be positive. For the likeliest tokens, pass greedy=True.")
-        examples = as_examples(prompts)
+        examples, tree = as_examples(prompts), Branching.of(branching, branch_tokens, group_size, max_new_tokens)
         generator, part = None if seed is None else torch.Generator().manual_seed(seed), part or range(len(examples))
         count, examples = len(examples), [examples[number] for number in part]
         encoded = self.encode(examples, max_new_tokens, chat)
         if reward is not None:
             reward = reward if isinstance(reward, Reward) else Reward(reward, device=self.device)
             reward.check(examples[0])
-        prompt_of_row = torch.arange(len(examples)).repeat_interleave(group_size)
         shape = (count, group_size, max_new_tokens)
         uniform = None if greedy else torch.rand(shape, generator=generator)[list(part)].flatten(0, 1)
-        samples = self._generate([encoded[i] for i in prompt_of_row.tolist()], uniform, max_new_tokens, temperature)
+        samples = self._generate(encoded, tree, uniform, max_new_tokens, temperature)
+        leaves = samples.lengths.cpu().nonzero()[:, 0]
+        samples, prompt_of_row = Samples(*(each[leaves] for each in samples)), leaves // group_size
 
         mask = length_mask(samples.lengths, int(samples.lengths.max()))
-        self.sampled.update(responses=len(mask), tokens=int(samples.lengths.sum()))
         tokens, logprobs, entropy = (tensor[:, : mask.shape[1]].where(mask, 0) for tensor in samples[:3])
         require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
-        signals = {"sampler_logprobs": logprobs}
+        signals, drawn = {"sampler_logprobs": logprobs}, mask
+        if branching:
+            signals["node"] = nodes = tree.nodes(leaves % group_size, mask.shape[1]).to(mask.device) * mask
+            drawn = mask & ((nodes != nodes.roll(1, 0)) | (leaves % group_size == 0).to(mask.device)[:, None])
+        self.sampled.update(responses=len(mask), tokens=int(drawn.sum()))
         if "recorded_signals" not in self.network.disabled:
             exact = self.network.precision == "fp32" and self.model.dtype in (torch.float32, torch.float64)
             # In lower precision, decoding and a whole-sequence pass round differently: two signals, not one.
             signals |= {"entropy": entropy} | ({"logprobs": logprobs} if exact else {})
-        prompt_ids, prompt_lengths = pad_ids("prompts", encoded)
+        (prompt_ids, prompt_lengths), keys = pad_ids("prompts", encoded), list(map(prompt_key, encoded))
         rollouts = Rollouts(
             prompt_ids=prompt_ids[prompt_of_row],
             prompt_lengths=prompt_lengths[prompt_of_row],
@@ -130,7 +139,7 @@ class Policy:
             rewards=torch.full((len(tokens),), torch.nan, dtype=torch.float64),
             groups=torch.tensor(part)[prompt_of_row],
             truncated=samples.truncated,
-            prompt_keys=tuple(key for key in map(prompt_key, encoded) for _ in range(group_size)),
+            prompt_keys=tuple(keys[number] for number in prompt_of_row.tolist()),
             signals=signals,
             temperature=temperature,
             origin=Origin(
@@ -176,6 +185,12 @@ class Policy:
         self._require_readable(rollouts)
         with self.network.autocast():
             return true_credit(self, reward, rollouts, *settings)
+
+    def continued_rewards(self, reward: Reward, rollouts: Rollouts, *settings: Any) -> Tensor:
+        """See `truth.continued_rewards`."""
+        self._require_readable(rollouts)
+        with self.network.autocast():
+            return continued_rewards(self, reward, rollouts, *settings)
 
     def frozen_copy(self) -> "Policy":
         frozen = copy.copy(self)
@@ -223,7 +238,9 @@ class Policy:
         return self if torch.equal(weights.cpu(), self.weight_sample().cpu()) else None
 
     @torch.no_grad()
-    def _generate(self, prompts: list[list[int]], uniform: Tensor | None, limit: int, temperature: float) -> Samples:
+    def _generate(
+        self, prompts: list[list[int]], tree: Branching, uniform: Tensor | None, limit: int, temperature: float
+    ) -> Samples:
         stop_ids, noise, parts = self.stop_ids, None if uniform is None else uniform.to(self.device), []
         drop_finished = "drop_finished" not in self.network.disabled
 
@@ -231,10 +248,13 @@ class Policy:
             rows = first_row + rows
             return self.choose(logits, None if noise is None else noise[rows, position], temperature, position, rows)
 
-        for start in range(0, len(prompts), self.sample_batch):
+        roots, stride = [prompt for prompt in prompts for _ in range(tree.widths[0])], tree.strides[0]
+        size = max(1, self.sample_batch // stride)
+        for start in range(0, len(roots), size):
             with self.network.autocast():
-                decoder = self.network.decoder(prompts[start : start + self.sample_batch], limit)
-                parts.append(decode(decoder, partial(choose, start), stop_ids, limit, drop_finished=drop_finished))
+                decoder = self.network.decoder(roots[start : start + size], limit)
+                own = partial(choose, start * stride)
+                parts.append(decode(decoder, own, stop_ids, limit, tree, drop_finished=drop_finished))
         return Samples(*map(torch.cat, zip(*parts, strict=True)))
 
     def _columns(self, rollouts: Rollouts, examples: Sequence[Example]) -> dict[str, list[Any]]:

@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +14,8 @@ from typing import Any
 
 import torch
 
+from credit.core.annotations import COLUMN as ANNOTATIONS
+from credit.core.annotations import as_annotations
 from credit.core.errors import CreditError, blamed_on, require
 from credit.core.known import KnownReward
 from credit.core.registry import load_object
@@ -22,6 +25,7 @@ from credit.models.prompts import Example, examples_of, find_column, is_chat, re
 from credit.models.reward_model import RewardModel
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_OUTPUTS = ("reward/", ANNOTATIONS)
 _EDITED = "To be explained, a reward must score any part of a response, and an empty one: return a number for those."
 
 
@@ -69,7 +73,11 @@ class Reward:
         responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
         remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
         responses.texts = rollouts.columns["completion"]  # the sampler has decoded them already
-        scores = {name: self._call(name, responses, logs, remedy) for name in self.functions}
+        results = {name: self._call(name, responses, logs, remedy) for name in self.functions}
+        scores = {name: _checked(name, result) for name, result in results.items()}
+        if any(isinstance(each, Mapping) for result in results.values() for each in result):
+            require(ANNOTATIONS not in examples[0], f"The data has a column {ANNOTATIONS!r} of its own. Rename it.")
+            extras[ANNOTATIONS] = self._annotations(results)
         self.calls += len(rollouts)
         self.metrics = {f"reward/{name}": fmean(values) for name, values in logged.items()}
         if len(scores) > 1:
@@ -87,11 +95,11 @@ class Reward:
         logs = dict.fromkeys(("log_extra", "log_metric"), lambda *args, **kwargs: None)
 
         def rescore(row: int, edits: Sequence[Sequence[int]]) -> list[float]:
-            data = repr({key: value for key, value in examples[row].items() if not key.startswith("reward/")})
+            data = repr({key: value for key, value in examples[row].items() if not key.startswith(_OUTPUTS)})
             keys = [(data, tuple(ids)) for ids in edits]
             if new := list(dict.fromkeys(key for key in keys if key not in known)):
                 edited = _Responses(rollouts, [row] * len(new), [examples[row]] * len(new), [ids for _, ids in new])
-                totals = self._total({name: self._call(name, edited, logs, _EDITED) for name in names})
+                totals = self._total({name: _checked(name, self._call(name, edited, logs, _EDITED)) for name in names})
                 require(
                     not totals.isnan().any(),
                     f"The reward gave no verdict on response {row} with tokens taken out or changed. {_EDITED}",
@@ -127,11 +135,11 @@ class Reward:
         counted = [pair for pair in zip(self.functions.values(), self.weights.tolist(), strict=True) if pair[1]]
         return counted[0] if len(counted) == 1 else (None, 0.0)
 
-    def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any], remedy: str) -> torch.Tensor:
+    def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any], remedy: str) -> Sequence[Any]:
         function, examples = self.functions[name], responses.examples
         if isinstance(function, RewardModel):
             with blamed_on(f"The reward model {name} failed"):
-                return _checked(name, function(*responses.running_texts()), len(examples))
+                return _one_each(name, function(*responses.running_texts()), len(examples))
         # Built afresh for each function, which may change the lists that it is given.
         offered = {key: [example[key] for example in examples] for key in examples[0]} | {
             "prompts": [example["prompt"] for example in examples],
@@ -144,7 +152,15 @@ class Reward:
             **logs,
         }
         with blamed_on(f"The reward function {name} failed", remedy):
-            return _checked(name, _finish(function(**self._arguments_of(name, offered))), len(examples))
+            return _one_each(name, _finish(function(**self._arguments_of(name, offered))), len(examples))
+
+    def _annotations(self, results: Mapping[str, Sequence[Any]]) -> list[list[Any]]:
+        """For each response, those of every function, with its weight in their scores."""
+        parts = []
+        for (name, result), weight in zip(results.items(), self.weights.tolist(), strict=True):
+            with _blaming(name):
+                parts.append([as_annotations(each, weight) if isinstance(each, Mapping) else [] for each in result])
+        return [[part for cell in cells for part in cell] for cells in zip(*parts, strict=True)]
 
     def _total(self, scores: Mapping[str, torch.Tensor]) -> torch.Tensor:
         table = torch.stack(list(scores.values()), 1)
@@ -215,15 +231,25 @@ def _finish(result: Any) -> Any:
         return pool.submit(asyncio.run, result).result()
 
 
-def _checked(name: str, result: Any, count: int) -> torch.Tensor:
+def _one_each(name: str, result: Any, count: int) -> Sequence[Any]:
     result = result.tolist() if hasattr(result, "tolist") else result
     got = f"{len(result)} values" if isinstance(result, list | tuple) else f"a {type(result).__name__}"
     require(
         isinstance(result, list | tuple) and len(result) == count,
         f"The reward function {name} returned {got} for {count} completions. Return a list with one number for each.",
     )
+    return result
+
+
+def _checked(name: str, result: Sequence[Any]) -> torch.Tensor:
+    with _blaming(name):
+        return reward_tensor([each.get("reward", 0.0) if isinstance(each, Mapping) else each for each in result])
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
     try:
-        return reward_tensor(result)
+        yield
     except CreditError as error:
         raise CreditError(f"The reward function {name} returned a bad value. {error}") from None
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from credit.models.branching import Branching
 from credit.models.decoding import Decoder
 
 # Steps between looks at which rows have ended. Each look makes the host wait for a GPU.
@@ -43,13 +44,29 @@ def draw(logits: Tensor, uniform: Tensor | None, temperature: float) -> tuple[Te
     return tokens[:, 0], logprobs, -p.mul_(log_p.clamp_(min=-1e30)).sum(-1)
 
 
-def decode(decoder: Decoder, choose: Choose, stop_ids: Tensor, max_new_tokens: int, *, drop_finished: bool) -> Samples:
-    """Extend each of the decoder's rows until it writes a stop token or reaches the limit."""
-    count, device = len(decoder.logits), decoder.logits.device
+def decode(
+    decoder: Decoder, choose: Choose, stop_ids: Tensor, max_new_tokens: int, tree: Branching, *, drop_finished: bool
+) -> Samples:
+    """Extend each of the decoder's rows until it writes a stop token or reaches the limit, forking as `tree` says.
+
+    A fork copies the cache, so a shared prefix is decoded once. Leaves under a node that ended early have length 0.
+    """
+    device, stride, forks = decoder.logits.device, tree.strides[0], tree.forks()
+    count = len(decoder.logits) * stride
     tokens = torch.zeros(count, max_new_tokens, dtype=torch.long, device=device)
     logprobs, entropy = torch.zeros(2, count, max_new_tokens, device=device)
-    rows, running = torch.arange(count, device=device), torch.ones(count, dtype=torch.bool, device=device)
+    rows, born = torch.arange(0, count, stride, device=device), torch.arange(count, device=device) % stride == 0
+    running = torch.ones_like(rows, dtype=torch.bool)
     for position in range(max_new_tokens):
+        if position in forks:
+            offsets, parents = forks[position].to(device), running.nonzero()[:, 0]
+            if len(parents) == 0:
+                break
+            children, parents = (rows[parents, None] + offsets).flatten(), parents.repeat_interleave(len(offsets))
+            for held in (tokens, logprobs, entropy, born):
+                held[children] = held[rows[parents]]
+            decoder.select(parents)
+            rows, running = children, running[parents]
         chosen, logprobs[rows, position], entropy[rows, position] = choose(decoder.logits, rows, position)
         tokens[rows, position] = chosen
         running &= (chosen[:, None] != stop_ids).all(-1)
@@ -66,4 +83,4 @@ def decode(decoder: Decoder, choose: Choose, stop_ids: Tensor, max_new_tokens: i
     stops = (tokens[:, :, None] == stop_ids).any(-1)
     truncated = ~stops.any(-1)
     lengths = (stops.byte().argmax(-1) + 1).masked_fill_(truncated, max_new_tokens)
-    return Samples(tokens, logprobs, entropy, lengths, truncated)
+    return Samples(tokens, logprobs, entropy, lengths * born, truncated)

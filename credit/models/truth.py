@@ -47,10 +47,11 @@ def true_credit(
 
 
 def continued_rewards(
-    policy: "Policy", reward: Reward, rollouts: Rollouts, wanted: Tensor, samples: int, seed: int, limit: int
+    policy: "Policy", reward: Reward, rollouts: Rollouts, wanted: Tensor, samples: int, seed: int, limit: int | None
 ) -> Tensor:
     """[B, T, samples] on the CPU: the rewards of fresh endings for the text before each `wanted` token."""
     _require_no_gaps(rollouts)
+    limit = length_limit(rollouts, limit)
     ids, wanted, groups = rollouts.response_ids.cpu(), wanted.cpu(), rollouts.groups.cpu()
     rewards, rescore = torch.zeros(*ids.shape, samples, dtype=torch.float64), reward.rescorer(rollouts)
     most_rows = max(policy.sample_batch, _WEIGHTS_TIMES_ROWS // policy.model.num_parameters())

@@ -60,6 +60,18 @@ def chain_answer(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]
     return rewards
 
 
+def chain_marked(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+    """`chain_answer`, and for each step's result 1 if it follows from the digit before it, else 0."""
+    results = []
+    for prompt, ids, reward in zip(prompts, completion_ids, chain_answer(prompts, completion_ids), strict=True):
+        (start, *operations, _), scores = prompt.split(), list[float | None]([None] * len(ids))
+        for place, operation in zip(range(2, len(ids), 3), operations, strict=False):
+            before = ids[place - 3] if place > 2 else int(start)
+            scores[place] = float(before < len(DIGITS) and ids[place] == calculate(before, operation))
+        results.append({"reward": reward, "tokens": scores})
+    return results
+
+
 def _moves(prompts: Tensor) -> list[Moves]:
     """`chain_answer` as an automaton. A state holds the digits written so far, and forgets the fillers."""
     tokens, answers, moves = torch.arange(len(WORDS)), prompts[:, 0], []
@@ -95,7 +107,7 @@ class ArithmeticChain(Task, name="chain"):
         "eval_prompts": HELD_OUT,
         "precision": "fp32",
     }
-    rewards = {"chain_answer": KnownReward("chain_answer", chain_answer, _moves)}
+    rewards = {"chain_answer": KnownReward("chain_answer", chain_answer, _moves), "marked": chain_marked}
 
     fillers: int = 1
 

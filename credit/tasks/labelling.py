@@ -8,6 +8,7 @@ Every token is a decision, so one reward says little about each. docs/audit.md c
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import cycle
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -85,7 +86,17 @@ class Labelling(Task):
         return warm_start(key, self.words, self.demonstrations, self.decisions + 1, steps=600, seed=self.start)
 
     def reward(self, name: str) -> Any:
-        return KnownReward(name, self._grade_all, self._moves_of_ids) if name == "labels" else name
+        return {"labels": KnownReward(name, self._grade_all, self._moves_of_ids), "marked": self.marked}.get(name, name)
+
+    def marked(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+        """The reward, and for each label 1 if the table calls it right, else 0: whether or not it is graded."""
+        right, results = self.table[0].tolist(), []
+        for prompt, ids, reward in zip(prompts, completion_ids, self._grade_all(prompts, completion_ids), strict=True):
+            contexts = [0, *ids] if self.contexts > 1 else [0] * len(ids)
+            items = zip(cycle(_word_numbers(prompt)), contexts, ids)
+            scores = [float(right[word][context : context + 1] == [token]) for word, context, token in items]
+            results.append({"reward": reward, "tokens": scores})
+        return results
 
     def data(self) -> tuple[Any, Any]:
         drawn = self.draw_words(TRAINING_PROMPTS + HELD_OUT, torch.Generator().manual_seed(self.start + 1))

@@ -29,14 +29,14 @@ class Batches:
         """The scored batch with its signals, and what to log about drawing it."""
         setup, config = self._setup, self._config
         if not config.dynamic_sampling:
-            return setup.sample(self._prompts(step), config.group_size, None, needs=self._needs), setup.reward.metrics
-        size, parts = config.prompts_per_step, [setup.sample(self._prompts(step), config.group_size, None)]
+            return setup.batch(self._prompts(step), self._needs), setup.reward.metrics
+        size, parts = config.prompts_per_step, [setup.batch(self._prompts(step))]
         # The groups that are kept are no fair sample, so the first round is what is logged.
         logged = setup.reward.metrics | {"reward": float(parts[0].rewards.nanmean())}
         generator = np.random.default_rng([config.seed, step, 1])
         while len(parts) < config.dynamic_sampling and sum(len(_mixed_groups(part)) for part in parts) < size:
             prompts = [setup.examples[index] for index in generator.integers(len(setup.examples), size=size)]
-            more = setup.sample(prompts, config.group_size, None)
+            more = setup.batch(prompts)
             parts.append(dataclasses.replace(more, groups=more.groups + size * len(parts)))
         drawn = concatenate(parts)
         mixed, groups = _mixed_groups(drawn), drawn.groups.unique()

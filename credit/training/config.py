@@ -18,6 +18,7 @@ from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
 from credit.core.typed import coerce_fields
 from credit.interop.tables import read_text
+from credit.models.branching import Branching
 from credit.models.levers import Lever
 from credit.tasks import Task
 
@@ -58,6 +59,8 @@ class Config:
     max_new_tokens: int = 64
     temperature: float = 1.0
     dynamic_sampling: int = 0
+    branching: tuple[int, ...] = ()
+    branch_tokens: int | None = None
     epochs: int = 1
     minibatches: int = 1
     lr: float = 1e-6
@@ -93,7 +96,8 @@ class Config:
                     math.isfinite(value) and (value > 0 or (value == 0 and zero_allowed)),
                     f"Bad setting: {key} must be {'0 or more' if zero_allowed else 'above 0'}, not {value}.",
                 )
-        responses = self.prompts_per_step * self.group_size
+        tree = Branching.of(self.branching, self.branch_tokens, self.group_size, self.max_new_tokens)
+        responses = self.prompts_per_step * tree.widths[0]  # the fewest that a tree can have
         require(self.minibatches <= responses, f"minibatches cannot exceed the {responses} responses of a step.")
         require(
             not self.dynamic_sampling or self.group_size > 1,

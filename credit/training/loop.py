@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from credit.core.annotations import COLUMN as ANNOTATIONS
 from credit.core.errors import require
+from credit.core.rollouts import Rollouts
 from credit.models.team import join_team
 from credit.training.batches import Batches
 from credit.training.config import Plan, given_settings, make_plan
@@ -122,12 +124,13 @@ class _Trainer:
 
         with self._saving_on_failure():
             rollouts, logged = self.batches.draw(step)
+            self._check_annotations(rollouts, step)
             credit = self.team.estimate(rollouts, self.plan.chain, setup.models)
             if config.rollouts_every and (step in (1, config.steps) or step % config.rollouts_every == 0):
                 self.folder.save_rollouts(step, credit)
 
         with self.team.in_step():
-            metrics = batch_metrics(credit) | logged | self.learner.update(credit)
+            metrics = batch_metrics(credit, self.plan.chain) | logged | self.learner.update(credit)
             self.plan.chain.update(credit)
         spent = self.team.total({**setup.policy.sampled - sampled_before, "calls": setup.reward.calls - scored_before})
         metrics["extra_samples"] = spent["responses"] - len(rollouts)
@@ -136,6 +139,11 @@ class _Trainer:
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
         return metrics | {"seconds": time.perf_counter() - started}
+
+    def _check_annotations(self, rollouts: Rollouts, step: int) -> None:
+        read = any(ANNOTATIONS in stage.needs_columns for stage in self.plan.chain.stages)
+        if step == 1 and ANNOTATIONS in rollouts.columns and not read and self.team.leads:
+            logger.warning("The reward scores parts of responses, but %s reads none: see spans.", self.plan.chain)
 
     def _evaluate(self) -> None:
         """At the start, at the end, every `eval_every` and near the target; unless a resumed run has done so."""

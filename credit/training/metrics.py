@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from credit.core.ops import tied
+from credit.core.chain import Chain
+from credit.core.ops import row_means, tied
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.models.estimating import estimate
 from credit.training.setup import Setup
 
 
-def batch_metrics(credit: Credit) -> dict[str, float]:
+def batch_metrics(credit: Credit, chain: Chain) -> dict[str, float]:
     """A mean over nothing is NaN here, and null in the log."""
     rollouts = credit.rollouts
     mask, signals, scored = rollouts.action_mask, rollouts.signals, ~rollouts.rewards.isnan()
@@ -30,6 +31,8 @@ def batch_metrics(credit: Credit) -> dict[str, float]:
         "length": float(mask.sum(-1).float().mean()),
         "truncated": float(rollouts.truncated.float().mean()),
     }
+    for name in {name for stage in chain.stages for name in stage.logged} & credit.details.keys():
+        metrics[name] = float(row_means(credit.details[name], mask).sum())
     if "entropy" in signals:
         metrics["entropy"] = _mean(signals["entropy"], mask)
     if "ref_logprobs" in signals:

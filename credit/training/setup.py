@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from credit.core.annotations import COLUMN as ANNOTATIONS
 from credit.core.chain import listed
 from credit.core.errors import CreditError, blamed_on, require, unknown
 from credit.core.origin import Origin
@@ -57,12 +58,12 @@ class Setup:
     team: Team
 
     def sample(
-        self, examples: list[Example], group_size: int, seed: int | None, *, greedy: bool = False, needs: Any = ()
+        self, examples: list[Example], group_size: int, seed: int | None, *, needs: Any = (), **options: Any
     ) -> Rollouts:
         """The whole batch, with the signals `needs`. Each process samples, scores and reads its own prompts."""
         config, part = self.config, self.team.share(len(examples))
-        options: dict[str, Any] = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
-        options |= {"greedy": greedy, "chat": self.chat, "seed": seed, "part": part}
+        options |= {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
+        options |= {"chat": self.chat, "seed": seed, "part": part}
 
         def own() -> Rollouts:
             rollouts = self.policy.sample(examples, group_size, **options)
@@ -78,6 +79,11 @@ class Setup:
         self.reward.metrics = self.reward.metrics | {name: sums[name] / counts[name] for name in sums}
         return rollouts
 
+    def batch(self, examples: list[Example], needs: Any = ()) -> Rollouts:
+        """As training samples it, which may be as trees."""
+        tree: dict[str, Any] = {"branching": self.config.branching, "branch_tokens": self.config.branch_tokens}
+        return self.sample(examples, self.config.group_size, None, needs=needs, **tree)
+
     def with_signals(self, rollouts: Rollouts, needs: Any) -> Rollouts:
         """Each process reads its own share of the rows."""
         rows = self.team.share(len(rollouts))
@@ -92,7 +98,7 @@ def set_up(plan: Plan, team: Team | None = None) -> Iterator[Setup]:
     config = plan.config
     _refuse_sharding(config.model)
     examples, held_out = load_examples(plan)
-    roles = check_roles(plan, [*examples[0], "completion"])
+    roles = check_roles(plan, [*examples[0], "completion", ANNOTATIONS])
     device = choose_device(config)
     reward = load_reward(plan, device)
     for part in filter(None, (examples, held_out)):
@@ -130,7 +136,7 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | N
     """The roles of the models that a run would read, having checked that it can have them. Loads nothing."""
     if columns is None:
         columns = [column for stage in plan.chain.stages for column in listed(stage.needs_columns)]
-    signals = ("sampler_logprobs",)
+    signals = ("sampler_logprobs", "node")
     given = _given_models(plan.config)
     at_hand = [*_SUPPLIED_MODELS, *given, *(role for stage in plan.chain.stages for role in stage.makes_models)]
     needs = resolve([*plan.chain.needs, *plan.objective.needs])
@@ -138,6 +144,10 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | N
     require(
         "dpo" in given or "dpo" not in roles,
         "The estimator reads a DPO model. Train one with `credit dpo`; set dpo=DIR.",
+    )
+    require(
+        plan.config.branching or all(need.name != "node" for need in needs),
+        "The estimator reads a sampled tree. Give its shape, as in branching=2,2,2 with group_size=8.",
     )
     for role in given.keys() - roles:
         raise CreditError(f"{role} is set, but nothing reads it. Add dpo_reward to the estimator, or use recipe=rto.")

@@ -11,5 +11,21 @@ base:
   rollouts_every: 0
   save_every: 0
 grid:
-  recipe: [none, dapo, gspo, cispo, sapo, archer, aspo, ce_gppo, dcpo, tis, icepop, lp_reg, clip_cov, kl_cov, prioritized_kl]
+  method:
+    clip: {objective: clip}
+    dapo: {recipe: dapo}
+    gspo: {recipe: gspo}
+    cispo: {recipe: cispo}
+    sapo: {recipe: sapo}
+    archer: {recipe: archer}
+    aspo: {recipe: aspo}
+    ce_gppo: {recipe: ce_gppo}
+    dcpo: {recipe: dcpo}
+    tis: {recipe: tis}
+    icepop: {recipe: icepop}
+    lp_reg: {recipe: lp_reg}
+    clip_cov: {recipe: clip_cov}
+    kl_cov: {recipe: kl_cov}
+    prioritized_kl: {recipe: prioritized_kl}
+    prioritized_kl at temperature 1: {recipe: prioritized_kl, certainty_temperature: 1}
 seeds: 6

@@ -315,6 +315,10 @@ ANSWERS = {
 def test_every_recipe_trains(name, settings, tmp_path):
     settings |= {"reward": first_is_even, "recipe" if name in recipes() else "estimator": name}
     settings |= {"dpo": settings["model"]} if name == "rto" else {"estimator": ANSWERS[name]} if name in ANSWERS else {}
+    if name in ("text2grad", "rank_grpo"):
+        settings["reward"] = lambda completion_ids: [{"tokens": [each % 2 for each in ids]} for ids in completion_ids]
+    if name in ("spo_tree", "treepo"):
+        del settings["group_size"]
     run = credit.train(out=tmp_path, **settings)
     assert any(row["grad_norm"] for row in run.metrics)
     assert not any(row["skipped_updates"] for row in run.metrics)

@@ -31,6 +31,12 @@ VARIANTS = [
     "policy_filter(method=best_worst)",
     "copo(mode='soft-with-forced')",
     "d3s(responses=0.5, tokens=0.5)",
+    "spans(placement=last, repeated=all, default=0.1)",
+    "rank_grpo(delimiter='.', items=2)",
+    "macro_gae(segments=sentences, every=1, weights=position)",
+    "segment_reward(segments=entropy, threshold=1)",
+    "vineppo(segments=turns, max_values=2)",
+    "spo_tree(normalize_std=True)",
 ]
 GROUP_CENTRED = ["grpo", "grpo(eps=0)", "dr_grpo", "rloo", "tempo", "ktae(threshold=0)", "entropy_forks", VARIANTS[0]]
 every_stage = pytest.mark.parametrize("name", [*BUILT_IN, *VARIANTS])
@@ -38,6 +44,7 @@ reward_readers = pytest.mark.parametrize(
     "name", [name for name in (*BUILT_IN, *VARIANTS) if not getattr(Chain(name).stages[0], "replaces_reward", False)]
 )
 COLUMNS = {"reference_rewards": [[0.5, -1], [2]], "necessary_prefix_lengths": [2, None, 0, 5]}
+COLUMNS["annotations"] = [{"phrases": [("1", 1), ("2", 0)]}, None, {"phrases": {"so": 1, "absent": 0}}]
 
 
 @every_stage
@@ -69,6 +76,7 @@ def complete(lists, name):
     """A batch with whatever else the stage reads."""
     rollouts = batch(**lists)
     needs = {need.name: rollouts.response_ids / 7 for need in Chain(name).needs if need.name not in rollouts.signals}
+    needs |= dict.fromkeys(("value_before", "prefix_score"), rollouts.response_ids / 7)
     needs = {key: value for key, value in needs.items() if not key.endswith("_ref_logprobs")}
     columns = {key: values[:1] * len(rollouts) for key, values in COLUMNS.items()}
     spelling = tuple(tuple(f" {token}" for token in ids) for ids in lists["responses"])
