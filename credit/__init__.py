@@ -17,6 +17,7 @@ _EXPORTS = {
     "credit.core.rollouts": ["Rollouts"],
     "credit.core.signals": ["Signal"],
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
+    "credit.models.environments": ["Environment"],
     "credit.models.policy": ["Policy"],
     "credit.models.reward_model": ["RewardModel"],
     "credit.models.estimating": ["advantages", "estimate"],
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
+    from credit.models.environments import Environment
     from credit.models.estimating import advantages, estimate
     from credit.models.policy import Policy
     from credit.models.reward_model import RewardModel

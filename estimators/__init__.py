@@ -29,6 +29,7 @@ from credit.estimators.tempo import PrefixTD, Tempo
 from credit.estimators.thr import THR
 from credit.estimators.token_weights import HICRA, AdvantageReweighting, EffectiveRank
 from credit.estimators.trees import SPOTree, TreePO
+from credit.estimators.turns import IGPO, POAD, GiGPO, TurnGAE
 
 __all__ = [
     "ABC",
@@ -42,8 +43,10 @@ __all__ = [
     "GRPO",
     "GRPOS",
     "HICRA",
+    "IGPO",
     "KTAE",
     "PAR",
+    "POAD",
     "PRIME",
     "RED",
     "RLMEC",
@@ -63,6 +66,7 @@ __all__ = [
     "EntropyForks",
     "EntropyGTPO",
     "GTPOConflict",
+    "GiGPO",
     "GroupReturns",
     "IntegratedGradients",
     "KLPenalty",
@@ -92,6 +96,7 @@ __all__ = [
     "Tempo",
     "TokenGRPO",
     "TreePO",
+    "TurnGAE",
     "Uniform",
     "VinePPO",
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from credit.core.annotations import COLUMN, as_annotations, marks_of
 from credit.core.errors import require
-from credit.core.ops import centre, extents, group_reduce, group_sizes, on_last_token
+from credit.core.ops import centre, extents, group_reduce, group_sizes
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier, Output, RewardStage, Stage
@@ -74,7 +74,7 @@ class Spans(Annotated, RewardStage, name="spans"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         scores, counts = self.scores(rollouts, self.placement, self.overlap)
         scores = scores.nan_to_num(self.default)
-        rewards = self.weight * scores + self.outcome * on_last_token(so_far.outcomes, rollouts.action_mask)
+        rewards = self.weight * scores + self.outcome * rollouts.placed(so_far.outcomes)
         return Output(rewards, details={"score": scores, **counts})
 
 

@@ -54,7 +54,8 @@ class DECS(Baseline, name="decs"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit, reward: Any = None) -> Output:
         limit, lengths = self.max_length or rollouts.origin.max_new_tokens or 0, rollouts.response_lengths[:, None]
-        require(limit >= lengths.max(), "decs: set max_length, to at least the longest response's length.")
+        written = rollouts.action_mask.sum(-1, keepdim=True)
+        require(limit >= written.max(), "decs: set max_length, to at least the longest response's length.")
         right = right_answers(so_far.outcomes, self.threshold, self.name)
         given = self._search(rollouts, right.tolist(), reward) if self.chunk else rollouts.columns[COLUMN]
         for row, each in enumerate(given):
@@ -63,7 +64,7 @@ class DECS(Baseline, name="decs"):
         needed = so_far.totals.new_tensor([torch.nan if each is None else each for each in given])[:, None]
         places, totals = torch.arange(rollouts.action_mask.shape[1], device=rollouts.device), so_far.totals[:, None]
         redundant = right[:, None] & (places >= needed) & (places < lengths)
-        rewards = (totals + self.beta * (1 - lengths.double() / limit)).where(redundant, totals * (1 + self.beta))
+        rewards = (totals + self.beta * (1 - written.double() / limit)).where(redundant, totals * (1 + self.beta))
         centred, others = centre(rewards, rollouts.groups), (group_sizes(rollouts.groups) - 1).clamp(min=1)[:, None]
         spread = (group_reduce(centred.square(), rollouts.groups, "sum") / others).sqrt()
         return Output(centred / (spread + 1e-6), details={"shaped_reward": rewards})

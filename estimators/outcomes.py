@@ -101,6 +101,9 @@ class PAR(OutcomeStage, name="par"):
         return torch.stack(shaped).to(rollouts.device)
 
     def _sample(self, rollouts: Rollouts, reference: Any, reward: Any) -> list[list[float]]:
+        if reward.arena:
+            first = rollouts.action_mask & (rollouts.action_mask.cumsum(-1) == 1)
+            return reference.continued_rewards(reward, rollouts, first, self.samples, 0, None).sum(1).tolist()
         limit, rescore, scores = rollouts.origin.max_new_tokens, reward.rescorer(rollouts), {}
         require(limit, "These rollouts do not say how long a response could be. Supply the column reference_rewards.")
         for row, key in enumerate(rollouts.prompt_keys):

@@ -262,4 +262,14 @@ RECIPES = {
         "treepo",
         {"branching": (2, 2, 2, 2), "group_size": 16, "eps_high": 0.28, "dual_clip": 10},
     ),
+    "poad": Recipe(
+        "POAD, with its entropy bonus.", "2405.15821", "matches the authors' code", "poad", {"entropy_coef": 0.01}
+    ),
+    "vl_dac": Recipe(
+        "VL-DAC's turn-level GAE and token-level clip, with our critic and no warm-up for it.",
+        "2508.04280",
+        "the advantages match the authors' code",
+        "turn_gae",
+        {"eps_low": 0.1, "eps_high": 0.1, "value_clip": 0.1, "kl_coef": 0.04},
+    ),
 }

@@ -87,12 +87,23 @@ def estimators(task: str, dpo: Path) -> dict[str, Any]:
     }
 
 
+ON_THE_MAZE = {
+    **{name: name for name in ("dr_grpo", "tempo", "gae", "gigpo", "poad", "turn_gae", "entropy_forks")},
+    "gigpo(gamma=1)": "gigpo(gamma=1)",
+    "poad(bootstrap=False)": "poad(bootstrap=False)",
+    "vineppo": "vineppo(segments=turns, every=4, samples=4)",
+}
+
+
 def file_of(task: str) -> Path:
     return RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', task).strip('-')}.csv"
 
 
 def audit_task(task: str) -> None:
     torch.set_num_threads(1)
+    if task == "maze":
+        credit.audit(ON_THE_MAZE, task, add_to=file_of(task), progress=False)
+        return
     dpo = Path("runs", "leaderboard", f"dpo-{file_of(task).stem}")
     made = set(pd.read_csv(file_of(task))["estimator"]) if file_of(task).exists() else set()
     if not made >= {"dpo_reward", "rto"}:
@@ -146,6 +157,15 @@ def cost_table(frame: pd.DataFrame) -> str:
     return markdown([["estimator", "chain", "ms", "extra samples", "reward calls", "correlation", "AUROC"], *rows], [])
 
 
+def maze_table(frame: pd.DataFrame) -> str:
+    columns = ("batch_cosine", "limit_cosine", "correlation")
+    rows = [
+        [row["estimator"], *(interval_text(row, column, ".2f") for column in columns), f"{row['extra_samples']:.0f}"]
+        for row in frame.to_dict("records")
+    ]
+    return markdown([["estimator", "batch cosine", "limit cosine", "correlation", "extra samples"], *rows], [])
+
+
 def training_table(frames: dict[str, pd.DataFrame]) -> str:
     rows = []
     for task in TRAINED_ON:
@@ -177,6 +197,7 @@ def write_page() -> None:
     frames = {task: pd.read_csv(file_of(task)).set_index("estimator") for task in sorted(TASKS)}
     tables = {column: screen_table(frames, column) for column in ("batch_cosine", "limit_cosine")}
     tables |= {"training": training_table(frames), "costs": cost_table(frames["lookup"])}
+    tables["maze"] = maze_table(pd.read_csv(file_of("maze")).sort_values("batch_cosine", ascending=False))
     tables |= {"confirmation": confirmation_table()} if file_of("memo(start=2)").exists() else {}
     text = PAGE.read_text(encoding="utf-8")
     for name, table in tables.items():
@@ -187,7 +208,7 @@ def write_page() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=TASKS)
+    parser.add_argument("tasks", nargs="*", default=(*TASKS, "maze"))
     parser.add_argument("--confirm", action="store_true")
     parser.add_argument("--workers", type=int, default=2)
     args, started = parser.parse_args(), time.perf_counter()
@@ -195,7 +216,7 @@ def main() -> None:
     work, tasks = (confirm, fresh) if args.confirm else (audit_task, args.tasks)
     list(get_reusable_executor(args.workers, env={"OMP_NUM_THREADS": "1"}).map(work, tasks))
     print(f"{(time.perf_counter() - started) / 60:.1f} minutes")
-    if all(file_of(task).exists() for task in TASKS):
+    if all(file_of(task).exists() for task in (*TASKS, "maze")):
         write_page()
 
 

@@ -67,6 +67,19 @@ def share_of_even_ids(completion_ids, **kwargs):
     return [sum(token % 2 == 0 for token in ids) / max(1, len(ids)) for ids in completion_ids]
 
 
+class Counting:
+    """Pays a tenth for each "a", and 1 at three words from a to f. Its observations grow with that count."""
+
+    def reset(self, *, seed, options):
+        self.count = 0
+        return " ".join("pqr"[: 1 + seed % 3]), {"state": 0}
+
+    def step(self, action):
+        self.count += sum(word in "abcdef" for word in action.split())
+        done = self.count >= 3
+        return " ".join("stu"[: 1 + self.count]), action.count("a") / 10 + done, done, False, {"state": self.count}
+
+
 def own_forward(model, rollouts, temperature=1.0):
     """[B, T] log-probabilities and entropies from the model's own forward pass, one unpadded response at a time."""
     logprobs, entropies = [], []

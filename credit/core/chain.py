@@ -10,7 +10,6 @@ from torch import Tensor
 
 from credit.core.annotations import COLUMN as ANNOTATIONS
 from credit.core.errors import CreditError, blamed_on, require
-from credit.core.ops import on_last_token
 from credit.core.recipes import recipes
 from credit.core.registry import parse
 from credit.core.result import Credit
@@ -190,11 +189,13 @@ def _refuse_erasure(stages: Sequence[Stage]) -> None:
 
 
 def _initial(rollouts: Rollouts, outcomes: Tensor) -> Credit:
-    """Before any reward stage: the outcome on the last token, plus the token rewards that came with the batch."""
+    """Before any reward stage: the outcome where it was earned, plus the token rewards that came with the batch."""
     mask = rollouts.action_mask
-    token_rewards, totals = on_last_token(outcomes.float(), mask), outcomes
+    token_rewards, totals = rollouts.placed(outcomes), outcomes
+    for name in ("token_rewards", "turn_rewards"):
+        if name in rollouts.signals:
+            _require_finite(f"The signal {name!r}", rollouts.signals[name], mask)
     if "token_rewards" in rollouts.signals:
-        _require_finite("The signal 'token_rewards'", rollouts.signals["token_rewards"], mask)
         supplied = rollouts.signals["token_rewards"].where(mask, 0)
         token_rewards, totals = token_rewards + supplied.float(), totals + supplied.sum(-1, dtype=torch.float64)
     return Credit(rollouts, outcomes, totals, token_rewards, torch.zeros_like(token_rewards), mask.clone())
@@ -239,7 +240,7 @@ def _merge(stage: Stage, output: Output, credit: Credit) -> Credit:
         return dataclasses.replace(credit, advantages=values.where(loss_mask, 0), **changes)
     totals, token_rewards = credit.totals, credit.token_rewards
     if stage.redistributes:
-        totals, token_rewards = totals - credit.outcomes, token_rewards - on_last_token(credit.outcomes.float(), mask)
+        totals, token_rewards = totals - credit.outcomes, token_rewards - credit.rollouts.placed(credit.outcomes)
     totals = totals + values.sum(-1, dtype=torch.float64)
     return dataclasses.replace(credit, totals=totals, token_rewards=token_rewards + values, **changes)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -15,10 +15,17 @@ class Moves(NamedTuple):
     Attributes:
         following: the next state, or FINISHED once nothing more can be earned. Every response begins in state 0.
         earned: the part of the reward that the token settles.
+        forced: an environment writes here, and its token is the one that does not lead to FINISHED.
     """
 
     following: Tensor
     earned: Tensor
+    forced: bool = False
+
+
+class Automaton(Protocol):
+    def moves(self, prompts: Tensor, /) -> Sequence[Moves]:
+        """For each position, given the prompts' ids, [P, L], on the CPU."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import CreditError, require
-from credit.core.ops import length_mask
+from credit.core.ops import length_mask, on_last_token
 from credit.core.origin import Origin
 from credit.core.ragged import as_array, pad_ids, pad_rows, require_rows
 
@@ -23,7 +23,16 @@ if TYPE_CHECKING:
     from credit.views.tree import Tree
 
 # Names that always mean one number a token, so that a wrong length is an error and not a column of lists.
-_PER_TOKEN = {"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values", "token_rewards", "advantages"}
+_PER_TOKEN = {
+    "logprobs",
+    "sampler_logprobs",
+    "ref_logprobs",
+    "entropy",
+    "values",
+    "token_rewards",
+    "turn_rewards",
+    "advantages",
+}
 
 
 class FrozenDict(dict[str, Any]):
@@ -271,6 +280,13 @@ class Rollouts:
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""
         return dataclasses.replace(self, origin=dataclasses.replace(self.origin, tokenizer=tokenizer))
+
+    def placed(self, outcomes: Tensor) -> Tensor:
+        """[B, T] float32: the signal `turn_rewards`, if any, and the rest of each outcome on the last action."""
+        if "turn_rewards" not in self.signals:
+            return on_last_token(outcomes.float(), self.action_mask)
+        paid = self.signals["turn_rewards"].double().where(self.action_mask, 0)
+        return (paid + on_last_token(outcomes - paid.sum(-1), self.action_mask)).float()
 
     def unpad(self, per_token: Tensor) -> list[list[Any]]:
         """A [B, T] tensor as one list a response, without padding."""

@@ -59,10 +59,18 @@ class CachedDecoder:
         self.visible, self.positions, self.logits = self.visible[rows], self.positions[rows], self.logits[rows]
 
     def append(self, tokens: Tensor) -> None:
-        self.visible = F.pad(self.visible, (0, 1), value=True)
-        mask = additive_mask(self.visible[:, None, None], self.dtype) if self.ready_masks else self.visible.long()
-        self._forward(tokens[:, None], self.positions[:, None], mask)
-        self.positions = self.positions + 1
+        self.extend(tokens[:, None])
+
+    def extend(self, ids: Tensor) -> None:
+        """Read [rows, k] tokens in one pass. Only with `ready_masks` is that known to be right for k > 1."""
+        count, held = ids.shape[1], self.visible.shape[1]
+        self.visible = F.pad(self.visible, (0, count), value=True)
+        if self.ready_masks:
+            mask = additive_mask(self.visible[:, None, None].expand(-1, 1, count, -1).tril(held), self.dtype)
+        else:
+            mask = self.visible.long()
+        self._forward(ids, self.positions[:, None] + torch.arange(count, device=ids.device), mask)
+        self.positions = self.positions + count
 
     def _forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> None:
         inputs = {self.cache_name: self.cache} | ({"position_ids": positions} if self.takes_positions else {})
@@ -92,6 +100,15 @@ class PlainDecoder:
         mask = length_mask(self.lengths, self.ids.shape[1]).long()
         logits = self.model(input_ids=self.ids, attention_mask=mask, use_cache=False).logits
         self.logits = logits[torch.arange(len(logits)), self.lengths - 1]
+
+
+def extend(decoder: Decoder, ids: Tensor) -> None:
+    """Have any decoder read [rows, k] tokens."""
+    if isinstance(decoder, CachedDecoder) and decoder.ready_masks:
+        decoder.extend(ids)
+    else:
+        for tokens in ids.unbind(1):
+            decoder.append(tokens)
 
 
 @torch.no_grad()

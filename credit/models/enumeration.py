@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.known import FINISHED, KnownReward, Moves
+from credit.core.known import FINISHED, Automaton, Moves
 from credit.core.rollouts import Rollouts
 from credit.models.network import Network
 
@@ -26,7 +26,7 @@ class _Level(NamedTuple):
 
 @torch.no_grad()
 def enumerated_credit(
-    network: Network, rollouts: Rollouts, chances: Tensor, reward: KnownReward, limit: int, *, merge: bool
+    network: Network, rollouts: Rollouts, chances: Tensor, reward: Automaton, limit: int | None, *, merge: bool
 ) -> tuple[Tensor, Tensor]:
     """Q(prefix, token) - sum over a of pi(a | prefix) Q(prefix, a), [B, T]; and what each response earned, [B].
 
@@ -64,8 +64,8 @@ def _walk(
     owners, states = torch.arange(len(prompts)), torch.zeros(len(prompts), dtype=torch.long)
     reach, levels = torch.zeros(len(prompts), dtype=torch.float64), []
     for position, moves in enumerate(all_moves):
-        logprobs = (decoder.logits.double().cpu() / temperature).log_softmax(-1)
-        following = moves.following[owners, states]
+        following, logits = moves.following[owners, states], decoder.logits.double().cpu() / temperature
+        logprobs = (following != FINISHED).double().log() if moves.forced else logits.log_softmax(-1)
         levels.append(_Level(logprobs.exp(), moves.earned[owners, states], torch.full_like(following, FINISHED)))
         parents, tokens = (following != FINISHED).nonzero(as_tuple=True)
         if position + 1 == len(all_moves) or not len(parents):

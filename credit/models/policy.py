@@ -18,10 +18,12 @@ from credit.core.rollouts import Rollouts, prompt_key
 from credit.models import architecture
 from credit.models.attention import response_attention
 from credit.models.branching import Branching
+from credit.models.environments import Arena
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
+from credit.models.playing import play
 from credit.models.pretrained import load_tokenizer, model_in
-from credit.models.prompts import Example, as_examples, encode
+from credit.models.prompts import Example, as_examples, as_starts, encode, examples_of
 from credit.models.rewards import Reward
 from credit.models.sampling import Samples, decode, draw
 from credit.models.truth import continued_rewards, true_credit
@@ -120,15 +122,11 @@ class Policy:
         mask = length_mask(samples.lengths, int(samples.lengths.max()))
         tokens, logprobs, entropy = (tensor[:, : mask.shape[1]].where(mask, 0) for tensor in samples[:3])
         require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
-        signals, drawn = {"sampler_logprobs": logprobs}, mask
+        signals, drawn = self.recorded(logprobs, entropy), mask
         if branching:
             signals["node"] = nodes = tree.nodes(leaves % group_size, mask.shape[1]).to(mask.device) * mask
             drawn = mask & ((nodes != nodes.roll(1, 0)) | (leaves % group_size == 0).to(mask.device)[:, None])
         self.sampled.update(responses=len(mask), tokens=int(drawn.sum()))
-        if "recorded_signals" not in self.network.disabled:
-            exact = self.network.precision == "fp32" and self.model.dtype in (torch.float32, torch.float64)
-            # In lower precision, decoding and a whole-sequence pass round differently: two signals, not one.
-            signals |= {"entropy": entropy} | ({"logprobs": logprobs} if exact else {})
         (prompt_ids, prompt_lengths), keys = pad_ids("prompts", encoded), list(map(prompt_key, encoded))
         rollouts = Rollouts(
             prompt_ids=prompt_ids[prompt_of_row],
@@ -142,13 +140,42 @@ class Policy:
             prompt_keys=tuple(keys[number] for number in prompt_of_row.tolist()),
             signals=signals,
             temperature=temperature,
-            origin=Origin(
-                self.tokenizer, {"policy": partial(self._if_unchanged, self.weight_sample())}, max_new_tokens
-            ),
+            origin=self.origin(max_new_tokens),
         ).to(self.device)
         examples = [examples[i] for i in prompt_of_row.tolist()]
-        rollouts = rollouts.with_columns(**self._columns(rollouts, examples))
+        rollouts = rollouts.with_columns(**self.columns(rollouts, examples))
         return rollouts if reward is None else reward.score(rollouts, examples)
+
+    def play(
+        self,
+        environment: Any,
+        starts: Any = 1,
+        group_size: int = 8,
+        reward: Any = (),
+        *,
+        max_turns: int = 16,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        greedy: bool = False,
+        chat: bool = False,
+        seed: int | None = None,
+        timeout: float | None = 60.0,
+    ) -> Rollouts:
+        """Play `group_size` episodes from each start, a row an episode. See docs/environments.md.
+
+        Args:
+            environment: a class with `reset` and `step`, a function that makes one, or "file.py:name".
+            starts: rows of data, each given to `reset` as `options`; or how many seeds to start from.
+            reward: functions as for `sample`, which score whole episodes on top of the environment's rewards.
+            max_new_tokens: for each turn.
+            timeout: the seconds after which a call to the environment counts as failed.
+        """
+        require(group_size >= 1 and temperature > 0, "group_size must be at least 1, and temperature above 0.")
+        arena, examples = Arena(environment, max_turns, max_new_tokens, chat, timeout), as_starts(starts)
+        reward = Reward(reward, device=self.device, arena=arena)
+        reward.check(examples[0])
+        episodes = play(self, arena, examples, group_size, temperature=temperature, greedy=greedy, seed=seed)
+        return reward.score(episodes, examples_of(episodes))
 
     def read(self, rollouts: Rollouts, temperature: float | None = None) -> dict[str, Tensor]:
         """`logprobs` and `entropy` of the responses, each [B, T], by default at their sampling temperature."""
@@ -227,6 +254,29 @@ class Policy:
         """The next token of the responses `rows`, its log-probability and the entropy. Override for another sampler."""
         return draw(logits, uniform, temperature)
 
+    def columns(self, rollouts: Rollouts, examples: Sequence[Example]) -> dict[str, list[Any]]:
+        """Those of a fresh batch: each response's data, and its text."""
+        columns = {
+            "data_completion" if name == "completion" else name: [example[name] for example in examples]
+            for name in examples[0]
+        }
+        responses = rollouts.unpad(rollouts.response_ids)
+        texts = (
+            responses if self.tokenizer is None else self.tokenizer.batch_decode(responses, skip_special_tokens=True)
+        )
+        return columns | {"completion": texts}
+
+    def recorded(self, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
+        """The signals that a fresh batch keeps from sampling."""
+        if "recorded_signals" in self.network.disabled:
+            return {"sampler_logprobs": logprobs}
+        exact = self.network.precision == "fp32" and self.model.dtype in (torch.float32, torch.float64)
+        # In lower precision, decoding and a whole-sequence pass round differently: two signals, not one.
+        return {"sampler_logprobs": logprobs, "entropy": entropy} | ({"logprobs": logprobs} if exact else {})
+
+    def origin(self, max_new_tokens: int) -> Origin:
+        return Origin(self.tokenizer, {"policy": partial(self._if_unchanged, self.weight_sample())}, max_new_tokens)
+
     def __repr__(self) -> str:
         return f"Policy({self.model.name_or_path or type(self.model).__name__}, {self.device})"
 
@@ -256,17 +306,6 @@ class Policy:
                 own = partial(choose, start * stride)
                 parts.append(decode(decoder, own, stop_ids, limit, tree, drop_finished=drop_finished))
         return Samples(*map(torch.cat, zip(*parts, strict=True)))
-
-    def _columns(self, rollouts: Rollouts, examples: Sequence[Example]) -> dict[str, list[Any]]:
-        columns = {
-            "data_completion" if name == "completion" else name: [example[name] for example in examples]
-            for name in examples[0]
-        }
-        responses = rollouts.unpad(rollouts.response_ids)
-        texts = (
-            responses if self.tokenizer is None else self.tokenizer.batch_decode(responses, skip_special_tokens=True)
-        )
-        return columns | {"completion": texts}
 
     def _require_readable(self, rollouts: Rollouts) -> None:
         longest = int((rollouts.prompt_lengths + rollouts.response_lengths).max())

@@ -40,6 +40,21 @@ def as_examples(prompts: Any, prompt_column: str = "prompt", source: str = "the 
     return examples
 
 
+def as_starts(starts: Any, prompt_column: str = "prompt", source: str = "the data") -> list[Example]:
+    """As `as_examples`, for an environment: rows need no prompt, and a number or a range stands for those seeds."""
+    if isinstance(starts, int | range):
+        starts = [{"seed": seed} for seed in (range(starts) if isinstance(starts, int) else starts)]
+    rows = starts.to_dict("records") if hasattr(starts, "iloc") and starts.ndim == 2 else starts
+    if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping):
+        rows = [
+            {prompt_column: repr(row), **row}
+            if isinstance(row, Mapping) and not find_column(prompt_column, row)
+            else row
+            for row in rows
+        ]
+    return as_examples(rows, prompt_column, source)
+
+
 def examples_of(rollouts: Rollouts) -> list[Example]:
     """The data that each response answered, from the batch's columns. Without a prompt there, its ids are decoded."""
     columns = {name: values for name, values in rollouts.columns.items() if name != "completion"}

@@ -17,14 +17,18 @@ import torch
 from credit.core.annotations import COLUMN as ANNOTATIONS
 from credit.core.annotations import as_annotations
 from credit.core.errors import CreditError, blamed_on, require
-from credit.core.known import KnownReward
+from credit.core.known import Automaton, KnownReward
 from credit.core.registry import load_object
 from credit.core.rollouts import Rollouts, reward_tensor
 from credit.core.text import Speller
+from credit.models.environments import Arena
+from credit.models.episode import START
 from credit.models.prompts import Example, examples_of, find_column, is_chat, readable
+from credit.models.replays import replayed_rewards
 from credit.models.reward_model import RewardModel
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_ENVIRONMENT = "environment"
 _OUTPUTS = ("reward/", ANNOTATIONS)
 _EDITED = "To be explained, a reward must score any part of a response, and an empty one: return a number for those."
 
@@ -35,22 +39,29 @@ class Reward:
     Attributes:
         trainer_state: handed to the functions; the trainer keeps its `global_step` and `max_steps` current.
         metrics: of the last call: each function's mean, if there are several, and what they gave to `log_metric`.
+        arena: where episodes are played. Its rewards are part of the sum, and where it failed there is no verdict.
         calls: how many responses it has scored, edited ones included.
         progress: whether long work with it shows a bar.
     """
 
     def __init__(
-        self, sources: Any, weights: Sequence[float] = (), label: str | None = None, device: torch.device | None = None
+        self,
+        sources: Any,
+        weights: Sequence[float] = (),
+        label: str | None = None,
+        device: torch.device | None = None,
+        arena: Arena | None = None,
     ) -> None:
         from transformers import TrainerState
 
         sources = sources if isinstance(sources, list | tuple) else [sources]
         require(len(weights) in (0, len(sources)), f"reward_weights must have one weight for each of {len(sources)}.")
-        self.functions: dict[str, Callable[..., Any]] = {}
+        self.arena = arena
+        self.functions: dict[str, Any] = {_ENVIRONMENT: arena} if arena else {}
         for function in (_load(source, label, device) for source in sources):
             name = getattr(function, "__name__", type(function).__name__)
             self.functions[f"{name}_{len(self.functions)}" if name in self.functions else name] = function
-        self.weights = torch.tensor(weights or [1.0] * len(sources), dtype=torch.float64)
+        self.weights = torch.tensor([1.0] * bool(arena) + list(weights or [1.0] * len(sources)), dtype=torch.float64)
         self.trainer_state = TrainerState()
         self.metrics: dict[str, float] = {}
         self.calls, self.progress = 0, True
@@ -59,7 +70,7 @@ class Reward:
         """Raise if a function asks for a column that the data lacks."""
         for name in set(columns) & set(_ARGUMENTS):
             raise CreditError(f"The data has a column {name!r}, which is also a reward function's argument. Rename it.")
-        for name in self.functions:
+        for name in (name for name, function in self.functions.items() if function is not self.arena):
             self._arguments_of(name, dict.fromkeys([*_ARGUMENTS, *columns]))
 
     def score(self, rollouts: Rollouts, examples: Sequence[Example]) -> Rollouts:
@@ -73,7 +84,10 @@ class Reward:
         responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
         remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
         responses.texts = rollouts.columns["completion"]  # the sampler has decoded them already
-        results = {name: self._call(name, responses, logs, remedy) for name in self.functions}
+        results = {
+            name: _with_none(rollouts.rewards) if function is self.arena else self._call(name, responses, logs, remedy)
+            for name, function in self.functions.items()
+        }
         scores = {name: _checked(name, result) for name, result in results.items()}
         if any(isinstance(each, Mapping) for result in results.values() for each in result):
             require(ANNOTATIONS not in examples[0], f"The data has a column {ANNOTATIONS!r} of its own. Rename it.")
@@ -90,6 +104,8 @@ class Reward:
         """`(row, edited responses) -> rewards`: what other ids would have earned in that row. None is scored twice."""
         examples, known = examples_of(rollouts), dict[tuple[str, tuple[int, ...]], float]()
         self.check(examples[0])
+        if START in rollouts.columns:
+            self.arena_of(rollouts)
         names = [name for name, weight in zip(self.functions, self.weights, strict=True) if weight]
         require(names, "Every reward has the weight 0, so there is nothing to explain. Correct reward_weights.")
         logs = dict.fromkeys(("log_extra", "log_metric"), lambda *args, **kwargs: None)
@@ -110,6 +126,15 @@ class Reward:
 
         return rescore
 
+    def arena_of(self, episodes: Rollouts) -> Arena:
+        require(
+            self.arena and "turn" in episodes.signals,
+            "This estimator plays episodes again, which takes their environment. Use it in training, or on what "
+            "policy.play returned, with no reward= of your own.",
+        )
+        assert self.arena
+        return self.arena
+
     def model(self, reader: str) -> tuple[RewardModel, float]:
         """The one reward model among the functions, and its weight, for a stage that looks inside it."""
         pairs = zip(self.functions.values(), self.weights.tolist(), strict=True)
@@ -126,9 +151,11 @@ class Reward:
         model, weight = self._sole()
         return (model, weight) if isinstance(model, RewardModel) and model.scores_every_prefix else None
 
-    def known(self) -> tuple[KnownReward, float] | None:
-        """The function and its weight, if the whole reward is one whose true values can be computed."""
+    def known(self) -> tuple[Automaton, float] | None:
+        """The rules and their weight, if the whole reward is one whose true values can be computed."""
         function, weight = self._sole()
+        if isinstance(function, Arena):
+            return (rules, weight) if (rules := function.automaton()) else None
         return (function, weight) if isinstance(function, KnownReward) else None
 
     def _sole(self) -> tuple[Any, float]:
@@ -137,6 +164,8 @@ class Reward:
 
     def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any], remedy: str) -> Sequence[Any]:
         function, examples = self.functions[name], responses.examples
+        if isinstance(function, Arena):
+            return replayed_rewards(function, responses.rollouts, responses.rows[0], responses.ids)
         if isinstance(function, RewardModel):
             with blamed_on(f"The reward model {name} failed"):
                 return _one_each(name, function(*responses.running_texts()), len(examples))
@@ -165,7 +194,7 @@ class Reward:
     def _total(self, scores: Mapping[str, torch.Tensor]) -> torch.Tensor:
         table = torch.stack(list(scores.values()), 1)
         weights = self.weights[[name in scores for name in self.functions]]
-        return (table * weights).nansum(1).masked_fill(table.isnan().all(1), torch.nan)
+        return (table * weights).nansum(1).masked_fill(table.isnan()[:, : 1 if self.arena else None].all(1), torch.nan)
 
     def _arguments_of(self, name: str, offered: Mapping[str, Any]) -> dict[str, Any]:
         arguments: dict[str, Any] = {}

@@ -8,10 +8,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from credit.core.errors import require
-from credit.core.ops import length_mask
+from credit.core.ops import extents, length_mask
 from credit.core.rollouts import Rollouts
 from credit.models.continuations import continue_prefixes
 from credit.models.enumeration import enumerated_credit
+from credit.models.episode import START
+from credit.models.replays import continued_episodes
 from credit.models.rewards import Reward
 
 if TYPE_CHECKING:
@@ -25,15 +27,18 @@ def true_credit(
     policy: "Policy", reward: Reward, rollouts: Rollouts, method: Method, samples: int, seed: int, limit: int | None
 ) -> tuple[Tensor, Tensor | None]:
     """[B, T] credit; and its standard errors, if it was sampled. See the stage `oracle`."""
-    known, limit = reward.known(), length_limit(rollouts, limit)
+    known, limit = reward.known(), None if START in rollouts.columns else length_limit(rollouts, limit)
     if method == "monte_carlo" or (method == "auto" and known is None):
         before = continued_rewards(policy, reward, rollouts, rollouts.action_mask, samples, seed, limit)
-        last = torch.arange(1, before.shape[1] + 1) == rollouts.response_lengths.cpu()[:, None]
-        gains = rollouts.rewards.cpu()[:, None, None].where(last[..., None], before.roll(-1, 1)) - before
+        mask, after = rollouts.action_mask.cpu(), torch.zeros_like(before)
+        after[mask] = before[mask].roll(-1, 0)
+        last = torch.arange(1, before.shape[1] + 1) == extents(mask)[:, None]
+        gains = rollouts.rewards.cpu()[:, None, None].where(last[..., None], after) - before
         return gains.mean(-1), gains.std(-1) / samples**0.5
     require(known, f"oracle(method={method}) needs the reward of a built-in task, alone. Use method=monte_carlo.")
     assert known
-    _require_no_gaps(rollouts)
+    if reward.arena is None:
+        _require_no_gaps(rollouts)
     hidden, head = policy.read_head(rollouts)
     flat = (head(hidden).double().cpu() / rollouts.temperature).softmax(-1)
     chances = flat.new_zeros(*rollouts.action_mask.shape, flat.shape[1])
@@ -50,6 +55,8 @@ def continued_rewards(
     policy: "Policy", reward: Reward, rollouts: Rollouts, wanted: Tensor, samples: int, seed: int, limit: int | None
 ) -> Tensor:
     """[B, T, samples] on the CPU: the rewards of fresh endings for the text before each `wanted` token."""
+    if START in rollouts.columns:
+        return continued_episodes(policy, reward, rollouts, wanted, samples, seed)
     _require_no_gaps(rollouts)
     limit = length_limit(rollouts, limit)
     ids, wanted, groups = rollouts.response_ids.cpu(), wanted.cpu(), rollouts.groups.cpu()

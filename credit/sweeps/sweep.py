@@ -125,7 +125,7 @@ def check_inputs(points: Sequence[Point]) -> None:
             if (data := (point.plan.task, *(id(getattr(config, key)) for key in _DATA_KEYS))) not in checked:
                 checked.add(data)
                 load_examples(point.plan)
-            for source in reward_sources(point.plan):
+            for source in (*reward_sources(point.plan), config.environment):
                 if isinstance(source, str) and ".py:" in source:
                     load_object(source)
             for key, value in point.settings.items():

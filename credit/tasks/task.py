@@ -29,6 +29,9 @@ class Task(Named):
         """What `reward=NAME` means under this task."""
         return self.rewards.get(name, name)
 
+    def environment(self) -> Any:
+        """What makes an episode's environment, if the task has turns."""
+
     def data(self) -> tuple[Any, Any]:
         """The training prompts, and the held-out ones or None."""
         presets = ", ".join(sorted(self.registry.classes().keys() - {"custom"}))

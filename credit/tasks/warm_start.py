@@ -24,16 +24,25 @@ def cache_folder() -> Path:
 
 
 def warm_start(
-    key: str, words: Sequence[str], demonstrate: Callable[[], Tensor], prompt_length: int, steps: int, seed: int = 0
+    key: str,
+    words: Sequence[str],
+    demonstrate: Callable[[], Tensor],
+    prompt_length: int,
+    steps: int,
+    seed: int = 0,
+    window: int | None = None,
 ) -> Path:
-    """The folder of a two-layer Llama that has imitated `steps` batches from `demonstrate`. `key` names the recipe."""
+    """The folder of a two-layer Llama that has imitated `steps` batches from `demonstrate`. `key` names the recipe.
+
+    With `window`, it has one layer, which sees that many tokens.
+    """
 
     def loss(model: Any) -> Tensor:
         ids = demonstrate()
         logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
         return F.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten())
 
-    return _cached(key, words, lambda: _fit(_tiny_llama(words, 2 * prompt_length), loss, steps, 3e-3), seed)
+    return _cached(key, words, lambda: _fit(_tiny_llama(words, 2 * prompt_length, window), loss, steps, 3e-3), seed)
 
 
 def tiny_reward_model(
@@ -94,21 +103,23 @@ def _cached(key: str, words: Sequence[str], make: Callable[[], Any], seed: int =
     return folder
 
 
-def _tiny_llama(words: Sequence[str], context: int) -> Any:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _tiny_llama(words: Sequence[str], context: int, window: int | None) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        **{"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"},
         vocab_size=len(words),
         hidden_size=64,
         intermediate_size=128,
-        num_hidden_layers=2,
+        num_hidden_layers=1 if window else 2,
         num_attention_heads=4,
+        num_key_value_heads=4,
         max_position_embeddings=max(512, context),
         pad_token_id=words.index(PAD),
         bos_token_id=None,
         eos_token_id=words.index(EOS) if EOS in words else None,
     )
-    return LlamaForCausalLM(config)
+    return AutoModelForCausalLM.from_config(config)
 
 
 def _fit(model: Any, loss: Callable[[Any], Tensor], steps: int, lr: float) -> Any:

@@ -43,6 +43,9 @@ class Config:
     reward_label: str | None = None
     dpo: Any = None
     dpo_reference: Any = None
+    environment: Any = None
+    max_turns: int = 16
+    environment_timeout: float | None = 60.0
 
     recipe: str | None = None
     estimator: Any = "grpo"
@@ -114,6 +117,7 @@ class Config:
 _POSITIVE = {
     *("steps", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "epochs", "minibatches"),
     *("max_grad_norm", "lora_alpha", "micro_batch_tokens", "sample_batch", "eval_samples", "value_clip"),
+    *("max_turns", "environment_timeout"),
 }
 _KEYS = [field.name for field in dataclasses.fields(Config)]
 
@@ -126,6 +130,10 @@ class Plan:
     task: Task
     chain: Chain
     objective: Objective
+
+    @property
+    def environment(self) -> Any:
+        return self.task.environment() if self.config.environment is None else self.config.environment
 
     def settings(self) -> dict[str, Any]:
         """Every setting as plain data. An object that came from Python is only named, in angle brackets."""
@@ -153,7 +161,7 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     elif isinstance(given.get("estimator"), str) and "objective" not in given:
         for name in with_own_objective(given["estimator"]):
             raise CreditError(f"{name} is more than a chain: it has its own objective. Write recipe={name}.")
-    for key in ("model", "tokenizer", "data", "eval_data", "reward", "dpo", "dpo_reference"):
+    for key in ("model", "tokenizer", "data", "eval_data", "reward", "dpo", "dpo_reference", "environment"):
         values = given.get(key) if key == "reward" and isinstance(given.get(key), list) else [given.get(key)]
         for value in values or ():
             require(

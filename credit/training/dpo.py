@@ -91,6 +91,7 @@ def train_dpo(
     for key in sorted(given.keys() & vars(Config()).keys() - set(SHARED_KEYS)):
         raise unknown("setting of credit dpo:", key, [*SHARED_KEYS, *vars(own)])
     plan = make_plan(None, given | {"eval_every": 0, "rollouts_every": 0})
+    require(plan.environment is None, "credit dpo compares single responses, and this task has turns. Choose another.")
     kept = {key: value for key, value in plan.settings().items() if key in (*SHARED_KEYS, *plan.task.settings())}
     with RunFolder.claim(out, f"dpo-{plan.task.name}", kept | vars(own), resume=resume) as folder:
         policy = _train(plan, own, folder, kept | vars(own))

@@ -134,7 +134,7 @@ class _Trainer:
             self.plan.chain.update(credit)
         spent = self.team.total({**setup.policy.sampled - sampled_before, "calls": setup.reward.calls - scored_before})
         metrics["extra_samples"] = spent["responses"] - len(rollouts)
-        metrics["extra_tokens"] = spent["tokens"] - int(rollouts.response_lengths.sum())
+        metrics["extra_tokens"] = spent["tokens"] - int(rollouts.action_mask.sum())
         metrics["reward_calls"] = spent["calls"]
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)

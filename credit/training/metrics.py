@@ -3,12 +3,14 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.chain import Chain
 from credit.core.ops import row_means, tied
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
+from credit.models.episode import ENDING
 from credit.models.estimating import estimate
 from credit.training.setup import Setup
 
@@ -33,6 +35,9 @@ def batch_metrics(credit: Credit, chain: Chain) -> dict[str, float]:
     }
     for name in {name for stage in chain.stages for name in stage.logged} & credit.details.keys():
         metrics[name] = float(row_means(credit.details[name], mask).sum())
+    if ENDING in rollouts.columns:
+        metrics["turns"] = float(F.pad((signals["turn"] + 1) * mask, (0, 1)).amax(-1).float().mean())
+        metrics["failed_episodes"] = rollouts.columns[ENDING].count("failed")
     if "entropy" in signals:
         metrics["entropy"] = _mean(signals["entropy"], mask)
     if "ref_logprobs" in signals:

@@ -23,9 +23,11 @@ from credit.core.signals import Signal, require_available, resolve, supply
 from credit.interop.tables import read_rows
 from credit.models.architecture import checkpointable_layers, unwrapped
 from credit.models.critic import Critic
+from credit.models.environments import Arena
 from credit.models.network import Network
+from credit.models.playing import play
 from credit.models.policy import Policy
-from credit.models.prompts import Example, as_examples
+from credit.models.prompts import Example, as_examples, as_starts, examples_of
 from credit.models.rewards import Reward
 from credit.models.roles import load_models, require_compatible
 from credit.models.team import Team, is_sharded
@@ -33,6 +35,8 @@ from credit.training.config import Config, Plan
 
 logger = logging.getLogger("credit")
 _SUPPLIED_MODELS = ("policy", "reference", "critic", "reward")
+# What an environment starts from when there is no data.
+_SEEDS, _HELD_OUT_SEEDS = range(64, 4160), range(64)
 _GIVEN_MODELS = ("dpo", "dpo_reference")
 
 
@@ -62,17 +66,21 @@ class Setup:
     ) -> Rollouts:
         """The whole batch, with the signals `needs`. Each process samples, scores and reads its own prompts."""
         config, part = self.config, self.team.share(len(examples))
-        options |= {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
-        options |= {"chat": self.chat, "seed": seed, "part": part}
+        arena, options = self.reward.arena, options | {"temperature": config.temperature, "seed": seed, "part": part}
+
+        limit = config.max_new_tokens * (config.max_turns if arena else 1)
 
         def own() -> Rollouts:
-            rollouts = self.policy.sample(examples, group_size, **options)
+            if arena:
+                rollouts = play(self.policy, arena, examples, group_size, **options)
+            else:
+                rollouts = self.policy.sample(examples, group_size, max_new_tokens=limit, chat=self.chat, **options)
             if not self.team.leads:  # or a random reward would repeat its draws in every process
                 seed_everything(int(torch.randint(2**31, ())), self.team.rank)
-            rollouts = self.reward.score(rollouts, [examples[number] for number in rollouts.groups.tolist()])
-            return supply(rollouts, needs, self.models)
+            answered = examples_of(rollouts) if arena else [examples[number] for number in rollouts.groups.tolist()]
+            return supply(self.reward.score(rollouts, answered), needs, self.models)
 
-        origin, self.reward.metrics = Origin(self.policy.tokenizer, max_new_tokens=config.max_new_tokens), {}
+        origin, self.reward.metrics = Origin(self.policy.tokenizer, max_new_tokens=limit), {}
         rollouts = self.team.gather(own if part else lambda: None, origin, self.policy.device)
         logged = {name: value for name, value in self.reward.metrics.items() if not math.isnan(value)}
         sums, counts = (self.team.total({k: len(part) * v**power for k, v in logged.items()}) for power in (1, 0))
@@ -82,7 +90,7 @@ class Setup:
     def batch(self, examples: list[Example], needs: Any = ()) -> Rollouts:
         """As training samples it, which may be as trees."""
         tree: dict[str, Any] = {"branching": self.config.branching, "branch_tokens": self.config.branch_tokens}
-        return self.sample(examples, self.config.group_size, None, needs=needs, **tree)
+        return self.sample(examples, self.config.group_size, None, needs=needs, **tree if self.config.branching else {})
 
     def with_signals(self, rollouts: Rollouts, needs: Any) -> Rollouts:
         """Each process reads its own share of the rows."""
@@ -107,10 +115,11 @@ def set_up(plan: Plan, team: Team | None = None) -> Iterator[Setup]:
     policy = load_policy(plan, device)
     given = load_models(_given_models(config), device)
     require_compatible({"reference": policy, **given}, policy.tokenizer)
-    chat = uses_chat(config, policy)
-    digest = hashlib.sha256()
+    chat, digest = uses_chat(config, policy), hashlib.sha256()
+    if reward.arena:
+        reward.arena.chat = chat
     for part in (examples, held_out):
-        digest.update(repr(policy.encode(part, config.max_new_tokens, chat)).encode())
+        digest.update(repr(part if reward.arena else policy.encode(part, config.max_new_tokens, chat)).encode())
 
     seed_everything(config.seed, 0)
     with trainable(policy, config):
@@ -136,7 +145,7 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | N
     """The roles of the models that a run would read, having checked that it can have them. Loads nothing."""
     if columns is None:
         columns = [column for stage in plan.chain.stages for column in listed(stage.needs_columns)]
-    signals = ("sampler_logprobs", "node")
+    signals = ("sampler_logprobs", "node", "state", "turn", "turn_rewards")
     given = _given_models(plan.config)
     at_hand = [*_SUPPLIED_MODELS, *given, *(role for stage in plan.chain.stages for role in stage.makes_models)]
     needs = resolve([*plan.chain.needs, *plan.objective.needs])
@@ -149,6 +158,11 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | N
         plan.config.branching or all(need.name != "node" for need in needs),
         "The estimator reads a sampled tree. Give its shape, as in branching=2,2,2 with group_size=8.",
     )
+    require(
+        plan.environment or all(need.name not in signals[2:] for need in needs),
+        "The estimator reads the turns of episodes. Give an environment=file.py:name, or use the preset maze.",
+    )
+    require(not (plan.environment and plan.config.branching), "Episodes cannot be sampled as trees. Drop branching.")
     for role in given.keys() - roles:
         raise CreditError(f"{role} is set, but nothing reads it. Add dpo_reward to the estimator, or use recipe=rto.")
     plan.chain.check(signals, columns, at_hand)
@@ -187,9 +201,12 @@ def load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
     def load(data: Any, name: str) -> list[Example]:
         if isinstance(data, str | os.PathLike):
             data, name = read_rows(data, config.prompt_column), os.fspath(data)
-        return plan.task.prepare(as_examples(data, config.prompt_column, name))
+        return plan.task.prepare((as_starts if plan.environment else as_examples)(data, config.prompt_column, name))
 
-    data, eval_data = plan.task.data() if config.data is None else (config.data, None)
+    if config.data is None and config.environment is not None and plan.task.name == "custom":
+        data, eval_data = _SEEDS, None if config.held_out else _HELD_OUT_SEEDS
+    else:
+        data, eval_data = plan.task.data() if config.data is None else (config.data, None)
     eval_data = eval_data if config.eval_data is None else config.eval_data
     examples, held_out = load(data, "the data"), [] if eval_data is None else load(eval_data, "eval_data")
     if config.held_out:
@@ -223,6 +240,8 @@ def unscored(completions: Sequence[Any]) -> list[None]:
 
 def reward_sources(plan: Plan) -> Sequence[Any]:
     sources = plan.config.reward
+    if not sources and plan.environment:
+        return []
     if not sources and any(getattr(stage, "replaces_reward", False) for stage in plan.chain.stages):
         require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
         return [unscored]
@@ -235,7 +254,9 @@ def reward_sources(plan: Plan) -> Sequence[Any]:
 def load_reward(plan: Plan, device: torch.device) -> Reward:
     config = plan.config
     sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
-    reward = Reward(sources, config.reward_weights, config.reward_label, device)
+    limits = (config.max_turns, config.max_new_tokens, config.chat is True, config.environment_timeout)
+    arena = Arena(plan.environment, *limits) if plan.environment else None
+    reward = Reward(sources, config.reward_weights, config.reward_label, device, arena)
     reward.trainer_state.max_steps, reward.progress = config.steps, config.progress
     return reward
 

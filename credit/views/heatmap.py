@@ -30,7 +30,7 @@ class Layer(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """A token; or, with several values, the tokens that make up one character."""
+    """A token; or, with several values, the tokens that make up one character. At -1, a turn's number."""
 
     text: str
     position: int
@@ -163,7 +163,8 @@ class HeatMap(View):
                 part.truncated[place]
             )
             actions = part.action_mask[place].tolist()
-            lines = [(printable(layer.name), _cells(tokens, actions, layer, row)) for layer in self.layers]
+            turns = part.signals["turn"][place].tolist() if "turn" in part.signals else None
+            lines = [(printable(layer.name), _cells(tokens, actions, turns, layer, row)) for layer in self.layers]
             yield Response(row, None if heading == last else printable(prompt), verdict, lines)
             last = heading
 
@@ -186,11 +187,14 @@ def scale_of(tensors: Sequence[Tensor], rollouts: Rollouts, limit: float | None)
     return Scale(limit or largest or 1.0, bool((values < 0).any()), limit is not None and largest > limit)
 
 
-def _cells(tokens: Sequence[str], actions: Sequence[bool], layer: Layer, row: int) -> list[Cell]:
-    cells: list[Cell] = []
+def _cells(tokens: Sequence[str], actions: Sequence[bool], turns: Any, layer: Layer, row: int) -> list[Cell]:
+    cells, begun = list[Cell](), list[Any]()
     counted = actions if layer.counted is None else layer.counted[row].tolist()
     for position, (text, value) in enumerate(zip(tokens, layer.values[row].tolist(), strict=False)):
-        if text or not cells:
+        if turns and actions[position] and begun[-1:] != [turns[position]]:
+            begun.append(turns[position])
+            cells.append(Cell(f"{' ' * bool(cells)}[{len(begun)}]", -1, [0], [0], False, False))
+        if text or not cells or cells[-1].position < 0:
             cells.append(Cell(printable(text), position, [], [], actions[position], counted[position]))
         cells[-1].values.append(value)
         cells[-1].levels.append(layer.scale.level(value) if actions[position] else 0)
@@ -201,7 +205,9 @@ def _spans(cells: Sequence[Cell]) -> Markup:
     """Not in the template, which takes several times as long for each token."""
     parts = []
     for text, position, values, levels, action, counted in cells:
-        if not action:
+        if position < 0:
+            opening = 'class="turn" title="a turn begins"'
+        elif not action:
             opening = 'class="foreign" title="not written by the policy"'
         else:
             kind, note = ("", "") if counted else (" dropped", " (not in the loss)")

@@ -20,6 +20,7 @@ from tests.helpers import (
     DEVICE,
     PROMPTS,
     ROOT,
+    Counting,
     batch,
     close,
     own_forward,
@@ -317,6 +318,8 @@ def test_every_recipe_trains(name, settings, tmp_path):
     settings |= {"dpo": settings["model"]} if name == "rto" else {"estimator": ANSWERS[name]} if name in ANSWERS else {}
     if name in ("text2grad", "rank_grpo"):
         settings["reward"] = lambda completion_ids: [{"tokens": [each % 2 for each in ids]} for ids in completion_ids]
+    if name in ("poad", "vl_dac"):
+        settings |= {"environment": Counting, "max_turns": 3, "max_new_tokens": 2}
     if name in ("spo_tree", "treepo"):
         del settings["group_size"]
     run = credit.train(out=tmp_path, **settings)

@@ -37,6 +37,8 @@ VARIANTS = [
     "segment_reward(segments=entropy, threshold=1)",
     "vineppo(segments=turns, max_values=2)",
     "spo_tree(normalize_std=True)",
+    "gigpo(divide_by_std=True, episode_stats=turns)",
+    "igpo(gain=prob_diff, normalization=joint)",
 ]
 GROUP_CENTRED = ["grpo", "grpo(eps=0)", "dr_grpo", "rloo", "tempo", "ktae(threshold=0)", "entropy_forks", VARIANTS[0]]
 every_stage = pytest.mark.parametrize("name", [*BUILT_IN, *VARIANTS])
@@ -44,6 +46,7 @@ reward_readers = pytest.mark.parametrize(
     "name", [name for name in (*BUILT_IN, *VARIANTS) if not getattr(Chain(name).stages[0], "replaces_reward", False)]
 )
 COLUMNS = {"reference_rewards": [[0.5, -1], [2]], "necessary_prefix_lengths": [2, None, 0, 5]}
+COLUMNS["answer"] = ["1"]
 COLUMNS["annotations"] = [{"phrases": [("1", 1), ("2", 0)]}, None, {"phrases": {"so": 1, "absent": 0}}]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import credit
-from tests.helpers import PROMPTS, python, share_of_even_ids, tiny_model, tiny_tokenizer
+from tests.helpers import PROMPTS, Counting, python, share_of_even_ids, tiny_model, tiny_tokenizer
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ OURS = {
     "idle_process": {"reward": one_mixed_group, "prompts_per_step": 5},
     "one_prompt": {"prompts_per_step": 1},
     "stateful": {"estimator": Drifting},
+    "episodes": {"estimator": "poad", "environment": Counting, "max_turns": 3, "max_new_tokens": 3},
     "lora": {"lora_rank": 2},
     "current_weights": {"objective": "archer", "kl_coef": 0.1, "minibatches": 2, "data": [*PROMPTS, "n o"]},
     "redrawing": {"reward": one_mixed_group, "dynamic_sampling": 3, "kl_coef": 0.1},
