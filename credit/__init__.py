@@ -23,6 +23,7 @@ _EXPORTS = {
     "credit.models.estimating": ["advantages", "estimate"],
     "credit.sweeps.results": ["load_sweep"],
     "credit.sweeps.sweep": ["sweep"],
+    "credit.tasks": ["Task"],
     "credit.training.dpo": ["train_dpo"],
     "credit.training.loop": ["train"],
     "credit.training.run": ["Run", "load_run"],
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from credit.models.reward_model import RewardModel
     from credit.sweeps.results import load_sweep
     from credit.sweeps.sweep import sweep
+    from credit.tasks import Task
     from credit.training.dpo import train_dpo
     from credit.training.loop import train
     from credit.training.run import Run, load_run

@@ -27,7 +27,7 @@ def built_in(base):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("estimators", "audit", "scaling", "extending", "training", "viewing", "kernels", "objectives")
+            for name in ("estimators", "audit", "scaling", "extending", "training", "viewing", "kernels", "objectives", "spans", "environments")
         ),
     ],
 )
@@ -44,7 +44,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         ("training.md", keys(Config, SearchConfig)),
         ("preferences.md", [*keys(DPOConfig), *built_in(PairLoss)]),
         (
-            "estimators.md shaping.md objectives.md",
+            "estimators.md shaping.md objectives.md spans.md environments.md",
             [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
         ),
         ("objectives.md shaping.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),

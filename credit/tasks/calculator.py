@@ -8,23 +8,20 @@ from typing import Any
 
 from credit.tasks.task import Task
 
-_SUM = re.compile(r"CALC\s*(\d{1,20})\s*([-+*])\s*(\d{1,20})")
-_ANSWER = re.compile(r"ANSWER\s*(-?\d+)")
+_SUM = re.compile(r"CALC\s*(\d{1,20})\s*([-+*])\s*(\d{1,20})\s*$")
+_ANSWER = re.compile(r"ANSWER\s*(-?\d+)\.?\s*$")
 _RULES = "To use the calculator, write CALC and a sum. To finish, write ANSWER and the number."
-# Without worked examples, a small model never calls the tool.
-_EXAMPLES = ((12, 34), (71, 58))
+# With two worked examples, SmolLM2 has nothing left to learn.
+_EXAMPLE = ("What is 12 * 34?", "CALC 12 * 34", "Result: 408", "ANSWER 408")
 
 
 class Calculator:
     """Pays 1 for the right answer, and ends at the first answer."""
 
     def reset(self, *, seed: int, options: Mapping[str, Any]) -> tuple[list[dict[str, str]], dict[str, Any]]:
-        self.answer, turns = str(options["answer"]), []
-        for first, second in _EXAMPLES:
-            turns += [f"What is {first} * {second}?", f"CALC {first} * {second}"]
-            turns += [f"Result: {first * second}", f"ANSWER {first * second}"]
-        roles = ["system", *("user", "assistant") * (len(turns) // 2), "user"]
-        texts = [_RULES, *turns, options["prompt"]]
+        self.answer = str(options["answer"])
+        roles = ["system", *("user", "assistant") * (len(_EXAMPLE) // 2), "user"]
+        texts = [_RULES, *_EXAMPLE, options["prompt"]]
         return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)], {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
@@ -55,8 +52,7 @@ class CalculatorTask(Task, name="calculator"):
         return Calculator
 
     def data(self) -> tuple[Any, Any]:
-        pairs = random.Random(0).sample(
-            [(first, second) for first in range(13, 100) for second in range(13, 100)], 1088
-        )
-        rows = [{"prompt": f"What is {first} * {second}?", "answer": str(first * second)} for first, second in pairs]
+        generator = random.Random(0)
+        sums = dict.fromkeys(tuple(generator.sample(range(13, 100), 2)) for _ in range(1088))
+        rows = [{"prompt": f"What is {a} * {b}?", "answer": str(a * b)} for a, b in sums]
         return rows[64:], rows[:64]
