@@ -12,7 +12,8 @@ _EXPORTS = {
     "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
     "credit.core.errors": ["CreditError"],
-    "credit.core.objectives": ["Clip", "Objective", "Tokens", "Weighted"],
+    "credit.core.objectives": ["Objective", "Tokens"],
+    "credit.core.weighted": ["Clip", "Weighted"],
     "credit.core.result": ["Credit"],
     "credit.core.rollouts": ["Rollouts"],
     "credit.core.signals": ["Signal"],
@@ -39,11 +40,12 @@ if TYPE_CHECKING:
     from credit.audits.labels import audit_labels
     from credit.core.chain import Chain
     from credit.core.errors import CreditError
-    from credit.core.objectives import Clip, Objective, Tokens, Weighted
+    from credit.core.objectives import Objective, Tokens
     from credit.core.result import Credit
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
+    from credit.core.weighted import Clip, Weighted
     from credit.models.environments import Environment
     from credit.models.estimating import advantages, estimate
     from credit.models.policy import Policy

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -235,6 +236,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None and (file := Path(checkpoint, STATE)).exists():
+            with safe_open(file, "pt") as stored:
+                require(stored.metadata()["format_version"] == "1", f"Upgrade token-credit to read {file}.")
             self.chain.load_state_dict(load_file(file), self.accelerator.device)
 
     @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from credit.core.annotations import COLUMN, as_annotations, marks_of
 from credit.core.errors import require
-from credit.core.ops import centre, extents, group_reduce, group_sizes
+from credit.core.ops import centre, group_std, last_true
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier, Output, RewardStage, Stage
@@ -157,10 +157,7 @@ class RankGRPO(Annotated, Baseline, name="rank_grpo"):
         for row, steps in ((row, part.get("steps", [])) for row, cell in enumerate(cells) for part in cell):
             given = [score or 0.0 for score in steps[: self.items]]
             rewards[row, : len(given)] += rewards.new_tensor(given)
-        centred, rest = centre(rewards, groups), (group_sizes(groups) - 1).clamp(min=1)[:, None]
-        if self.normalize_std:
-            centred = centred / ((group_reduce(centred.square(), groups, "sum") / rest).sqrt() + 1e-4)
-        last = torch.arange(1, mask.shape[1] + 1, device=mask.device) == extents(mask)[:, None]
-        outside = (last & ~rollouts.truncated[:, None]) | (ranks == self.items)
+        centred = centre(rewards, groups) / (group_std(rewards, groups) + 1e-4 if self.normalize_std else 1)
+        outside = (last_true(mask) & ~rollouts.truncated[:, None]) | (ranks == self.items)
         shaping = self.length_bonus * (2.0 * (ranks == self.items - 1) - 1)
         return Output(shaping.where(outside, centred.gather(1, ranks)), details={"segment": ranks, **counts})

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.objectives import Bounded, Clip, KLEstimator, Tokens, Weighted, kl_estimate
+from credit.core.objectives import Tokens
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
+from credit.core.weighted import Bounded, Clip, KLEstimator, Weighted, kl_estimate
 from credit.estimators.chance import random_uniform
 from credit.estimators.heads import Head, on_actions
 from credit.estimators.selection import row_quantiles, top_tokens

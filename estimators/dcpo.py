@@ -1,6 +1,5 @@
 """DCPO's baseline, which remembers how each prompt has gone."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from credit.core.ops import centre, group_std
 from credit.core.result import Credit
-from credit.core.rollouts import Rollouts
+from credit.core.rollouts import Rollouts, stable_number
 from credit.core.stages import Baseline
 
 
@@ -47,7 +46,7 @@ class DCPO(Baseline, name="dcpo"):
         scored = credit[~credit.outcomes.isnan()]
         for group in scored.rollouts.groups.unique():  # one at a time, since two may share a prompt
             own = scored[scored.rollouts.groups == group]
-            self._seen[_number(own.rollouts.prompt_keys[0])] = self._after(own)[0].tolist()
+            self._seen[stable_number(own.rollouts.prompt_keys[0])] = self._after(own)[0].tolist()
 
     def state_dict(self) -> Mapping[str, Tensor]:
         moments = torch.tensor(list(self._seen.values()), dtype=torch.float64)
@@ -60,7 +59,7 @@ class DCPO(Baseline, name="dcpo"):
     def _after(self, credit: Credit) -> Tensor:
         """[B, 3]: each row's entry of `_seen`, with its group added."""
         rewards, groups = credit.totals, credit.rollouts.groups
-        held = [self._seen.get(_number(key), [0, 0, 0]) for key in credit.rollouts.prompt_keys]
+        held = [self._seen.get(stable_number(key), [0, 0, 0]) for key in credit.rollouts.prompt_keys]
         before, mean, variance = rewards.new_tensor(held).unbind(1)
         shift, visits = rewards - centre(rewards, groups) - mean, before + 1
         variance = (before * variance + group_std(rewards, groups).square() + before / visits * shift.square()) / visits
@@ -69,7 +68,3 @@ class DCPO(Baseline, name="dcpo"):
 
 def _divide(values: Tensor, scale: Tensor) -> Tensor:
     return (values / scale).where(scale > 0, 0)
-
-
-def _number(key: str) -> int:
-    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())

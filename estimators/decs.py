@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from credit.core.errors import require
-from credit.core.ops import centre, group_reduce, group_sizes
+from credit.core.ops import centre, group_std
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
@@ -65,9 +65,8 @@ class DECS(Baseline, name="decs"):
         places, totals = torch.arange(rollouts.action_mask.shape[1], device=rollouts.device), so_far.totals[:, None]
         redundant = right[:, None] & (places >= needed) & (places < lengths)
         rewards = (totals + self.beta * (1 - written.double() / limit)).where(redundant, totals * (1 + self.beta))
-        centred, others = centre(rewards, rollouts.groups), (group_sizes(rollouts.groups) - 1).clamp(min=1)[:, None]
-        spread = (group_reduce(centred.square(), rollouts.groups, "sum") / others).sqrt()
-        return Output(centred / (spread + 1e-6), details={"shaped_reward": rewards})
+        scores = centre(rewards, rollouts.groups) / (group_std(rewards, rollouts.groups) + 1e-6)
+        return Output(scores, details={"shaped_reward": rewards})
 
     def _search(self, rollouts: Rollouts, right: Sequence[bool], reward: Any) -> list[int | None]:
         rescore, found = reward.rescorer(rollouts), list[int | None]()

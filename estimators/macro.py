@@ -8,13 +8,22 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.ops import discounted_sums, returns_to_go
+from credit.core.ops import discounted_sums, last_true, returns_to_go
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Output, RewardStage
 from credit.estimators.returns import Discounted
-from credit.estimators.segments import Segmented, Segmenter, changes, following, number, to_tokens, totals_by
+from credit.estimators.segments import (
+    Segmented,
+    Segmenter,
+    changes,
+    following,
+    last_of_each,
+    number,
+    to_tokens,
+    totals_by,
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class MacroGAE(Segmented, Discounted, name="macro_gae"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
         places = mask.cumsum(-1)
-        ids, weights = number(self.starts(rollouts) | (places == places[:, -1:]), mask), mask.double()
+        ids, weights = number(self.starts(rollouts) | last_true(mask), mask), mask.double()
         if self.weights == "position":
             weights = 1 / (1 + places - to_tokens(ids, totals_by(ids, places * changes(ids, mask))))
         sizes = totals_by(ids, weights)
@@ -86,10 +95,9 @@ class SegmentReward(Segmented, RewardStage, name="segment_reward"):
         return ("prefix_score",)
 
     def apply(self, rollouts: Rollouts, so_far: Credit, reward: Any = None) -> Output:
-        places = rollouts.action_mask.cumsum(-1)
-        mask = rollouts.action_mask & (places < places[:, -1:])
+        mask = rollouts.action_mask & ~last_true(rollouts.action_mask)
         ids = number(self.starts(rollouts), mask)
-        ends = changes(ids.flip(1), mask.flip(1)).flip(1)
+        ends = last_of_each(ids)
         scores = rollouts.signals["prefix_score"] if reward is None else _prefix_scores(reward, rollouts, ends)
         location = ((ids + 1).double() / (ids.amax(-1, keepdim=True) + 1)).where(mask, 1).log()
         scale = self.std_slope * location + self.std_intercept

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.objectives import Clip, Tokens
+from credit.core.objectives import Tokens
 from credit.core.result import Credit
 from credit.core.signals import Signal
+from credit.core.weighted import Clip
 from credit.estimators.selection import kth_highest, row_quantiles
 
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.objectives import Aggregation, Clip, Tokens, Weighted
+from credit.core.objectives import Aggregation, Tokens
 from credit.core.ops import group_reduce
 from credit.core.result import Credit
+from credit.core.weighted import Clip, Weighted
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.objectives import kl_estimate
 from credit.core.ops import close_gaps, length_mask, reopen_gaps, row_means
 from credit.core.ragged import pad_ids
 from credit.core.registry import load_object
@@ -19,6 +18,7 @@ from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by, resolve
 from credit.core.stages import Modifier, Output, RewardStage
+from credit.core.weighted import kl_estimate
 from credit.estimators.chance import prompt_uniform
 from credit.estimators.heads import Head, on_actions
 from credit.estimators.selection import top_of_each_row

@@ -82,6 +82,11 @@ def changes(labels: Tensor, mask: Tensor) -> Tensor:
     return reopen_gaps(F.pad(close[:, 1:] != close[:, :-1], (1, 0), value=True).int(), mask) > 0
 
 
+def last_of_each(ids: Tensor) -> Tensor:
+    """[B, T]: each segment's last token."""
+    return changes(ids.flip(1), ids.flip(1) >= 0).flip(1)
+
+
 def turn_numbers(rollouts: Rollouts) -> Tensor:
     """`ids` by the signal `turn`. Without it, a turn is a run of actions."""
     mask = rollouts.action_mask

@@ -28,7 +28,7 @@ from credit.core.signals import Signal, read_by
 from credit.core.stages import Baseline, Output
 from credit.estimators.heads import on_actions
 from credit.estimators.returns import Discounted
-from credit.estimators.segments import changes, following, to_tokens, totals_by, turn_numbers
+from credit.estimators.segments import changes, following, last_of_each, to_tokens, totals_by, turn_numbers
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class POAD(TurnCritic, name="poad"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask, ids = rollouts.action_mask, turn_numbers(rollouts)
-        ends, present = close_gaps(changes(ids.flip(1), mask.flip(1)).flip(1).int(), mask), close_gaps(mask.int(), mask)
+        ends, present = close_gaps(last_of_each(ids).int(), mask), close_gaps(mask.int(), mask)
         values = close_gaps(rollouts.signals["values"].double(), mask)
         discounts, later = self.gamma ** ends.double(), following(values, present > 0, self.final_values(rollouts))
         sums, factors = close_gaps(so_far.token_rewards, mask) + discounts * later - values, self.lam * discounts

@@ -13,7 +13,7 @@ import torch
 
 import credit
 from credit.training.config import make_plan, read_settings
-from credit.training.setup import load_examples
+from credit.training.parts import load_examples
 from paper_figures.common import Data
 
 SWEEPS = Path(__file__).parent.parent / "experiments/figures"

@@ -27,7 +27,18 @@ def built_in(base):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("estimators", "audit", "scaling", "extending", "training", "viewing", "kernels", "objectives", "spans", "environments")
+            for name in (
+                "estimators",
+                "audit",
+                "scaling",
+                "extending",
+                "training",
+                "viewing",
+                "kernels",
+                "objectives",
+                "spans",
+                "environments",
+            )
         ),
     ],
 )

@@ -14,11 +14,11 @@ from tqdm.auto import tqdm
 from credit.audits.cosines import batch_cosines, pooled_cosines, sketch
 from credit.core.chain import Chain, run_chain
 from credit.core.errors import require
-from credit.core.objectives import Clip
 from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import supply
 from credit.core.stages import Stage
+from credit.core.weighted import Clip
 from credit.models.prompts import examples_of
 from credit.sweeps.intervals import mean_interval, with_ends
 from credit.training.config import Plan

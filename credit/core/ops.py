@@ -19,10 +19,14 @@ def extents(mask: Tensor) -> Tensor:
     return (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device, dtype=torch.int32)).amax(-1).long()
 
 
+def last_true(mask: Tensor) -> Tensor:
+    """[B, T]: true on the last true position of each row."""
+    return torch.arange(1, mask.shape[1] + 1, device=mask.device) == extents(mask)[:, None]
+
+
 def on_last_token(values: Tensor, mask: Tensor) -> Tensor:
     """[B, T] holding `values[b]` on the last true position of row b, and 0 elsewhere."""
-    last = torch.arange(1, mask.shape[1] + 1, device=mask.device) == extents(mask)[:, None]
-    return torch.where(last, values[:, None], 0)
+    return torch.where(last_true(mask), values[:, None], 0)
 
 
 def group_reduce(values: Tensor, groups: Tensor, how: str) -> Tensor:
@@ -48,9 +52,9 @@ def centre(values: Tensor, groups: Tensor) -> Tensor:
 
 
 def group_std(values: Tensor, groups: Tensor) -> Tensor:
-    """[B]: the sample standard deviation (divisor G - 1) of the row's group; 0 for a group of one."""
+    """The sample standard deviation (divisor G - 1) of [B] or [B, T] over the row's group; 0 for a group of one."""
     squares = group_reduce(centre(values, groups).square(), groups, "sum")
-    return (squares / (group_sizes(groups) - 1).clamp(min=1)).sqrt()
+    return (squares / (group_sizes(groups) - 1).clamp(min=1).view(-1, *[1] * (values.ndim - 1))).sqrt()
 
 
 def divide_by_std(advantages: Tensor, values: Tensor, groups: Tensor, eps: float) -> Tensor:

@@ -13,11 +13,13 @@ class Origin:
     Attributes:
         getters: by role, what returns the model, or None once it is no longer the one that made the batch.
         max_new_tokens: the sampler's limit.
+        from_reward: the signals that were computed by reading the reward.
     """
 
     tokenizer: Any = None
     getters: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     max_new_tokens: int | None = None
+    from_reward: frozenset[str] = frozenset()
 
     def models(self) -> dict[str, Any]:
         return {role: model for role, get in self.getters.items() if (model := get()) is not None}
@@ -26,4 +28,4 @@ class Origin:
         return dataclasses.replace(self, getters={**self.getters, role: lambda: model})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.tokenizer, {}, self.max_new_tokens)
+        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.from_reward)

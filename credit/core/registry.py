@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -76,8 +77,7 @@ class Named:
 
     def __str__(self) -> str:
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        changed = [f"{key}={value!r}" for key, value in self.settings().items() if value != defaults[key]]
-        return f"{self.name}({', '.join(changed)})" if changed else self.name
+        return spell_term(self.name, {key: value for key, value in self.settings().items() if value != defaults[key]})
 
     @classmethod
     def build(cls, spec: Any, /, **settings: Any) -> Self:
@@ -119,6 +119,11 @@ def parse(text: str) -> list[tuple[str, dict[str, Any]]]:
         if not match["end"]:
             return terms
         position = match.end()
+
+
+def spell_term(name: str, settings: Mapping[str, Any]) -> str:
+    """What `parse` reads as these."""
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})" if settings else name
 
 
 def _keywords(arguments: str) -> dict[str, Any]:

@@ -273,9 +273,10 @@ class Rollouts:
         return dataclasses.replace(self, columns={**self.columns, **rows})
 
     def with_rewards(self, rewards: Sequence[float | None]) -> Self:
-        """A copy with other rewards."""
-        origin = self.origin.with_model("reward", None)  # whatever gave the old rewards does not explain these
-        return dataclasses.replace(self, rewards=reward_tensor(rewards).to(self.device), origin=origin)
+        """A copy with other rewards. It forgets what gave the old ones, and the signals computed from that."""
+        signals = {name: values for name, values in self.signals.items() if name not in self.origin.from_reward}
+        origin = dataclasses.replace(self.origin.with_model("reward", None), from_reward=frozenset())
+        return dataclasses.replace(self, rewards=reward_tensor(rewards).to(self.device), signals=signals, origin=origin)
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""
@@ -331,6 +332,11 @@ class Rollouts:
 
 def prompt_key(ids: Sequence[int]) -> str:
     return hashlib.blake2b(as_array(ids).astype("<i8").tobytes(), digest_size=8).hexdigest()
+
+
+def stable_number(text: str) -> int:
+    """A hash that fits int64, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
 def reward_tensor(rewards: Sequence[float | None]) -> Tensor:

@@ -127,6 +127,9 @@ def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[st
         outputs = passes[source]
         require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
         supplied[signal.name] = outputs[signal.quantity]
+    if explaining := {signal.name for signal in needs if signal.model == "reward" and signal.name in supplied}:
+        origin = dataclasses.replace(rollouts.origin, from_reward=rollouts.origin.from_reward | explaining)
+        rollouts = dataclasses.replace(rollouts, origin=origin)
     return rollouts.with_signals(**supplied) if supplied else rollouts
 
 

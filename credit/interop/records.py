@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from credit.core.errors import CreditError, require
-from credit.interop.tables import Table
+from credit.interop.tables import DataFile
 from credit.models.prompts import find_column, is_chat
 
 MAX_CHARACTERS = 1_000_000
@@ -45,7 +45,7 @@ class Record(NamedTuple):
     others: dict[str, Any]
 
 
-def read_records(table: Table, given: Columns) -> list[Record]:
+def read_records(table: DataFile, given: Columns) -> list[Record]:
     require(table.rows, f"There are no responses in {table.path}.")
     for index, row in enumerate(table.rows):
         if not isinstance(row, Mapping):
@@ -71,7 +71,7 @@ def read_records(table: Table, given: Columns) -> list[Record]:
     return list(map(Record, prompts, responses, rewards.tolist(), groups, extras))
 
 
-def _column(kind: str, given: str | None, names: Sequence[str], table: Table) -> str | None:
+def _column(kind: str, given: str | None, names: Sequence[str], table: DataFile) -> str | None:
     found = [name for wanted in ([given] if given else NAMES[kind]) if (name := find_column(wanted, names))]
     option = f"--{kind} NAME, or {kind}= from Python"
     require(
@@ -86,7 +86,7 @@ def _column(kind: str, given: str | None, names: Sequence[str], table: Table) ->
     return next(iter(found), None)
 
 
-def _cells(table: Table, name: str) -> list[Any]:
+def _cells(table: DataFile, name: str) -> list[Any]:
     try:
         return [row[name] for row in table.rows]
     except KeyError:
@@ -94,7 +94,7 @@ def _cells(table: Table, name: str) -> list[Any]:
         raise CreditError(f"{table.place(index)} has no {name!r}, only {list(table.rows[index])}. Add it.") from None
 
 
-def _texts(table: Table, name: str) -> list[Any]:
+def _texts(table: DataFile, name: str) -> list[Any]:
     """Text, or chat messages, which a CSV cell holds as JSON."""
     cells = _cells(table, name)
     for index, cell in enumerate(cells):
@@ -117,7 +117,7 @@ def _texts(table: Table, name: str) -> list[Any]:
     return cells
 
 
-def _split_conversation(table: Table, index: int) -> dict[str, Any]:
+def _split_conversation(table: DataFile, index: int) -> dict[str, Any]:
     """The response is whatever follows the user's last message."""
     row = dict(table.rows[index])
     (messages,) = _texts(table._replace(rows=[row], lines=table.lines[index : index + 1]), "messages")
@@ -130,7 +130,7 @@ def _split_conversation(table: Table, index: int) -> dict[str, Any]:
     return {"prompt": messages[: turns[-1] + 1], "response": messages[turns[-1] + 1 :], **row}
 
 
-def _groups(table: Table, column: str | None, step: str | None, prompts: Sequence[Any]) -> list[Hashable]:
+def _groups(table: DataFile, column: str | None, step: str | None, prompts: Sequence[Any]) -> list[Hashable]:
     labels = list(map(repr, prompts))
     if column:
         cells = _cells(table, column)
@@ -144,7 +144,7 @@ def _groups(table: Table, column: str | None, step: str | None, prompts: Sequenc
     return list(zip(steps, labels, strict=True))
 
 
-def _reward_columns(table: Table, given: Columns, names: Sequence[str], groups: Sequence[Hashable]) -> list[str]:
+def _reward_columns(table: DataFile, given: Columns, names: Sequence[str], groups: Sequence[Hashable]) -> list[str]:
     if given.reward is not None:
         whole = isinstance(given.reward, str) and find_column(given.reward, names)
         wanted = [whole] if whole else given.reward.split(",") if isinstance(given.reward, str) else given.reward
@@ -163,7 +163,7 @@ def _reward_columns(table: Table, given: Columns, names: Sequence[str], groups: 
     return numeric
 
 
-def _explains(table: Table, columns: Sequence[str], weights: Sequence[float], groups: Sequence[Hashable]) -> bool:
+def _explains(table: DataFile, columns: Sequence[str], weights: Sequence[float], groups: Sequence[Hashable]) -> bool:
     """Whether, in each group, the logged advantage is a positive multiple of the centred total."""
     totals, logged, members = _total(table, columns, weights), _total(table, ["advantage"], [1]), defaultdict(list)
     for index in np.flatnonzero(~np.isnan(totals)).tolist():
@@ -176,7 +176,7 @@ def _explains(table: Table, columns: Sequence[str], weights: Sequence[float], gr
     return True
 
 
-def _total(table: Table, columns: Sequence[str], weights: Sequence[float]) -> np.ndarray:
+def _total(table: DataFile, columns: Sequence[str], weights: Sequence[float]) -> np.ndarray:
     """The weighted sum of the columns that have a verdict; NaN where none has."""
     scores = np.empty((len(table.rows), len(columns)))
     for place, name in enumerate(columns):
@@ -190,7 +190,7 @@ def _total(table: Table, columns: Sequence[str], weights: Sequence[float]) -> np
     return np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * weights, 1))
 
 
-def _reward(cell: Any, table: Table) -> float | None:
+def _reward(cell: Any, table: DataFile) -> float | None:
     """NaN for no verdict, and None if the cell is not a reward."""
     if isinstance(cell, str):
         text = cell.strip().lower().replace("\u2212", "-")

@@ -16,7 +16,7 @@ MAX_BYTES, MAX_ROWS = 2**31, 2_000_000
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
-class Table(NamedTuple):
+class DataFile(NamedTuple):
     """`lines` has the line on which each row begins, where that means something. `delimiter` is a CSV file's."""
 
     path: Path
@@ -32,7 +32,7 @@ def read_rows(file: str | os.PathLike[str], prompt_column: str) -> list[Any]:
     return read_table(file, [prompt_column], "prompt_column=NAME").rows
 
 
-def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], option: str) -> Table:
+def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], option: str) -> DataFile:
     """A CSV file's header must have one of `prompt_columns`. `option` is how the user names another."""
     path = Path(file).expanduser()
     require(path.is_file(), f"The data file {file} does not exist (looked for {path.resolve()}). Correct the path.")
@@ -47,7 +47,7 @@ def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], opti
             groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
             size = sum(group.total_byte_size for group in groups)
             require(size <= MAX_BYTES, f"{file} unpacks to over 2 GiB, the limit for a data file. Use a part of it.")
-            return Table(path, parquet.read().to_pylist())
+            return DataFile(path, parquet.read().to_pylist())
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
         return _csv_table(text, path, prompt_columns, option)
@@ -55,11 +55,11 @@ def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], opti
         rows = _json(text, path, 1)
         require(isinstance(rows, list), f"{file} must hold a list, with an item for each row.")
         require_few_rows(len(rows), path)
-        return Table(path, rows)
+        return DataFile(path, rows)
     # Not splitlines(), which also breaks at separators that JSON allows inside a string.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     require_few_rows(len(lines), path)
-    return Table(path, [_json(line, path, number) for number, line in lines.items()], list(lines))
+    return DataFile(path, [_json(line, path, number) for number, line in lines.items()], list(lines))
 
 
 def require_few_rows(count: int, path: Path) -> None:
@@ -83,7 +83,7 @@ def _json(text: str, path: Path, first_line: int) -> Any:
         raise CreditError(f"{path}, line {first_line}, is JSON past what can be read: {error}") from None
 
 
-def _csv_table(text: str, path: Path, prompt_columns: Sequence[str], option: str) -> Table:
+def _csv_table(text: str, path: Path, prompt_columns: Sequence[str], option: str) -> DataFile:
     csv.field_size_limit(MAX_BYTES - 1)
     # The delimiter is the one under which the header names the prompts.
     headers = {mark: next(iter(_records(text, mark, path, limit=1)), (0, []))[1] for mark in ",;\t|"}
@@ -108,7 +108,7 @@ def _csv_table(text: str, path: Path, prompt_columns: Sequence[str], option: str
             f"Give it a cell for each column, and put quotes around text that holds {delimiter!r}.",
         )
         rows.append({name: cell for name, cell in zip(names, cells, strict=False) if name})
-    return Table(path, rows, [line for line, _ in records], delimiter)
+    return DataFile(path, rows, [line for line, _ in records], delimiter)
 
 
 def _records(

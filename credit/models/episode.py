@@ -1,12 +1,12 @@
 """`Episode`: the tokens of one game as it is played, and the environment that answers them."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from credit.core.errors import blamed_on, require
+from credit.core.rollouts import stable_number
 from credit.models.environments import Arena, Environment, EpisodeError
 from credit.models.prompts import encode
 
@@ -65,7 +65,7 @@ class Episode:
         except EpisodeError as error:
             self.end("failed", error)
             return
-        self.observation, self._state = first.observation, _number(first.state)
+        self.observation, self._state = first.observation, stable_number(first.state)
         self._chat = wording.chat or not isinstance(first.observation, str)
         (self.prompt,) = encode([first.observation], wording.tokenizer, wording.chat)
 
@@ -100,7 +100,7 @@ class Episode:
         for token in seen if fits else ():
             self._add(token, False, 0.0, 0.0)
         self.rewards.append(step.reward)
-        self._state = _number(step.state)
+        self._state = stable_number(step.state)
         if step.terminated or step.truncated or not fits or len(self.rewards) == arena.max_turns:
             self.end("finished" if step.terminated else "cut off")
 
@@ -115,7 +115,3 @@ class Episode:
         for held, value in zip(self.tokens.values(), values, strict=True):
             held.append(value)
         self.unread.append(token)
-
-
-def _number(state: str) -> int:
-    return int.from_bytes(hashlib.blake2b(state.encode(), digest_size=7).digest())

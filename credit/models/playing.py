@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from credit.core.errors import CreditError, blamed_on, require
+from credit.core.errors import CreditError, blamed_on
 from credit.core.ragged import pad_rows
 from credit.core.rollouts import Rollouts
 from credit.models.architecture import context_length
 from credit.models.decoding import extend
 from credit.models.environments import Arena
 from credit.models.episode import ENDING, ERROR, START, Episode, Wording
+from credit.models.fresh import as_sampled, random_numbers, require_finite
 from credit.models.prompts import Example
 
 if TYPE_CHECKING:
@@ -34,11 +35,11 @@ def play(
     seed: int | None = None,
     part: range | None = None,
 ) -> Rollouts:
-    """A group of episodes from each example, with the environment's rewards. The arguments are as in `sample`."""
+    """A group of episodes from each example, with the environment's rewards. The arguments are as in `respond`."""
     generator, part = None if seed is None else torch.Generator().manual_seed(seed), part or range(len(examples))
     seeds = torch.randint(2**31, (len(examples),), generator=generator).tolist()
-    shape = (len(examples), group_size, arena.max_turns * arena.max_new_tokens)
-    uniform = None if greedy else torch.rand(shape, generator=generator)[list(part)].flatten(0, 1)
+    limit = arena.max_turns * arena.max_new_tokens
+    uniform = None if greedy else random_numbers(len(examples), group_size, limit, part, generator)
     with blamed_on("The column seed must hold whole numbers"):
         starts = [{"seed": int(examples[n].get("seed", seeds[n])), "options": examples[n]} for n in part]
     rollouts = run_episodes(policy, arena, [start for start in starts for _ in range(group_size)], uniform, temperature)
@@ -96,9 +97,7 @@ def _finish(
             drawn = policy.choose(
                 decoder.logits[places], noise, temperature, position, torch.tensor(rows, device=device)
             )
-            require(
-                drawn[1].isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr."
-            )
+            require_finite(drawn[1])
             for episode, *values in zip(episodes, *(each.tolist() for each in drawn), strict=True):
                 episode.act(*values)
         kept = [place for place, each in enumerate(going.values()) if each.ending is None]
@@ -137,12 +136,9 @@ def _as_rollouts(policy: "Policy", episodes: Sequence[Episode], temperature: flo
         truncated=[each.ending == "cut off" for each in episodes],
         temperature=temperature,
     ).with_signals(**{name: lists(name) for name in ("turn", "turn_rewards", "state")})
-    recorded = (pad_rows(name, lists(name), rollouts.response_lengths) for name in ("logprobs", "entropy"))
-    rollouts = dataclasses.replace(rollouts.with_signals(**policy.recorded(*recorded)), origin=policy.origin(limit))
-    examples = [{**each.start["options"], "prompt": each.observation} for each in episodes]
-    own: dict[str, list[Any]] = {
-        START: [each.start for each in episodes],
-        ENDING: [each.ending for each in episodes],
-        ERROR: [str(each.error or "") for each in episodes],
-    }
-    return rollouts.with_columns(**policy.columns(rollouts, examples) | own).to(policy.device)
+    logprobs, entropy = (pad_rows(name, lists(name), rollouts.response_lengths) for name in ("logprobs", "entropy"))
+    own = [{START: each.start, ENDING: each.ending, ERROR: str(each.error or "")} for each in episodes]
+    rows = [
+        {**each.start["options"], "prompt": each.observation, **more} for each, more in zip(episodes, own, strict=True)
+    ]
+    return as_sampled(rollouts, policy, rows, logprobs, entropy, limit)

@@ -4,28 +4,24 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from credit.core.errors import CreditError, blamed_on, require
-from credit.core.ops import length_mask
-from credit.core.origin import Origin
-from credit.core.ragged import pad_ids
-from credit.core.rollouts import Rollouts, prompt_key
+from credit.core.rollouts import Rollouts
 from credit.models import architecture
 from credit.models.attention import response_attention
-from credit.models.branching import Branching
 from credit.models.environments import Arena
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
 from credit.models.playing import play
-from credit.models.pretrained import load_tokenizer, model_in
+from credit.models.pretrained import load_tokenizer, model_in, quietly
 from credit.models.prompts import Example, as_examples, as_starts, encode, examples_of
+from credit.models.responding import respond
 from credit.models.rewards import Reward
-from credit.models.sampling import Samples, decode, draw
+from credit.models.sampling import draw
 from credit.models.truth import continued_rewards, true_credit
 
 
@@ -51,7 +47,10 @@ class Policy:
 
         if isinstance(model, str | os.PathLike):
             name, device = os.fspath(model_in(model)), device or ("cuda" if torch.cuda.is_available() else "cpu")
-            with blamed_on(f"Cannot load the model {name!r}", "Give the hub name or the folder of a causal LM."):
+            with (
+                blamed_on(f"Cannot load the model {name!r}", "Give the hub name or the folder of a causal LM."),
+                quietly(name),
+            ):
                 model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
             missing = sorted(loading["missing_keys"])
             require(not missing, f"{name} has no weights for {missing[:3]}. Give a trained causal LM.")
@@ -91,7 +90,6 @@ class Policy:
         seed: int | None = None,
         branching: Sequence[int] = (),
         branch_tokens: int | None = None,
-        part: range | None = None,
     ) -> Rollouts:
         """Sample `group_size` responses to each prompt, recording their log-probabilities and entropy.
 
@@ -102,49 +100,17 @@ class Policy:
             seed: None draws from torch's global generator.
             branching, branch_tokens: sample a tree with this many children at each level, and tokens in each node. Its
                 leaves, `group_size` of them, are the responses; fewer if some nodes end early. Adds the signal `node`.
-            part: answer only these prompts, by number, with the random numbers and group ids that they have among all.
         """
         require(min(group_size, max_new_tokens) >= 1, "group_size and max_new_tokens must be at least 1.")
         require(temperature > 0, "temperature must be positive. For the likeliest tokens, pass greedy=True.")
-        examples, tree = as_examples(prompts), Branching.of(branching, branch_tokens, group_size, max_new_tokens)
-        generator, part = None if seed is None else torch.Generator().manual_seed(seed), part or range(len(examples))
-        count, examples = len(examples), [examples[number] for number in part]
-        encoded = self.encode(examples, max_new_tokens, chat)
+        examples = as_examples(prompts)
         if reward is not None:
             reward = reward if isinstance(reward, Reward) else Reward(reward, device=self.device)
             reward.check(examples[0])
-        shape = (count, group_size, max_new_tokens)
-        uniform = None if greedy else torch.rand(shape, generator=generator)[list(part)].flatten(0, 1)
-        samples = self._generate(encoded, tree, uniform, max_new_tokens, temperature)
-        leaves = samples.lengths.cpu().nonzero()[:, 0]
-        samples, prompt_of_row = Samples(*(each[leaves] for each in samples)), leaves // group_size
-
-        mask = length_mask(samples.lengths, int(samples.lengths.max()))
-        tokens, logprobs, entropy = (tensor[:, : mask.shape[1]].where(mask, 0) for tensor in samples[:3])
-        require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
-        signals, drawn = self.recorded(logprobs, entropy), mask
-        if branching:
-            signals["node"] = nodes = tree.nodes(leaves % group_size, mask.shape[1]).to(mask.device) * mask
-            drawn = mask & ((nodes != nodes.roll(1, 0)) | (leaves % group_size == 0).to(mask.device)[:, None])
-        self.sampled.update(responses=len(mask), tokens=int(drawn.sum()))
-        (prompt_ids, prompt_lengths), keys = pad_ids("prompts", encoded), list(map(prompt_key, encoded))
-        rollouts = Rollouts(
-            prompt_ids=prompt_ids[prompt_of_row],
-            prompt_lengths=prompt_lengths[prompt_of_row],
-            response_ids=tokens,
-            response_lengths=samples.lengths,
-            action_mask=mask,
-            rewards=torch.full((len(tokens),), torch.nan, dtype=torch.float64),
-            groups=torch.tensor(part)[prompt_of_row],
-            truncated=samples.truncated,
-            prompt_keys=tuple(keys[number] for number in prompt_of_row.tolist()),
-            signals=signals,
-            temperature=temperature,
-            origin=self.origin(max_new_tokens),
-        ).to(self.device)
-        examples = [examples[i] for i in prompt_of_row.tolist()]
-        rollouts = rollouts.with_columns(**self.columns(rollouts, examples))
-        return rollouts if reward is None else reward.score(rollouts, examples)
+        options: dict[str, Any] = {"temperature": temperature, "greedy": greedy, "chat": chat, "seed": seed}
+        options |= {"max_new_tokens": max_new_tokens, "branching": branching, "branch_tokens": branch_tokens}
+        rollouts = respond(self, examples, group_size, **options)
+        return rollouts if reward is None else reward.score(rollouts, [examples[n] for n in rollouts.groups.tolist()])
 
     def play(
         self,
@@ -254,58 +220,12 @@ class Policy:
         """The next token of the responses `rows`, its log-probability and the entropy. Override for another sampler."""
         return draw(logits, uniform, temperature)
 
-    def columns(self, rollouts: Rollouts, examples: Sequence[Example]) -> dict[str, list[Any]]:
-        """Those of a fresh batch: each response's data, and its text."""
-        columns = {
-            "data_completion" if name == "completion" else name: [example[name] for example in examples]
-            for name in examples[0]
-        }
-        responses = rollouts.unpad(rollouts.response_ids)
-        texts = (
-            responses if self.tokenizer is None else self.tokenizer.batch_decode(responses, skip_special_tokens=True)
-        )
-        return columns | {"completion": texts}
-
-    def recorded(self, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
-        """The signals that a fresh batch keeps from sampling."""
-        if "recorded_signals" in self.network.disabled:
-            return {"sampler_logprobs": logprobs}
-        exact = self.network.precision == "fp32" and self.model.dtype in (torch.float32, torch.float64)
-        # In lower precision, decoding and a whole-sequence pass round differently: two signals, not one.
-        return {"sampler_logprobs": logprobs, "entropy": entropy} | ({"logprobs": logprobs} if exact else {})
-
-    def origin(self, max_new_tokens: int) -> Origin:
-        return Origin(self.tokenizer, {"policy": partial(self._if_unchanged, self.weight_sample())}, max_new_tokens)
-
     def __repr__(self) -> str:
         return f"Policy({self.model.name_or_path or type(self.model).__name__}, {self.device})"
 
     @property
     def _vocabulary(self) -> int:
         return self.model.get_input_embeddings().weight.shape[0]
-
-    def _if_unchanged(self, weights: Tensor) -> "Policy | None":
-        return self if torch.equal(weights.cpu(), self.weight_sample().cpu()) else None
-
-    @torch.no_grad()
-    def _generate(
-        self, prompts: list[list[int]], tree: Branching, uniform: Tensor | None, limit: int, temperature: float
-    ) -> Samples:
-        stop_ids, noise, parts = self.stop_ids, None if uniform is None else uniform.to(self.device), []
-        drop_finished = "drop_finished" not in self.network.disabled
-
-        def choose(first_row: int, logits: Tensor, rows: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:
-            rows = first_row + rows
-            return self.choose(logits, None if noise is None else noise[rows, position], temperature, position, rows)
-
-        roots, stride = [prompt for prompt in prompts for _ in range(tree.widths[0])], tree.strides[0]
-        size = max(1, self.sample_batch // stride)
-        for start in range(0, len(roots), size):
-            with self.network.autocast():
-                decoder = self.network.decoder(roots[start : start + size], limit)
-                own = partial(choose, start * stride)
-                parts.append(decode(decoder, own, stop_ids, limit, tree, drop_finished=drop_finished))
-        return Samples(*map(torch.cat, zip(*parts, strict=True)))
 
     def _require_readable(self, rollouts: Rollouts) -> None:
         longest = int((rollouts.prompt_lengths + rollouts.response_lengths).max())

@@ -1,6 +1,8 @@
 """Finds what a name or a folder refers to, without loading any model code."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,21 @@ def model_in(source: Any) -> Any:
     """A run folder stands for the model in it."""
     in_run = isinstance(source, str | os.PathLike) and (Path(source) / "model" / "config.json").is_file()
     return Path(source) / "model" if in_run else source
+
+
+@contextmanager
+def quietly(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Without transformers' progress bars, if it is a local folder. A download keeps them."""
+    from transformers.utils import logging
+
+    hide = logging.is_progress_bar_enabled() and Path(folder).is_dir()
+    if hide:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            logging.enable_progress_bar()
 
 
 def load_tokenizer(tokenizer: Any) -> Any:

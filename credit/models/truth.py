@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from credit.core.errors import require
-from credit.core.ops import extents, length_mask
+from credit.core.ops import last_true, length_mask
 from credit.core.rollouts import Rollouts
 from credit.models.continuations import continue_prefixes
 from credit.models.enumeration import enumerated_credit
@@ -32,8 +32,7 @@ def true_credit(
         before = continued_rewards(policy, reward, rollouts, rollouts.action_mask, samples, seed, limit)
         mask, after = rollouts.action_mask.cpu(), torch.zeros_like(before)
         after[mask] = before[mask].roll(-1, 0)
-        last = torch.arange(1, before.shape[1] + 1) == extents(mask)[:, None]
-        gains = rollouts.rewards.cpu()[:, None, None].where(last[..., None], after) - before
+        gains = rollouts.rewards.cpu()[:, None, None].where(last_true(mask)[..., None], after) - before
         return gains.mean(-1), gains.std(-1) / samples**0.5
     require(known, f"oracle(method={method}) needs the reward of a built-in task, alone. Use method=monte_carlo.")
     assert known

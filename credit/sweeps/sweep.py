@@ -18,8 +18,8 @@ from credit.sweeps import workers as executors
 from credit.sweeps.grid import Point, describe, expand
 from credit.sweeps.results import FORMAT_VERSION, MANIFEST, Entry, Sweep, failure_file
 from credit.training.config import Plan
+from credit.training.parts import load_examples, reward_sources
 from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder, holding
-from credit.training.setup import load_examples, reward_sources
 
 logger = logging.getLogger("credit")
 _DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every", "target")

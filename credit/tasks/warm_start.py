@@ -13,6 +13,7 @@ from torch import Tensor
 
 from credit.core.errors import blamed_on
 from credit.core.files import atomic
+from credit.models.pretrained import quietly
 
 PAD, EOS = "<pad>", "<eos>"
 logger = logging.getLogger("credit")
@@ -97,7 +98,7 @@ def _cached(key: str, words: Sequence[str], make: Callable[[], Any], seed: int =
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 torch.default_generator.manual_seed(seed)
                 model = make()
-            with atomic(folder) as draft:
+            with atomic(folder) as draft, quietly(folder.parent):
                 model.save_pretrained(draft)
                 word_tokenizer(words).save_pretrained(draft)
     return folder

@@ -28,7 +28,7 @@ _MAX_FILE_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Config:
-    """Every key of `credit train`, beside the task's and the objective's own. docs/training.md explains each."""
+    """Every key of `credit train`, beside the task's and the objective's own. docs/settings.md explains each."""
 
     task: Any = "custom"
     model: Any = None

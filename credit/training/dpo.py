@@ -25,11 +25,12 @@ from credit.models.policy import Policy
 from credit.models.prompts import Example
 from credit.models.roles import DPO_RECORD, load_models, require_compatible
 from credit.models.team import require_alone
-from credit.training import setup
 from credit.training.config import FORMAT_VERSION, Config, Plan, given_settings, make_plan
 from credit.training.pairs import best_against_worst, encode_pairs, holds_pairs, with_constants
+from credit.training.parts import choose_device, load_examples, load_policy, load_reward, trainable, uses_chat
 from credit.training.run import Run
 from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder, locate_run
+from credit.training.setup import seed_everything
 
 logger = logging.getLogger("credit")
 # The keys of `credit train` that mean the same here.
@@ -103,8 +104,8 @@ def train_dpo(
 
 def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, Any]) -> Policy:
     config = plan.config
-    examples, held_out = setup.load_examples(plan)
-    device, labelled = setup.choose_device(config), holds_pairs(examples)
+    examples, held_out = load_examples(plan)
+    device, labelled = choose_device(config), holds_pairs(examples)
     require(
         not held_out or holds_pairs(held_out) == labelled, "Only one of data and eval_data holds pairs. Match them."
     )
@@ -116,9 +117,9 @@ def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, An
         not labelled or config.reward == plan.task.presets().get("reward"),
         "The data has its own pairs, so reward= would do nothing. Drop it, or the columns chosen and rejected.",
     )
-    reward = None if labelled else setup.load_reward(plan, device)
-    policy = setup.load_policy(plan, device)
-    chat, reference = setup.uses_chat(config, policy), policy.weight_sample().tolist()
+    reward = None if labelled else load_reward(plan, device)
+    policy = load_policy(plan, device)
+    chat, reference = uses_chat(config, policy), policy.weight_sample().tolist()
     guide, loss = load_models({"dpo": own.guide}, device)["dpo"], own.pair_loss
     require_compatible({"dpo": guide, "reference": policy}, policy.tokenizer)
 
@@ -130,8 +131,8 @@ def _train(plan: Plan, own: DPOConfig, folder: RunFolder, settings: dict[str, An
         prompts = [part[index] for index in np.resize(order, count)]
         return best_against_worst(policy.sample(prompts, config.group_size, reward, chat=chat, **lengths))
 
-    setup.seed_everything(config.seed, 0)
-    with setup.trainable(policy, config):
+    seed_everything(config.seed, 0)
+    with trainable(policy, config):
         parts = [pairs_of(examples, own.groups), *([pairs_of(held_out, len(held_out))] if held_out else [])]
         logger.info("%d pairs. Reading them with the reference.", len(parts[0]) // 2)
         parts = [with_constants(part, loss, policy, guide, chat) for part in parts]

@@ -23,6 +23,7 @@ from credit.core.files import atomic, remove
 from credit.core.result import Credit
 from credit.interop.export import with_credit
 from credit.models.policy import Policy
+from credit.models.pretrained import quietly
 from credit.training.config import FORMAT_VERSION, read_settings
 from credit.version import __version__
 
@@ -145,7 +146,7 @@ class RunFolder:
     def save_checkpoint(self, step: int, state: Mapping[str, Tensor], fingerprint: str) -> None:
         metadata = {"format_version": str(FORMAT_VERSION), "step": str(step), "fingerprint": fingerprint}
         with (
-            blamed_on("Cannot write the checkpoint", "Any earlier one is intact."),
+            blamed_on("Cannot write the checkpoint", "Any earlier one is intact: make room, and go on with --resume."),
             atomic(self.path / CHECKPOINT) as draft,
         ):
             save_file({name: tensor.contiguous() for name, tensor in state.items()}, draft, metadata)
@@ -175,7 +176,7 @@ class RunFolder:
         model = policy.model
         if hasattr(model, "peft_config"):  # the user's own adapters, which their object keeps unmerged
             model = copy.deepcopy(model).merge_and_unload()
-        with self._replacing("model") as draft:
+        with self._replacing("model") as draft, quietly(self.path):
             # Transformers refuses to save generation settings that contradict each other, though it loads them.
             generation = model.generation_config
             try:
@@ -189,7 +190,8 @@ class RunFolder:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
-        with atomic(self.path / name) as draft:
+        remedy = "The checkpoint is intact: make room, and finish with --resume."
+        with blamed_on(f"Cannot write {self.path / name}", remedy), atomic(self.path / name) as draft:
             yield draft
             remove(self.path / name)  # left by the shorter run that this one extends
 

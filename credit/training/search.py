@@ -12,13 +12,14 @@ import yaml
 
 from credit.core.chain import Chain
 from credit.core.errors import require, unknown
+from credit.core.registry import parse, spell_term
 from credit.core.typed import coerce_fields
 from credit.estimators import Mix
 from credit.models.team import require_alone
 from credit.training.config import FORMAT_VERSION, given_settings, make_plan
 from credit.training.loop import train
+from credit.training.parts import load_examples
 from credit.training.run_folder import RunFolder, locate_run
-from credit.training.setup import load_examples
 
 TRIALS, BEST = "trials.jsonl", "best.yaml"
 logger = logging.getLogger("credit")
@@ -65,7 +66,12 @@ def search(
     require(load_examples(plan)[1], "Trials are scored on held-out prompts: set eval_data=FILE or held_out=N.")
     stored = plan.settings() | vars(own) | {"signals": list(own.signals)}
 
-    def with_weights(weights: Mapping[str, float]) -> Chain:
+    def with_weights(weights: Mapping[str, float]) -> Chain | str:
+        if isinstance(plan.config.estimator, str):  # kept as text, in which a stage's file is named
+            terms = [
+                (name, own | dict(weights) if name == "mix" else own) for name, own in parse(plan.config.estimator)
+            ]
+            return " | ".join(spell_term(name, own) for name, own in terms)
         return Chain(*(stage(**weights) if isinstance(stage, Mix) else stage for stage in plan.chain.stages))
 
     # Another number of steps would make later trials unlike the finished ones.

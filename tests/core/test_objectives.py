@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from credit import Clip, Objective, Tokens
-from credit.core.objectives import kl_estimate, value_loss
+from credit.core.objectives import value_loss
+from credit.core.weighted import kl_estimate
 from tests.helpers import close, padded, reference_cases
 
 

@@ -1,0 +1,140 @@
+"""What the `credit` command takes. It imports nothing heavy, so that help comes at once."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from credit.version import __version__
+
+Add = Callable[..., Any]
+_EXAMPLES = {
+    "train": """examples:
+  credit train chain estimator=tempo
+  credit train sentiment estimator="kl_penalty | gae" steps=50 --out runs/ppo
+  credit train model=NAME data=prompts.jsonl reward=my.py:score
+  credit train --resume --out runs/ppo steps=100
+""",
+    "dpo": """examples:
+  credit dpo chain --out runs/dpo                   pairs made of the task's own rollouts
+  credit dpo model=NAME data=pairs.jsonl beta=0.1   columns prompt, chosen and rejected
+  credit train chain recipe=rto dpo=runs/dpo
+""",
+    "explain": """examples:
+  credit explain runs/chain-1/rollouts/step-000001.parquet --estimator tempo --estimator ktae
+  credit explain trl-output/completions --model NAME --estimator ktae --out credit.html
+  credit explain graded.csv --model NAME --prompt question --response answer --reward correct --out credit.jsonl
+""",
+    "audit": """examples:
+  credit audit tempo my.py:mine --task chain
+  credit audit probe "red | group_returns(gamma=0)" --task lookup decisions=16 --train --out audit.csv
+  credit audit ktae model=NAME data=prompts.csv reward=my.py:score batches=8 samples=32
+""",
+    "search": """examples:
+  credit search chain reward=chain_model estimator="mix(budget=32) | gae" steps=20 --out runs/search
+  credit search --resume --out runs/search trials=40
+""",
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="credit", description="Token-level credit assignment for language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, summary, declare in (
+        ("train", "train a model", _run),
+        ("explain", "estimate and draw the credit in a file of rollouts", _explain),
+        ("audit", "measure estimators against the true credit", _audit),
+        ("sweep", "train a grid of runs; the same command again finishes what is left", _sweep),
+        ("report", "compare a sweep's methods with a baseline", _report),
+        ("methods", "list the estimators and recipes, or explain one", _methods),
+        ("dpo", "train on preferences a model whose implicit reward dpo_reward reads", _run),
+        ("search", "choose the weights of the estimator mix by Bayesian optimisation", _run),
+        ("figures", "redraw the papers' figures, in a checkout", _figures),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, epilog=_EXAMPLES.get(name))
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        declare(command.add_argument)
+        command.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
+    return parser
+
+
+def _run(add: Add) -> None:
+    presets = "chain, lookup, maze, sentiment, gsm8k, another preset or a YAML file; then settings (docs/settings.md)"
+    add("words", nargs="*", metavar="PRESET_OR_FILE key=value", help=presets)
+    add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    add("--resume", action="store_true", help="go on with the run in DIR")
+
+
+def _explain(add: Add) -> None:
+    add("file", metavar="FILE", help="our own rollouts, a dump of TRL or verl or their folder, or a table")
+    add("--model", metavar="NAME", help="the policy; only its tokenizer is loaded, unless the estimator reads it")
+    add("--estimator", metavar="CHAIN", action="append", help="default: grpo; give it again to compare several")
+    add("--out", metavar="PATH", help=".html, .parquet, .jsonl, .pdf, .png or .svg (default: the terminal)")
+    add("--show", metavar="NAME", action="append", help="a signal or a detail to draw in place of the advantages")
+    for column in ("prompt", "response", "reward", "group"):
+        add(
+            f"--{column}",
+            metavar="COLUMN",
+            help=f"the column that holds the {column}" + "; a,b sums two" * (column == "reward"),
+        )
+    add("--reward-weights", metavar="W", type=float, nargs="+", default=(), help="for several reward columns")
+    add("--chat", action="store_true", help="put text prompts through the chat template")
+    add("--tokenizer", metavar="NAME", help="if not the model's")
+    add("--scorer", metavar="NAME", help="the reward model or file.py:name that abc, shap and the like explain")
+    for role in ("reference", "dpo", "dpo-reference"):
+        add(f"--{role}", metavar="NAME", help=f"the {role} model, for an estimator that reads one")
+
+
+def _audit(add: Add) -> None:
+    add("words", nargs="+", metavar="CHAIN key=value", help="estimators; settings of the audit and of credit train")
+    add(
+        "--task",
+        metavar="NAME",
+        help="chain (the default), lookup, relay, pivot, memo, maze, another preset or a YAML file",
+    )
+    add("--train", action="store_true", help="also find how many responses each needs to reach target=0.9")
+    add("--runs", metavar="DIR", help="keep those runs in this new folder")
+    add("--add-to", metavar="FILE", help="a .csv of audits: add the rows that it lacks, and make no others again")
+    add("--out", metavar="PATH", action="append", help=".csv, .md, .tex; .pdf, .png, .svg; or .html. May be repeated")
+
+
+def _sweep(add: Add) -> None:
+    add("file", metavar="FILE", help="YAML with preset, base (keys to values), grid (keys to lists) and seeds")
+    add("--out", metavar="DIR", help="where the run folders go (default: runs/ and the file's name)")
+    add("--workers", metavar="N", type=int, help="runs at once (default: one for each GPU, or else each core)")
+    add("--threads", metavar="N", type=int, help="CPU threads for each run")
+    add("--ray", action="store_true", help="run on the Ray cluster that RAY_ADDRESS names, or on a local one")
+    add("--dry-run", action="store_true", help="check and list the runs, and start none")
+
+
+def _report(add: Add) -> None:
+    add("folder", metavar="DIR", help="the sweep's folder")
+    add("--metric", metavar="NAME", help="default: eval/reward, or reward if nothing is held out")
+    add("--lower-is-better", action="store_true")
+    add("--by", metavar="KEY", help="the key of the grid that names the methods (default: estimator)")
+    add("--baseline", metavar="VALUE", help="default: the first method")
+    add("--tune-seeds", metavar="N", type=int, help="how many seeds choose each method's lr (default: a third)")
+    add("--x", default="steps", choices=("steps", "tokens", "seconds"), help="what the curves are drawn against")
+    add("--out", metavar="PATH", action="append", help=".md, .tex, .csv; .pdf, .png, .svg; or .html. May be repeated")
+
+
+def _figures(add: Add) -> None:
+    add("words", nargs="*", metavar="key=value", help="settings for the runs of a training figure")
+    add("--recompute", metavar="NAME", action="append", default=[], help="make its data again; or all. May be repeated")
+    add("--model", metavar="NAME", help="in place of an analysis figure's pretrained model")
+    add("--data", metavar="FILE", help="a local copy of GSM8K's training questions")
+    add("--small", action="store_true", help="a quick trial, too small to mean anything")
+    add("--runs", metavar="DIR", help="keep the runs and rollouts here, and reuse those that it holds")
+    add("--out", metavar="DIR", help="where the data, the images and the gallery go (default: paper_figures)")
+
+
+def _methods(add: Add) -> None:
+    add("name", nargs="?", metavar="NAME", help="show its formula, settings and evidence")
+    add("--kind", help="outcome, reward, baseline, modifier or recipe")
+    add("--needs", metavar="WHAT", help="a signal, a model or a column, such as entropy or reward; or nothing")
+    add(
+        "--evidence",
+        metavar="LEVEL",
+        help="authors, implementation, follows, summary or ours: that of its weakest part",
+    )
+    add("--markdown", action="store_true", help="as a table")
