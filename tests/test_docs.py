@@ -1,15 +1,19 @@
 import dataclasses
 import re
+import shlex
 
 import pytest
 
-from credit import Objective, estimators
+from credit import Objective, Task, estimators
+from credit.arguments import make_parser
+from credit.core.catalogue import methods
 from credit.core.preferences import PairLoss
 from credit.core.recipes import recipes
 from credit.models.levers import LEVERS
-from credit.training.config import Config
+from credit.training.config import Config, make_plan
 from credit.training.dpo import DPOConfig
 from credit.training.search import SearchConfig
+from credit.training.setup import check_roles
 from tests.helpers import ROOT
 
 
@@ -29,6 +33,7 @@ def built_in(base):
             f"docs/{name}.md"
             for name in (
                 "estimators",
+                "model_stages",
                 "audit",
                 "scaling",
                 "extending",
@@ -52,10 +57,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("training.md", keys(Config, SearchConfig)),
+        ("settings.md", keys(Config)),
+        ("training.md", [*keys(SearchConfig), *built_in(Task).keys() - {"custom"}]),
         ("preferences.md", [*keys(DPOConfig), *built_in(PairLoss)]),
         (
-            "estimators.md shaping.md objectives.md spans.md environments.md",
+            "estimators.md model_stages.md shaping.md objectives.md spans.md environments.md",
             [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
         ),
         ("objectives.md shaping.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
@@ -65,3 +71,35 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_everything_is_documented(page, names):
     text = "".join((ROOT / "docs" / name).read_text() for name in page.split())
     assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "paper_figures/README.md"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_commands_are_understood(page, tmp_path, monkeypatch):
+    """Most would take hours, or name the reader's own files, so they are checked as far as can be without those."""
+    monkeypatch.chdir(tmp_path)
+    for line in re.findall(r"^credit .*", "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)), re.M):
+        args, extra = make_parser().parse_known_args(shlex.split(line.partition("&&")[0], comments=True)[1:])
+        assert all("=" in word and not word.startswith("-") for word in extra), line
+        if args.command == "train" and not re.search(r"\.yaml|--resume", line):
+            words = [*args.words, *extra]
+            preset = None if "=" in words[0] else words.pop(0)
+            check_roles(make_plan(preset, dict(word.split("=", 1) for word in words)))
+
+
+def test_the_readme_names_what_rests_on_a_summary():
+    stated = re.search(r"on a summary of their paper.*?:(.*?)\.\n", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    losses = {name for name, cls in built_in(PairLoss).items() if "summary" in cls.evidence}
+    assert set(re.findall(r"`(\w+)`", stated)) == {method.name for method in methods(evidence="summary")} | losses

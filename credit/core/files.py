@@ -1,10 +1,16 @@
-"""Writing files so that a kill leaves the old one or the new one, never half of either."""
+"""Writing files so that a kill leaves the old one or the new one, never half of either; and locking a folder."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from credit.core.errors import CreditError, blamed_on
+
+LOCK = ".lock"
 
 
 @contextmanager
@@ -29,3 +35,19 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def holding(path: Path, what: str) -> Iterator[None]:
+    """Make the folder if need be, and keep other processes out of it."""
+    with blamed_on(f"Cannot write to {path}", "Choose another folder."):
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise CreditError(f"Another {what} is using {path}. Stop it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()

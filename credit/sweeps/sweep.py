@@ -11,7 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from credit.core.errors import CreditError, blamed_on, require
-from credit.core.files import remove
+from credit.core.files import holding, remove
 from credit.core.registry import load_object
 from credit.models.team import require_alone
 from credit.sweeps import workers as executors
@@ -19,7 +19,7 @@ from credit.sweeps.grid import Point, describe, expand
 from credit.sweeps.results import FORMAT_VERSION, MANIFEST, Entry, Sweep, failure_file
 from credit.training.config import Plan
 from credit.training.parts import load_examples, reward_sources
-from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder, holding
+from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder
 
 logger = logging.getLogger("credit")
 _DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every", "target")

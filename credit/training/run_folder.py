@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from credit.core.errors import CreditError, blamed_on, require
-from credit.core.files import atomic, remove
+from credit.core.errors import blamed_on, require
+from credit.core.files import LOCK, atomic, holding, remove
 from credit.core.result import Credit
 from credit.interop.export import with_credit
 from credit.models.policy import Policy
@@ -29,7 +28,6 @@ from credit.version import __version__
 
 CONFIG, CHECKPOINT, METRICS, EVALUATIONS = "config.yaml", "checkpoint.safetensors", "metrics.jsonl", "eval.jsonl"
 REPORT = "report.html"  # written last, so it also marks a run as finished
-_LOCK = ".lock"
 # These change how long or where a run goes on, or what it records, but not what it learns.
 RESUMABLE_CHANGES = {
     *("steps", "device", "micro_batch_tokens", "sample_batch", "gradient_checkpointing", "disable"),
@@ -43,22 +41,6 @@ def locate_run(source: Any, out: str | os.PathLike[str] | None, resume: bool, se
     if resume and source is None and settings.keys() <= {*RESUMABLE_CHANGES, "trials"}:
         return Path(str(out)).expanduser() / CONFIG
     return source
-
-
-@contextmanager
-def holding(path: Path, what: str) -> Iterator[None]:
-    """Make the folder if need be, and keep other processes out of it."""
-    with blamed_on(f"Cannot write to {path}", "Choose another folder."):
-        path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / _LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise CreditError(f"Another {what} is using {path}. Stop it, or choose another folder.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class RunFolder:
@@ -99,7 +81,7 @@ class RunFolder:
         finally:
             with suppress(OSError):
                 if new and not (path / CONFIG).exists():
-                    remove(path / _LOCK)
+                    remove(path / LOCK)
                     if not existed:
                         path.rmdir()
 
@@ -203,7 +185,7 @@ class RunFolder:
         path = self.path
         require(not path.is_file(), f"{path} is a file. Name a folder for the run.")
         if not (path / CONFIG).exists():
-            others = [entry for entry in path.glob("*") if entry.name not in (_LOCK, f".{CONFIG}.partial")]
+            others = [entry for entry in path.glob("*") if entry.name not in (LOCK, f".{CONFIG}.partial")]
             require(not others, f"{path} already exists and holds other files. Choose a new or an empty folder.")
             return
         require(resume, f"{path} already exists and holds a run. Choose another folder, or go on with it: --resume.")

@@ -94,3 +94,12 @@ def test_a_users_signal_of_the_wrong_length_is_explained():
 def test_a_signal_that_is_not_finite_is_refused(rollouts):
     with pytest.raises(CreditError, match="'entropy' is not finite"):
         estimate(rollouts.with_signals(entropy=rollouts.response_ids * torch.nan), "entropy_forks")
+
+
+def test_new_rewards_drop_what_explained_the_old_ones(policy):
+    sampled = policy.sample(
+        [[2, 3]], 4, lambda completion_ids: list(map(sum, completion_ids)), max_new_tokens=3, seed=0
+    )
+    explained = estimate(sampled, "leave_one_out").rollouts
+    assert "leave_one_out" in explained[:2].signals
+    assert explained[:2].with_rewards([0, 1]).signals.keys() == sampled.signals.keys()

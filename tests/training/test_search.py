@@ -64,3 +64,13 @@ def test_refusals(words, message, tmp_path, capsys):
     assert main(["search", *words, "--out", str(tmp_path / "run")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_the_best_settings_keep_the_file_of_ones_own_stage(settings, tmp_path):
+    (tmp_path / "my.py").write_text(
+        "import credit\nhalf = credit.stage('modifier', name='half')(lambda _, c: c.advantages / 2)"
+    )
+    chain = f"mix(budget=8) | gae | {tmp_path}/my.py:half"
+    small = {"steps": 1, "max_new_tokens": 3, "held_out": 2, "signals": "lime", "trials": 1, "estimator": chain}
+    credit.search(**settings | small, out=tmp_path / "search")
+    assert f"{tmp_path}/my.py:half" in (tmp_path / "search/best.yaml").read_text()

@@ -1,0 +1,148 @@
+"""Kills training, a sweep and a search at random moments, and watches the memory of a long run. For Linux.
+
+    python -m experiments.stress kills [train sweep search] --out kills.json
+    python -m experiments.stress memory --out memory.json
+
+After every kill, each stored file must open. Every job is resumed until it ends, and must then have the metrics and
+the weights of one that was never stopped. A job that ends before enough kills is begun again in a new folder.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import credit
+from experiments.measuring import write
+
+SMALL = {"eval_prompts": 16, "save_every": 1, "progress": False}
+JOBS: dict[str, Callable[[Path], Any]] = {
+    "train": lambda out: credit.train(
+        "chain", estimator="kl_penalty | gae", steps=40, eval_every=5, out=out, resume=True, **SMALL
+    ),
+    "sweep": lambda out: credit.sweep(
+        preset="chain", base=SMALL | {"steps": 10}, grid={"estimator": ["dcpo", "prime"]}, seeds=3, workers=2, out=out
+    ),
+    "search": lambda out: credit.search(
+        "chain",
+        **SMALL | {"reward": "chain_model", "signals": "attention", "steps": 4, "trials": 6, "random_trials": 3},
+        out=out,
+        resume=True,
+    ),
+}
+
+
+def start(job: str, out: Path) -> Any:
+    def work() -> None:
+        os.setsid()
+        JOBS[job](out)
+
+    process = multiprocessing.get_context("fork").Process(target=work)  # so that imports are not what gets killed
+    process.start()
+    return process
+
+
+def stored(folder: Path) -> dict[str, Any]:
+    """Everything that is not a draft, opened. Times are left out."""
+    contents: dict[str, Any] = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if any(part.startswith(".") for part in name.parts):
+            continue
+        if path.suffix == ".safetensors":
+            contents[str(name)] = {key: value.double().numpy().tobytes() for key, value in load_file(path).items()}
+        elif path.suffix == ".parquet":
+            contents[str(name)] = credit.Rollouts.load(path).signals["advantages"].tolist()
+        elif path.suffix == ".jsonl":
+            contents[str(name)] = [json.loads(line) | {"seconds": 0} for line in path.read_text().split("\n")[:-1]]
+        elif path.suffix in (".yaml", ".json"):
+            contents[str(name)] = yaml.safe_load(path.read_text())
+    return contents
+
+
+def last_write(folder: Path) -> float:
+    times = [0.0]
+    with suppress(OSError):
+        times += [path.stat().st_mtime for path in folder.rglob("config.yaml")]
+    return max(times)
+
+
+def kills(job: str, wanted: int, rng: random.Random) -> dict[str, int]:
+    counts = {"kills": 0, "during_a_write": 0, "jobs_compared": 0}
+    with tempfile.TemporaryDirectory() as scratch:
+        unbroken = start(job, Path(scratch, "unbroken"))
+        unbroken.join()
+        assert unbroken.exitcode == 0
+        expected = stored(Path(scratch, "unbroken"))
+        while counts["kills"] < wanted:
+            out = Path(scratch, f"job-{counts['jobs_compared']}")
+            while True:
+                before, process = last_write(out), start(job, out)
+                while process.is_alive() and last_write(out) == before and rng.random() > 5e-4:
+                    time.sleep(0.01)  # most kills wait until work has begun
+                process.join(rng.uniform(0, 2) if counts["kills"] < wanted else None)
+                if not process.is_alive():
+                    break
+                os.killpg(process.pid, signal.SIGKILL)
+                process.join()
+                time.sleep(0.2)
+                counts["kills"] += 1
+                counts["during_a_write"] += any(out.rglob(".*.partial"))
+                stored(out)
+            assert process.exitcode == 0, f"{job} did not resume"
+            found = stored(out)
+            different = [name for name in found.keys() | expected.keys() if found.get(name) != expected.get(name)]
+            left = [path for path in out.rglob(".*") if path.name != ".lock"]
+            assert not different and not left, f"{job}: {different} differ, and {left} were left behind"
+            counts["jobs_compared"] += 1
+    return counts
+
+
+def memory(steps: int) -> dict[int, int]:
+    """Resident MiB at each tenth of a run."""
+    readings, grade = {}, credit.Task.build("chain").reward("chain_answer")
+
+    def reward(prompts: list[str], completion_ids: list[list[int]], trainer_state: Any) -> list[float]:
+        if (step := trainer_state.global_step) % (steps // 10) == 0:
+            readings[step] = psutil.Process().memory_info().rss // 2**20
+        return grade(prompts, completion_ids)
+
+    with tempfile.TemporaryDirectory() as out:
+        credit.train("chain", reward=reward, estimator="tempo", steps=steps, progress=False, out=out)
+    return readings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("kills", "memory"))
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    if args.what == "memory":
+        results: dict[str, Any] = {"resident_mib": memory(args.steps)}
+    else:
+        credit.RewardModel(credit.Task.build("chain").reward("chain_model"))  # teaches both models, once
+        assert credit.train and credit.search and credit.sweep
+        results = {job: kills(job, args.kills, random.Random(0)) for job in args.jobs}
+    print(results)
+    write(results, args.out)
+
+
+if __name__ == "__main__":
+    main()
