@@ -129,15 +129,11 @@ def test_every_named_setting(base):
 def test_every_setting_of_a_run(settings, tmp_path):
     def attempt(rng):
         key, value = rng.choice(fields(Config)).name, rng.choice(ODD)
-        if key in ("model", "tokenizer", "reward", "dpo", "dpo_reference") and value == "a":
+        if key in ("model", "tokenizer", "reward", "dpo", "dpo_reference") and value in ("a", "none"):
             value = "/absent"  # a bare word would be looked up on the hub
         with suppress(FileNotFoundError):
             shutil.rmtree(tmp_path / "run")
-        make_plan(None, settings | {key: value})
-        if key != "steps" and not (
-            isinstance(value, str) and value == "none" and key in ("model", "tokenizer", "reward")
-        ):
-            credit.train(**settings | {"steps": 1, "max_new_tokens": 2, key: value}, out=tmp_path / "run")
+        credit.train(**settings | {"steps": 1, "max_new_tokens": 2, key: value}, out=tmp_path / "run")
 
     assert_only_clear_errors(attempt, 400)
 

@@ -65,7 +65,7 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
 
 def is_ours(path: Path) -> bool:
     """Whether `write_rollouts` wrote it, under whatever name."""
-    with suppress(pa.ArrowException, OSError):
+    with suppress(pa.ArrowException, OSError, UnicodeError):
         return _METADATA_KEY in (pq.read_schema(path).metadata or {})
     return False
 
@@ -106,7 +106,7 @@ def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
 def encode_column(name: str, values: Sequence[Any]) -> tuple[pa.Array, bool]:
     """The column in an Arrow type if that gives the same values back, else as JSON text; and whether it is JSON."""
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-    with suppress(pa.ArrowException, TypeError, OverflowError):
+    with suppress(pa.ArrowException, TypeError, OverflowError, UnicodeError):
         array = pa.array(values)
         # Parquet has no type for a dict without keys.
         if "struct<>" not in str(array.type) and array.to_pylist() == values:

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import hashlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -146,7 +147,7 @@ def load_object(reference: str) -> Any:
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser().resolve()
     require(path.suffix == ".py" and name, f"Write {reference!r} as file.py:name.")
-    require(path.is_file(), f"{file} does not exist (looked for {path}). Correct the path.")
+    require(os.path.isfile(path), f"{file} does not exist (looked for {path}). Correct the path.")
     module_name = "_credit_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
     if module_name not in sys.modules:
         spec = importlib.util.spec_from_file_location(module_name, path)

@@ -108,6 +108,8 @@ def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
     }
     ids, spelling = encode_texts(tokenizer, texts)
     ours = {"format_version", "tokens", "response_ids", "retokenized"} <= others.keys()
+    if ours:
+        _require_spelt(others["tokens"], others["response_ids"])
     exact = ids if ours and _same(ids, others["response_ids"]) else _sampled_ids(others, texts, tokenizer)
     if exact:
         ids, spelling = exact, tuple(map(tuple, others["tokens"])) if ours else None
@@ -130,6 +132,15 @@ def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
     others = {f"data_{name}" if name in ("prompt", "completion") else name: values for name, values in others.items()}
     rollouts = rollouts.with_columns(**others, prompt=[record.prompt for record in records], completion=texts)
     return dataclasses.replace(rollouts.with_tokenizer(tokenizer), retokenized=retokenized, spelling=spelling)
+
+
+def _require_spelt(tokens: Sequence[Any], ids: Sequence[Any]) -> None:
+    for row, (texts, own) in enumerate(zip(tokens, ids, strict=True), 1):
+        paired = isinstance(texts, list) and isinstance(own, list) and len(texts) == len(own)
+        require(
+            paired and all(isinstance(text, str) for text in texts),
+            f"In row {row}, tokens must hold a text for each of response_ids. Correct it, or remove both columns.",
+        )
 
 
 def _same(arrays: Sequence[Any], lists: Sequence[Any]) -> bool:

@@ -35,7 +35,9 @@ def read_rows(file: str | os.PathLike[str], prompt_column: str) -> list[Any]:
 def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], option: str) -> DataFile:
     """A CSV file's header must have one of `prompt_columns`. `option` is how the user names another."""
     path = Path(file).expanduser()
-    require(path.is_file(), f"The data file {file} does not exist (looked for {path.resolve()}). Correct the path.")
+    require(
+        os.path.isfile(path), f"The data file {file} does not exist (looked for {path.absolute()}). Correct the path."
+    )
     require(path.stat().st_size <= MAX_BYTES, f"{file} is over 2 GiB, the limit for a data file. Use a part of it.")
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:

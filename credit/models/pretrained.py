@@ -11,7 +11,7 @@ from credit.core.errors import blamed_on
 
 def model_in(source: Any) -> Any:
     """A run folder stands for the model in it."""
-    in_run = isinstance(source, str | os.PathLike) and (Path(source) / "model" / "config.json").is_file()
+    in_run = isinstance(source, str | os.PathLike) and os.path.isfile(Path(source, "model", "config.json"))
     return Path(source) / "model" if in_run else source
 
 
@@ -20,7 +20,7 @@ def quietly(folder: str | os.PathLike[str]) -> Iterator[None]:
     """Without transformers' progress bars, if it is a local folder. A download keeps them."""
     from transformers.utils import logging
 
-    hide = logging.is_progress_bar_enabled() and Path(folder).is_dir()
+    hide = logging.is_progress_bar_enabled() and os.path.isdir(folder)
     if hide:
         logging.disable_progress_bar()
     try:

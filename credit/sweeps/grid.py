@@ -49,7 +49,9 @@ def expand(source: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> l
         base["task"] = preset
     if seeds is not None:
         require("seed" not in grid, "The sweep sets both seeds and a seed in its grid. Keep one.")
-        grid["seed"] = range(int(seeds)) if str(seeds).isdecimal() else seeds
+        counted = str(seeds).isdecimal()
+        require(not counted or float(seeds) <= MAX_RUNS, f"seeds is over the limit of {MAX_RUNS:,} runs. Lower it.")
+        grid["seed"] = range(int(seeds)) if counted else seeds
     require(grid, "The sweep has no grid. Give some keys a list of values, as in estimator: [grpo, tempo].")
     for key in sorted(base.keys() & grid.keys()):
         raise CreditError(f"{key} is in both base and grid. Keep one.")

@@ -132,4 +132,4 @@ def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
     with blamed_on(f"{path / MANIFEST} is damaged", "Running the sweep again rewrites it."):
         manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
         require(manifest["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {folder}.")
-        return Sweep(path, [Entry(**entry) for entry in manifest["runs"]])
+        return Sweep(path, [Entry(run["name"], dict(run["values"]), run["steps"]) for run in manifest["runs"]])

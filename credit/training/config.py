@@ -17,6 +17,7 @@ from credit.core.objectives import Objective
 from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
 from credit.core.typed import coerce_fields
+from credit.interop.loading import MAX_CELLS
 from credit.interop.tables import read_text
 from credit.models.branching import Branching
 from credit.models.levers import Lever
@@ -93,12 +94,22 @@ class Config:
     def __post_init__(self) -> None:
         coerce_fields(self, "Bad setting")
         for key, value in vars(self).items():
+            if isinstance(value, str):
+                with blamed_on(f"Bad setting: {key} holds half of a character", "Remove it."):
+                    os.fsencode(value)
             if type(value) in (int, float) and key not in ("pass_threshold", "target"):
                 zero_allowed = key not in _POSITIVE
                 require(
                     math.isfinite(value) and (value > 0 or (value == 0 and zero_allowed)),
                     f"Bad setting: {key} must be {'0 or more' if zero_allowed else 'above 0'}, not {value}.",
                 )
+                largest = 2**63 - 1 if key == "seed" else 10**9
+                require(value <= largest, f"Bad setting: {key} must be at most {largest:,}, not {value}.")
+        cells = self.prompts_per_step * self.group_size * self.max_new_tokens
+        require(
+            cells <= MAX_CELLS,
+            f"prompts_per_step x group_size x max_new_tokens is {cells:,}, over the limit of {MAX_CELLS:,}. Lower one.",
+        )
         tree = Branching.of(self.branching, self.branch_tokens, self.group_size, self.max_new_tokens)
         responses = self.prompts_per_step * tree.widths[0]  # the fewest that a tree can have
         require(self.minibatches <= responses, f"minibatches cannot exceed the {responses} responses of a step.")
@@ -189,13 +200,13 @@ def given_settings(source: str | os.PathLike[str] | None, overrides: Mapping[str
     """`overrides` laid over what `source` says: a preset's name or a file."""
     if source is None:
         return dict(overrides)
-    is_file = Path(source).suffix.lower() in (".yaml", ".yml", ".json") or Path(source).is_file()
+    is_file = Path(source).suffix.lower() in (".yaml", ".yml", ".json") or os.path.isfile(source)
     return (read_settings(Path(source)) if is_file else {"task": os.fspath(source)}) | dict(overrides)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a YAML file, which may be a run's own config.yaml. `preset` is another name for `task`."""
-    require(path.is_file(), f"The config file {path} does not exist. Correct the path, or name a preset.")
+    require(os.path.isfile(path), f"The config file {path} does not exist. Correct the path, or name a preset.")
     require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a config. Is it data=?")
     with blamed_on(f"Cannot read {path} as YAML"):
         text = read_text(path)

@@ -110,9 +110,14 @@ class RunFolder:
         self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def read_log(self, name: str) -> list[dict[str, Any]]:
-        text = (self.path / name).read_text(encoding="utf-8") if (self.path / name).exists() else ""
-        with blamed_on(f"{self.path / name} is damaged", "Remove the line that is not JSON."):
-            return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
+        path, remedy = self.path / name, "Remove the line that is not as the trainer wrote it."
+        with blamed_on(f"{path} is damaged", remedy):
+            text = path.read_text(encoding="utf-8") if path.exists() else ""
+            rows = [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
+            for line, row in enumerate(rows if name in (METRICS, EVALUATIONS) else (), 1):
+                numbers = all(isinstance(value, float | None) or abs(value) < 2**63 for value in row.values())
+                require(numbers and type(row.get("step")) is int, f"{path} is damaged at line {line}. {remedy}")
+        return rows
 
     def save_rollouts(self, step: int, credit: Credit) -> None:
         with_credit(credit).save(self.rollouts_file(step))
