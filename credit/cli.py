@@ -85,7 +85,10 @@ def _train(args: argparse.Namespace, extra: list[str]) -> None:
         return
     if len(run.evaluations) > 1:
         first, last = run.evaluations[0], run.evaluations[-1]
-        print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} in {last['step']} steps.")
+        print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} at step {last['step']}.")
+    elif run.metrics:
+        first, last = (_figure(row["reward"]) for row in (run.metrics[0], run.metrics[-1]))
+        print(f"Training reward: {first} -> {last}. To measure it on other prompts, set held_out=N.")
     print(f"The run is in {run.folder}, and the trained model in {run.folder / 'model'}.")
     print(f"See its curves and where the credit went: {run.folder / 'report.html'}")
 

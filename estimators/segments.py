@@ -4,6 +4,7 @@
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -67,7 +68,13 @@ class Segmented(Stage):
         return changes(counts.where(visible, 0).cummax(-1).values, mask)  # a stop token joins the last segment
 
     def starts(self, rollouts: Rollouts) -> Tensor:
-        openings = self.openings(rollouts)
+        openings, mask = self.openings(rollouts), rollouts.action_mask
+        if self.segments == "delimiter" and not (openings.sum(-1) > 1).any() and mask.sum(-1).max() > 1:
+            warnings.warn(
+                f"{self.name} found no {self.delimiter!r} inside any response of a batch, so each is one segment. Set "
+                "delimiter=, or segments=tokens with every=N.",
+                stacklevel=1,
+            )
         return openings & ((openings.cumsum(-1) - 1) % self.every == 0)
 
 

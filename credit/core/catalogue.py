@@ -1,6 +1,7 @@
 """Every stage and recipe, described: what `credit methods` lists, and the docs' table."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def methods(
     """Those that fit each filter given. `needs` may be "nothing"."""
     found = sorted(_all(), key=lambda method: (method.kind == "recipe", method.name))
     filters = (
-        ("method", name, lambda method: [method.name]),
+        ("method", name, lambda method: [method.name, *re.findall(r" objective=(\w+)", method.details)]),
         ("kind", kind, lambda method: [method.kind]),
         ("need", needs, lambda method: method.needs or ["nothing"]),
         ("level of evidence", evidence, lambda method: [method.level]),

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_MOST_LISTED = 20  # beyond this, a plain slip gets the suggestion alone
+
 
 class CreditError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it without a traceback."""
@@ -19,6 +21,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> CreditError:
     known = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if len(known) > _MOST_LISTED and difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.8):
+        return CreditError(f"Unknown {what} {name!r}.{hint}")
     return CreditError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known) or 'nothing'}.")
 
 

@@ -91,7 +91,8 @@ def _csv_table(text: str, path: Path, prompt_columns: Sequence[str], option: str
     headers = {mark: next(iter(_records(text, mark, path, limit=1)), (0, []))[1] for mark in ",;\t|"}
     fitting = [mark for mark, header in headers.items() if {*map(_folded, prompt_columns)} & {*map(_folded, header)}]
     default = "\t" if path.suffix.lower() == ".tsv" else ","
-    delimiter = default if default in fitting or not fitting else fitting[0]
+    widest = max([default, *headers], key=lambda mark: len(headers[mark]))  # only for the message
+    delimiter = default if default in fitting else next(iter(fitting), widest)
     names = [name.strip() for name in headers[delimiter]]
     require(
         fitting,

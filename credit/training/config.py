@@ -164,10 +164,11 @@ class Plan:
 
 def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Plan:
     """Later ones win: the defaults, the task's, the recipe's, those in the file `source`, and `overrides`."""
-    given = given_settings(source, overrides)
+    given, from_recipe = given_settings(source, overrides), set[str]()
     if (name := str(given.get("recipe"))).lower() not in ("none", "null"):
         if name not in recipes():
             raise unknown("recipe", name, recipes())
+        from_recipe = recipes()[name].settings.keys() - given.keys()
         given = {"estimator": recipes()[name].estimator, **recipes()[name].settings} | given
     elif isinstance(given.get("estimator"), str) and "objective" not in given:
         for name in with_own_objective(given["estimator"]):
@@ -189,6 +190,11 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     task, objective = Task.build(given.get("task", "custom")), Objective.build(given.get("objective", "clip"))
     task, objective = Task.build(task, **take(task)), Objective.build(objective, **take(objective))
     for key in sorted(given.keys() - set(_KEYS), key=str):
+        require(
+            key not in from_recipe,
+            f"recipe={name} sets {key}, which the objective {objective.name} lacks. Drop one, or write out the "
+            f"settings that you want: see `credit methods {name}`.",
+        )
         raise unknown("setting", key, [*_KEYS, *task.settings(), *objective.settings()])
     config = Config(**{**task.presets(), **given})
     if objective.aggregation == "constant" and objective.max_length is None:

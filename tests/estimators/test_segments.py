@@ -232,3 +232,8 @@ def test_the_audit_gives_trees_and_annotators_their_own_batches():
     other = {"other": {"estimator": "grpo", "reward": share_of_even_ids}}
     with pytest.raises(CreditError, match="other outcomes than the audit's"):
         credit.audit(other, "chain", batches=3, progress=False)
+
+
+def test_a_delimiter_that_never_occurs_gets_a_warning():
+    with pytest.warns(UserWarning, match="each is one segment"):
+        segments_of(Rollouts.from_texts(trained_tokenizer("bytes"), ["Say:"], ["So so. I am well!"], [1]), "")

@@ -1,0 +1,51 @@
+format_version: 1
+task: custom
+model: start
+tokenizer: null
+data: pairs.csv
+eval_data: null
+held_out: 0
+prompt_column: prompt
+chat: false
+reward: null
+reward_weights: []
+reward_label: null
+seed: 0
+group_size: 8
+max_new_tokens: 64
+temperature: 1.0
+epochs: 1
+lr: 0.001
+weight_decay: 0.0
+max_grad_norm: 1.0
+lora_rank: 0
+lora_alpha: null
+freeze_embeddings: false
+device: null
+precision: auto
+micro_batch_tokens: null
+sample_batch: 512
+gradient_checkpointing: false
+disable: []
+eval_prompts: 64
+save_every: 50
+progress: false
+loss: sparsepo
+guide: null
+beta: 0.1
+label_smoothing: 0.0
+pairs_per_step: 16
+groups: 256
+steps: 2
+about:
+  pairs: 2
+  device: cpu
+  versions:
+    token-credit: 0.1.0
+    python: 3.11.7
+    torch: 2.13.0+cpu
+    transformers: 5.27.1
+    triton: 3.9.0
+    peft: 0.22.0
+    datasets: 5.2.0
+    numpy: 2.4.6

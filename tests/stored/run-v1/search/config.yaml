@@ -1,0 +1,83 @@
+format_version: 1
+task: custom
+model: start
+tokenizer: null
+data: data.csv
+eval_data: data.csv
+held_out: 0
+prompt_column: prompt
+chat: false
+reward: reward.py:length
+reward_weights: []
+reward_label: null
+dpo: null
+dpo_reference: null
+environment: null
+max_turns: 16
+environment_timeout: 60.0
+recipe: null
+estimator: mix(budget=8)
+objective: clip
+critic: separate
+critic_lr: null
+value_clip: 0.5
+value_coef: 1.0
+steps: 1
+seed: 0
+prompts_per_step: 1
+group_size: 2
+max_new_tokens: 3
+temperature: 1.0
+dynamic_sampling: 0
+branching: []
+branch_tokens: null
+epochs: 1
+minibatches: 1
+lr: 1.0e-06
+weight_decay: 0.0
+max_grad_norm: 1.0
+lora_rank: 0
+lora_alpha: null
+freeze_embeddings: false
+device: null
+precision: auto
+micro_batch_tokens: null
+sample_batch: 512
+gradient_checkpointing: false
+disable: []
+eval_every: 0
+eval_prompts: 64
+eval_samples: 4
+pass_threshold: 0.5
+target: null
+save_every: 50
+rollouts_every: 0
+progress: false
+log_with: []
+aggregation: token_mean
+max_length: null
+kl_coef: 0.0
+kl_estimator: k3
+kl_clamp: 10.0
+entropy_coef: 0.0
+mismatch: null
+mismatch_cap: 2.0
+mismatch_floor: 0.5
+mismatch_normalize: false
+dual_clip: null
+eps_low: 0.2
+eps_high: 0.2
+signals:
+- lime
+trials: 1
+random_trials: 5
+about:
+  versions:
+    token-credit: 0.1.0
+    python: 3.11.7
+    torch: 2.13.0+cpu
+    transformers: 5.27.1
+    triton: 3.9.0
+    peft: 0.22.0
+    datasets: 5.2.0
+    numpy: 2.4.6
