@@ -14,6 +14,7 @@ import yaml
 import credit
 from credit import Chain, CreditError, Objective, Rollouts, Stage, Task
 from credit.audits.results import read_rows
+from credit.core.files import atomic
 from credit.core.preferences import PairLoss
 from credit.training.config import Config, make_plan
 from credit.training.parts import load_examples
@@ -218,6 +219,14 @@ def test_a_disk_that_fills_during_a_checkpoint_loses_only_the_steps_since_the_la
     torch.testing.assert_close(
         *(saved_weights(tmp_path / name / "model") for name in ("whole", "parts")), atol=0, rtol=0
     )
+
+
+def test_what_a_killed_writer_left_goes_with_the_next_write(tmp_path):
+    killed = atomic(tmp_path / "file")
+    killed.__enter__().with_name(".tmp123").write_text("as safetensors leaves")
+    with atomic(tmp_path / "file") as draft:
+        draft.write_text("whole")
+    assert [path.name for path in tmp_path.rglob("*")] == ["file"]
 
 
 def test_a_second_process_cannot_enter_a_run_that_is_going(settings, tmp_path):

@@ -16,9 +16,11 @@ LOCK = ".lock"
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a path at which to write a file or a folder; on success it is flushed and moved to `target`."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.partial")
-    remove(draft)
+    # A folder, since a writer may make temporary files beside its own, which a kill would leave for ever.
+    drafts = target.with_name(f".{target.name}.partial")
+    remove(drafts)
+    drafts.mkdir(parents=True)
+    draft = drafts / target.name
     try:
         yield draft
         for path in draft.rglob("*") if draft.is_dir() else [draft]:
@@ -27,7 +29,7 @@ def atomic(target: Path) -> Iterator[Path]:
                     os.fsync(file.fileno())
         os.replace(draft, target)
     finally:
-        remove(draft)
+        remove(drafts)
 
 
 def remove(path: Path) -> None:

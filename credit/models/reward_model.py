@@ -15,6 +15,7 @@ from credit.core.rollouts import Rollouts
 from credit.core.text import Span, Speller
 from credit.models.architecture import agree, context_length, unwrapped
 from credit.models.attention import eager_attention, probe_inputs
+from credit.models.pretrained import quietly
 from credit.models.prompts import examples_of, is_chat, readable
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
@@ -47,7 +48,7 @@ class RewardModel:
 
         if isinstance(model, str | os.PathLike):
             name, device = os.fspath(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
-            with blamed_on(f"Cannot load the reward model {name!r}", _REMEDY):
+            with blamed_on(f"Cannot load the reward model {name!r}", _REMEDY), quietly(name):
                 model, loading = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
             untrained = sorted(loading["missing_keys"])
             require(
