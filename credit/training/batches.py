@@ -36,7 +36,7 @@ class Batches:
         generator = np.random.default_rng([config.seed, step, 1])
         while len(parts) < config.dynamic_sampling and sum(len(_mixed_groups(part)) for part in parts) < size:
             prompts = [setup.examples[index] for index in generator.integers(len(setup.examples), size=size)]
-            more = setup.batch(prompts)
+            more = setup.batch(prompts, seed=int(generator.integers(2**31)))  # by now, processes' own generators differ
             parts.append(dataclasses.replace(more, groups=more.groups + size * len(parts)))
         drawn = concatenate(parts)
         mixed, groups = _mixed_groups(drawn), drawn.groups.unique()

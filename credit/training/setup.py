@@ -80,10 +80,10 @@ class Setup:
         self.reward.metrics = self.reward.metrics | {name: sums[name] / counts[name] for name in sums}
         return rollouts
 
-    def batch(self, examples: list[Example], needs: Any = ()) -> Rollouts:
+    def batch(self, examples: list[Example], needs: Any = (), seed: int | None = None) -> Rollouts:
         """As training samples it, which may be as trees."""
         tree: dict[str, Any] = {"branching": self.config.branching, "branch_tokens": self.config.branch_tokens}
-        return self.sample(examples, self.config.group_size, None, needs=needs, **tree if self.config.branching else {})
+        return self.sample(examples, self.config.group_size, seed, needs=needs, **tree if self.config.branching else {})
 
     def with_signals(self, rollouts: Rollouts, needs: Any) -> Rollouts:
         """Each process reads its own share of the rows."""

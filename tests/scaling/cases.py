@@ -55,7 +55,7 @@ OURS = {
     "stateful": {"estimator": Drifting},
     "episodes": {"estimator": "poad", "environment": Counting, "max_turns": 3, "max_new_tokens": 3},
     "lora": {"lora_rank": 2},
-    "current_weights": {"objective": "archer", "kl_coef": 0.1, "minibatches": 2, "data": [*PROMPTS, "n o"]},
+    "current_weights": {"objective": "archer", "kl_coef": 0.1, "data": [*PROMPTS, "n o"]},
     "redrawing": {"reward": one_mixed_group, "dynamic_sampling": 3, "kl_coef": 0.1},
 }
 TRL = ["tempo", "ktae(threshold=0.5)", "entropy_forks", "thr(threshold=0.5)", "red | group_returns(gamma=0)", "prime"]
