@@ -20,7 +20,6 @@ import yaml
 
 from experiments.measuring import DEVICE, ROOT, write
 
-LIMIT_SECONDS = 470
 TESTS = ["kernels/test_head.py", "estimators", "models", "training/test_gradients.py", "training/test_loop.py"]
 
 
@@ -48,17 +47,21 @@ def run(arguments: list[Any], seconds: float, scratch: Path) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    out, deadline = parser.parse_args().out, time.perf_counter() + LIMIT_SECONDS
+    parser.add_argument("--seconds", type=float, default=470, help="the time limit, which the three parts share")
+    args = parser.parse_args()
+    out, limit, deadline = args.out, args.seconds, time.perf_counter() + args.seconds
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         workers = min(6, os.cpu_count() or 1)
-        results["tests"] = run(["pytest", "-q", "-n", workers, *(f"tests/{path}" for path in TESTS)], 170, scratch)
+        results["tests"] = run(
+            ["pytest", "-q", "-n", workers, *(f"tests/{path}" for path in TESTS)], limit / 2, scratch
+        )
         write(results, out)
 
         settings = ["estimator=tempo", "steps=60", "precision=auto", "progress=false"]
         training = results["training"] = run(
-            ["credit", "train", "chain", *settings, "--out", scratch / "run"], 100, scratch
+            ["credit", "train", "chain", *settings, "--out", scratch / "run"], limit / 5, scratch
         )
         if training["passed"]:
             rewards = [json.loads(line)["reward"] for line in (scratch / "run/eval.jsonl").read_text().splitlines()]

@@ -16,7 +16,7 @@ def results(tmp_path, *arguments):
 
 
 def test_the_gpu_check_and_its_contenders_agree(tmp_path):
-    head = results(tmp_path, "experiments.gpu_check")["benchmark"]["results"]
+    head = results(tmp_path, "experiments.gpu_check", "--seconds", "3600")["benchmark"]["results"]
     race = next(part for name, part in head.items() if name.startswith("width"))
     assert race["token_stats"]["gradient_difference"] < 0.02
     assert race["trl"]["gradient_difference"] < 0.02

@@ -4,8 +4,10 @@ import json
 import os
 import sys
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 import credit
@@ -55,7 +57,7 @@ OURS = {
     "stateful": {"estimator": Drifting},
     "episodes": {"estimator": "poad", "environment": Counting, "max_turns": 3, "max_new_tokens": 3},
     "lora": {"lora_rank": 2},
-    "current_weights": {"objective": "archer", "kl_coef": 0.1, "data": [*PROMPTS, "n o"]},
+    "current_weights": {"objective": "archer", "minibatches": 2, "kl_coef": 0.1, "data": [*PROMPTS, "n o"]},
     "redrawing": {"reward": one_mixed_group, "dynamic_sampling": 3, "kl_coef": 0.1},
 }
 TRL = ["tempo", "ktae(threshold=0.5)", "entropy_forks", "thr(threshold=0.5)", "red | group_returns(gamma=0)", "prime"]
@@ -64,7 +66,10 @@ TRL = ["tempo", "ktae(threshold=0.5)", "entropy_forks", "thr(threshold=0.5)", "r
 def train_ours(model, out, **changes):
     shape = {"steps": 2, "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8, "lr": 1e-3}
     settings = {"model": model, "data": PROMPTS, "reward": share_of_even_ids, "device": "cpu", "progress": False}
-    return credit.train(out=out, **shape | settings | changes)
+    with pytest.MonkeyPatch.context() as patch:
+        # At eps=1e-8, a gradient that cancels to 0 in one process and to 2e-9 in two moves its weight by lr / 6.
+        patch.setattr(torch.optim, "AdamW", partial(torch.optim.AdamW, eps=1e-4))
+        return credit.train(out=out, **shape | settings | changes)
 
 
 def trl_trainer(model, out, estimator=None, rewards=share_of_even_ids, options=None, **changes):

@@ -28,7 +28,7 @@ def test_two_processes(model_folder, tmp_path, caplog, subtests):
             assert any(row["grad_norm"] for row in alone.metrics)
             for step in (1, 2):
                 assert torch.equal(alone.rollouts(step).response_ids, shared.rollouts(step).response_ids)
-            torch.testing.assert_close(moments(shared.folder), moments(alone.folder), atol=2e-6, rtol=2e-3)
+            torch.testing.assert_close(moments(shared.folder), moments(alone.folder), atol=2e-7, rtol=2e-4)
             for ours, theirs in zip(
                 alone.metrics + alone.evaluations, shared.metrics + shared.evaluations, strict=True
             ):
@@ -40,7 +40,7 @@ def test_two_processes(model_folder, tmp_path, caplog, subtests):
         torch.testing.assert_close(saved_weights(both / "resumed/model"), whole, rtol=0, atol=0)
         train_ours(model_folder, both / "handed_over", estimator=Drifting, resume=True)
         assert "had 2 processes and now has 1" in caplog.text
-        torch.testing.assert_close(moments(both / "handed_over"), moments(both / "stateful"), atol=2e-6, rtol=2e-3)
+        torch.testing.assert_close(moments(both / "handed_over"), moments(both / "stateful"), atol=2e-7, rtol=2e-4)
 
     with subtests.test("failures reach every process"):
         for name, message in {
