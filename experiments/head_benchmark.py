@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from experiments.measuring import DEVICE, median_seconds, peak_mib, restart_with
 # tokens, vocabulary, widths, dtype, repeats
 SIZES = {
     "gpu": (16_384, 151_936, (896, 2048, 4096), torch.bfloat16, 10),
-    "cpu": (512, 151_936, (896,), torch.float32, 3),
+    "cpu": (512, 151_936, (896,), torch.float32, 7),
     "small": (64, 5000, (32,), torch.float32, 2),
 }
 RESPONSES = 16
@@ -99,6 +100,7 @@ def from_hidden(problem: Problem, hidden: Tensor, weight: Tensor) -> Contenders:
 def race(contenders: Contenders, inputs: list[Tensor], repeats: int) -> dict[str, Any]:
     """The first contender is ours, and may not fail. Another's failure, such as running out of memory, is recorded."""
     results: dict[str, Any] = {}
+    timed: dict[tuple[str, str], Callable[[], Any]] = {}
     ours = None
     for name, loss in contenders:
 
@@ -110,17 +112,19 @@ def race(contenders: Contenders, inputs: list[Tensor], repeats: int) -> dict[str
             forward()
             gradient = both()[0][:256].float().clone()
             ours = gradient if ours is None else ours
-            results[name] = {
-                "forward_ms": 1000 * median_seconds(forward, repeats),
-                "forward_backward_ms": 1000 * median_seconds(both, repeats),
-                "peak_mib": peak_mib(both),
-                "gradient_difference": float((gradient - ours).norm() / ours.norm()),
-            }
+            difference = float((gradient - ours).norm() / ours.norm())
+            results[name] = {"peak_mib": peak_mib(both), "gradient_difference": difference}
+            timed |= {(name, "forward_ms"): forward, (name, "forward_backward_ms"): both}
         except Exception as error:
             if not results:
                 raise
             results[name] = {"error": f"{type(error).__name__}: {error}"[:300]}
-        print(f"  {name}: {results[name]}", flush=True)
+    # In turns, so that a drift in the machine's speed falls on all alike.
+    rounds = [{key: median_seconds(work, 1) for key, work in timed.items()} for _ in range(repeats)]
+    for name, figure in timed:
+        results[name][figure] = 1000 * median(seconds[name, figure] for seconds in rounds)
+    for name, result in results.items():
+        print(f"  {name}: {result}", flush=True)
     return results
 
 
