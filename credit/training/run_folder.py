@@ -115,7 +115,10 @@ class RunFolder:
             text = path.read_text(encoding="utf-8") if path.exists() else ""
             rows = [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
             for line, row in enumerate(rows if name in (METRICS, EVALUATIONS) else (), 1):
-                numbers = all(isinstance(value, float | None) or abs(value) < 2**63 for value in row.values())
+                numbers = all(
+                    value is None or (math.isfinite(value) if isinstance(value, float) else abs(value) < 2**63)
+                    for value in row.values()
+                )
                 require(numbers and type(row.get("step")) is int, f"{path} is damaged at line {line}. {remedy}")
         return rows
 

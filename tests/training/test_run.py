@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -46,6 +47,14 @@ def test_opens_stored_runs_of_format_one():
     assert "Step 1" in run._repr_html_()
     with pytest.raises(CreditError, match="not a run folder"):
         credit.load_run(ROOT / "tests")
+
+
+@pytest.mark.parametrize("number", ["Infinity", "-Infinity", "NaN", "1e999"])
+def test_a_metric_that_the_trainer_never_writes_is_refused(number, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/run-v1/run", tmp_path / "run")
+    (folder / "metrics.jsonl").write_text(f'{{"step": 1, "reward": null}}\n{{"step": 2, "reward": {number}}}\n')
+    with pytest.raises(CreditError, match="damaged at line 2"):
+        credit.load_run(folder)
 
 
 def test_metrics_reach_tensorboard(settings, tmp_path):
