@@ -12,51 +12,51 @@ _EXPORTS = {
     "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
     "credit.core.errors": ["CreditError"],
-    "credit.core.objectives": ["Objective", "Tokens"],
-    "credit.core.weighted": ["Clip", "Weighted"],
-    "credit.core.result": ["Credit"],
+    "credit.core.objective": ["Objective", "Tokens"],
+    "credit.core.ppo": ["Clip", "Weighted"],
+    "credit.core.credit": ["Credit"],
     "credit.core.rollouts": ["Rollouts"],
     "credit.core.signals": ["Signal"],
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
-    "credit.models.environments": ["Environment"],
-    "credit.models.policy": ["Policy"],
-    "credit.models.reward_model": ["RewardModel"],
-    "credit.models.estimating": ["advantages", "estimate"],
+    "credit.envs.environment": ["Environment"],
+    "credit.policy": ["Policy"],
+    "credit.rewards.reward_model": ["RewardModel"],
+    "credit.api": ["advantages", "estimate"],
     "credit.sweeps.results": ["load_sweep"],
     "credit.sweeps.sweep": ["sweep"],
     "credit.tasks": ["Task"],
-    "credit.training.dpo": ["train_dpo"],
+    "credit.dpo.train": ["train_dpo"],
     "credit.training.loop": ["train"],
     "credit.training.run": ["Run", "load_run"],
-    "credit.training.search": ["search"],
+    "credit.sweeps.search": ["search"],
     "credit.views.comparison": ["compare"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
+    from credit.api import advantages, estimate
     from credit.audits.audit import audit
     from credit.audits.contract import check_stage
     from credit.audits.labels import audit_labels
     from credit.core.chain import Chain
+    from credit.core.credit import Credit
     from credit.core.errors import CreditError
-    from credit.core.objectives import Objective, Tokens
-    from credit.core.result import Credit
+    from credit.core.objective import Objective, Tokens
+    from credit.core.ppo import Clip, Weighted
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
-    from credit.core.weighted import Clip, Weighted
-    from credit.models.environments import Environment
-    from credit.models.estimating import advantages, estimate
-    from credit.models.policy import Policy
-    from credit.models.reward_model import RewardModel
+    from credit.dpo.train import train_dpo
+    from credit.envs.environment import Environment
+    from credit.policy import Policy
+    from credit.rewards.reward_model import RewardModel
     from credit.sweeps.results import load_sweep
+    from credit.sweeps.search import search
     from credit.sweeps.sweep import sweep
     from credit.tasks import Task
-    from credit.training.dpo import train_dpo
     from credit.training.loop import train
     from credit.training.run import Run, load_run
-    from credit.training.search import search
     from credit.views.comparison import compare
 
 

@@ -15,23 +15,23 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from credit.core.chain import Chain, listed
-from credit.core.errors import CreditError, blamed_on, require, unknown
+from credit.core.chain import Chain, as_list
+from credit.core.credit import Credit
+from credit.core.errors import CreditError, require, unknown, wrap_errors
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.recipes import with_own_objective
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts, prompt_key
-from credit.core.signals import supply
+from credit.core.signals import compute_signals
+from credit.distributed import init_distributed
 from credit.interop.export import with_credit
 from credit.models.network import Network
-from credit.models.policy import Policy
-from credit.models.reward_model import RewardModel
-from credit.models.rewards import Reward
-from credit.models.roles import load_models, require_compatible
-from credit.models.team import join_team
+from credit.policy import Policy
+from credit.rewards.reward import Reward
+from credit.rewards.reward_model import RewardModel
+from credit.roles import load_models, require_compatible
 
-with blamed_on("credit.trl needs TRL", 'Install it: pip install "token-credit[trl]"'):
+with wrap_errors("credit.trl needs TRL", 'Install it: pip install "token-credit[trl]"'):
     import trl
 
 __all__ = ["GRPOTrainer"]
@@ -79,7 +79,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         _refuse_options(inspect.signature(trl.GRPOTrainer).bind(*args, **kwargs).arguments.get("args"))
         _refuse_estimator(estimator, self.chain, models)
         super().__init__(*args, **kwargs)
-        self._team, self._scored = join_team(), tuple[Any, ...]()
+        self._team, self._scored = init_distributed(), tuple[Any, ...]()
         self._reward_checked = False
         with self._evaluating():
             self._models = self._load_models(models)
@@ -120,7 +120,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             "gradient_checkpointing": args.gradient_checkpointing,
         }
         for stage in self.chain.stages:
-            with blamed_on(f"The stage {stage.name} failed to start"):
+            with wrap_errors(f"The stage {stage.name} failed to start"):
                 models |= stage.start(models, settings)
         return models
 
@@ -215,7 +215,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                         *(ours, theirs),
                     )
                 self._reward_checked = True
-        return supply(rollouts, self.chain.needs, self._models)
+        return compute_signals(rollouts, self.chain.needs, self._models)
 
     def _learn_and_keep(self, credit: Credit) -> None:
         number = 1 + self._step // (self.args.steps_per_generation * self.num_iterations)
@@ -277,5 +277,5 @@ def _refuse_estimator(estimator: Any, chain: Chain, given: Mapping[str, Any]) ->
         raise unknown("model to give:", role, roles - {"policy", "reward"})
     for role in roles - set(at_hand):
         raise CreditError(f"{chain} reads a {role} model. Pass it: models={{{role!r}: ...}}.")
-    columns = [column for stage in chain.stages for column in listed(stage.needs_columns)]
+    columns = [column for stage in chain.stages for column in as_list(stage.needs_columns)]
     chain.check(["sampler_logprobs"], columns, at_hand)

@@ -1,8 +1,6 @@
 """The built-in stages. Each is also known by its name in strings: `Tempo()` is "tempo"."""
 
-from credit.estimators import chosen_tokens as chosen_tokens
 from credit.estimators import objectives as objectives
-from credit.estimators import ratio_weights as ratio_weights
 from credit.estimators.annotated import FSPO, RLMEC, RankGRPO, Spans
 from credit.estimators.attention_credit import ABC, Uniform
 from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuffle
@@ -23,8 +21,8 @@ from credit.estimators.oracle import Counterfactual, Oracle
 from credit.estimators.outcomes import PAR, TTRL, ClipOutcome, Confidence, Overlong
 from credit.estimators.preplan_anchor import PreplanAnchor
 from credit.estimators.probe import Probe
+from credit.estimators.prompt_ablation import VPPO, Endogenous
 from credit.estimators.returns import GAE, GroupReturns, ReinforcePP
-from credit.estimators.second_reading import VPPO, Endogenous
 from credit.estimators.tempo import PrefixTD, Tempo
 from credit.estimators.thr import THR
 from credit.estimators.token_weights import HICRA, AdvantageReweighting, EffectiveRank

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from credit.core.annotations import COLUMN, as_annotations, marks_of
+from credit.core.columns import ANNOTATIONS
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import centre, group_std, last_true
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier, Output, RewardStage, Stage
-from credit.estimators.segments import count_before, totals_by
-from credit.estimators.selection import right_answers
+from credit.estimators.utils.segments import count_before, totals_by
+from credit.estimators.utils.selection import right_answers
+from credit.text.annotations import as_annotations, marks_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Annotated(Stage):
 
     @property
     def needs_columns(self) -> Sequence[str]:
-        return (COLUMN,)
+        return (ANNOTATIONS,)
 
     def scores(self, rollouts: Rollouts, placement: str, overlap: str) -> tuple[Tensor, dict[str, Tensor]]:
         """[B, T] float64, NaN where nothing is marked; and the counts to log."""
@@ -74,7 +75,7 @@ class Spans(Annotated, RewardStage, name="spans"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         scores, counts = self.scores(rollouts, self.placement, self.overlap)
         scores = scores.nan_to_num(self.default)
-        rewards = self.weight * scores + self.outcome * rollouts.placed(so_far.outcomes)
+        rewards = self.weight * scores + self.outcome * rollouts.terminal_rewards(so_far.outcomes)
         return Output(rewards, details={"score": scores, **counts})
 
 
@@ -150,9 +151,9 @@ class RankGRPO(Annotated, Baseline, name="rank_grpo"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask, groups = rollouts.action_mask, rollouts.groups
         ranks = count_before(rollouts, self.delimiter)[0].clamp(max=self.items)
-        cells = [as_annotations(cell) for cell in rollouts.columns[COLUMN]]
+        cells = [as_annotations(cell) for cell in rollouts.columns[ANNOTATIONS]]
         others = [[{key: part[key] for key in part.keys() - {"steps"}} for part in cell] for cell in cells]
-        scores, counts = self.scores(rollouts.with_columns(**{COLUMN: others}), "last", "sum")
+        scores, counts = self.scores(rollouts.with_columns(**{ANNOTATIONS: others}), "last", "sum")
         rewards = totals_by(ranks.where(mask, -1), scores.nan_to_num(), self.items + 1)
         for row, steps in ((row, part.get("steps", [])) for row, cell in enumerate(cells) for part in cell):
             given = [score or 0.0 for score in steps[: self.items]]

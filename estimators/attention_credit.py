@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Output, RewardStage
-from credit.estimators.shaping import proportions, with_remainder
+from credit.estimators.utils.shaping import proportions, with_remainder
 
 
 def read_reward_attention(reward: Any, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.ops import centre, close_gaps, divide_by_std, length_mask, reopen_gaps
-from credit.core.result import Credit
+from credit.core.ops import centre, compact, divide_by_std, length_mask, uncompact
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier, Output
-from credit.estimators.chance import random_keys, random_uniform
+from credit.estimators.utils.rng import random_keys, random_uniform
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Shuffle(Modifier, name="shuffle"):
         order = keys.where(length_mask(mask.sum(-1), mask.shape[1]), torch.iinfo(torch.int64).max).argsort(stable=True)
 
         def moved(values: Tensor) -> Tensor:
-            return reopen_gaps(close_gaps(values, mask).gather(1, order), mask)
+            return uncompact(compact(values, mask).gather(1, order), mask)
 
         return Output(moved(so_far.advantages), loss_mask=moved(so_far.loss_mask.int()) > 0)
 

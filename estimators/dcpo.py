@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.ops import centre, group_std
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts, stable_number
 from credit.core.stages import Baseline
 

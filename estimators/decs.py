@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import centre, group_std
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
-from credit.estimators.selection import right_answers
+from credit.estimators.utils.selection import right_answers
 
 COLUMN = "necessary_prefix_lengths"
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import group_reduce, group_sizes, row_means
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.chance import response_uniform
-from credit.estimators.selection import top_tokens
+from credit.estimators.utils.rng import response_uniform
+from credit.estimators.utils.selection import top_tokens
 
 
 @dataclass(frozen=True)

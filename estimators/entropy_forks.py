@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.selection import kth_highest, top_of_each_row, top_tokens
+from credit.estimators.utils.selection import kth_highest, top_of_each_row, top_tokens
 
 
 @dataclass(frozen=True)

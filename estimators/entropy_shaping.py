@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.ops import centre, close_gaps, group_reduce, length_mask, reopen_gaps, row_means, tied, token_scores
-from credit.core.result import Credit
+from credit.core.ops import centre, compact, group_reduce, length_mask, row_means, tied, token_zscores, uncompact
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, OutcomeStage, Output
 from credit.estimators.group import GRPO
-from credit.estimators.selection import right_answers
+from credit.estimators.utils.selection import right_answers
 
 _LEAST_ENTROPY = 1e-6
 
@@ -72,10 +72,10 @@ class EntropyGTPO(Baseline, name="entropy_gtpo"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask, right = rollouts.action_mask, right_answers(so_far.outcomes, self.threshold, self.name)
-        entropy, live = close_gaps(rollouts.signals["entropy"], mask), length_mask(mask.sum(-1), mask.shape[1])
-        rewards = reopen_gaps(_shaped(entropy, live, right, rollouts.groups, self.base, self.bonus), mask)
+        entropy, live = compact(rollouts.signals["entropy"], mask), length_mask(mask.sum(-1), mask.shape[1])
+        rewards = uncompact(_shaped(entropy, live, right, rollouts.groups, self.base, self.bonus), mask)
         pools = _sides(rollouts.groups, right) if self.apart else rollouts.groups
-        return Output(token_scores(rewards, mask, pools), details={"shaped_reward": rewards})
+        return Output(token_zscores(rewards, mask, pools), details={"shaped_reward": rewards})
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ def _run(ids: Tensor, mask: Tensor, signs: Tensor, groups: Tensor) -> Tensor:
     """[B, T]: each response's longest prefix of contested actions."""
     sided, width = length_mask(mask.sum(-1), mask.shape[1]) & (signs != 0)[:, None], mask.shape[1]
     places = groups.unique(return_inverse=True)[1][:, None] * width + torch.arange(width, device=ids.device)
-    ids = close_gaps(ids, mask)
+    ids = compact(ids, mask)
     pairs, contested = (places * (ids.max() + 1) + ids)[sided], torch.zeros_like(mask)
     contested[sided] = ~tied(signs[:, None].expand_as(mask)[sided], pairs)
-    return reopen_gaps(contested.int().cummin(-1).values, mask) > 0
+    return uncompact(contested.int().cummin(-1).values, mask) > 0

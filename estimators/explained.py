@@ -6,16 +6,23 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import on_last_token
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Output, RewardStage
-from credit.core.text import Unit
 from credit.estimators.attention_credit import ATTENTION, attention_weights
-from credit.estimators.attributions import Game, GradientIntegrals, LimeWeights, Omissions, PrefixGains, ShapleyValues
-from credit.estimators.shaping import softmax_weights, with_remainder
+from credit.estimators.utils.attributions import (
+    Game,
+    GradientIntegrals,
+    LimeWeights,
+    Omissions,
+    PrefixGains,
+    ShapleyValues,
+)
+from credit.estimators.utils.shaping import softmax_weights, with_remainder
+from credit.text.units import Unit
 
 _READERS: dict[str, Any] = {
     "shap": ShapleyValues,

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import centre, group_reduce, group_sizes, on_last_token, returns_to_go, whiten
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Baseline, Output, RewardStage
-from credit.core.text import number_units
-from credit.estimators.shaping import unit_sums
+from credit.estimators.utils.shaping import unit_sums
+from credit.text.units import number_units
 
 DPO = (
     Signal("dpo_logprobs", model="dpo", temperature=1.0),
@@ -158,10 +158,10 @@ class PRIME(Baseline, name="prime"):
             )
 
     def state_dict(self) -> Mapping[str, Tensor]:
-        return self._learnt["prm"].optimizer.state_dict()
+        return self._learnt["prm"].state_dict()
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._learnt["prm"].optimizer.load_state_dict(state)
+        self._learnt["prm"].load_state_dict(state)
 
     def _kept(self, outcomes: Tensor, groups: Tensor) -> Tensor:
         accuracy = group_reduce(outcomes, groups, "mean")

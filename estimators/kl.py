@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.result import Credit
+from credit.core.ppo import KLEstimator, kl_estimate
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Output, RewardStage
-from credit.core.weighted import KLEstimator, kl_estimate
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.selection import right_answers
+from credit.estimators.utils.selection import right_answers
 
 _BM25_K1, _BM25_B = 2.0, 0.5
 

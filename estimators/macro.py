@@ -7,14 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import discounted_sums, last_true, returns_to_go
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Output, RewardStage
 from credit.estimators.returns import Discounted
-from credit.estimators.segments import (
+from credit.estimators.utils.segments import (
     Segmented,
     Segmenter,
     changes,

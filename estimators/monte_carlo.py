@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import whiten
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Output
-from credit.estimators.chance import random_keys
-from credit.estimators.oracle import AsksTheReward
-from credit.estimators.segments import Segmented, Segmenter, changes, following, number, to_tokens, totals_by
+from credit.estimators.oracle import RescoringBaseline
+from credit.estimators.utils.rng import random_keys
+from credit.estimators.utils.segments import Segmented, Segmenter, changes, following, number, to_tokens, totals_by
 
 
 @dataclass(frozen=True)
-class VinePPO(Segmented, AsksTheReward, name="vineppo"):
+class VinePPO(Segmented, RescoringBaseline, name="vineppo"):
     """Values each step's prefix by the mean reward of `samples` continuations.
 
     A = V[k + 1] - V[k] on the tokens of segment k, with R as the value after the last and after the first

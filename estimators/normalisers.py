@@ -6,13 +6,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.ops import centre, divide_by_std, group_reduce, token_scores
-from credit.core.result import Credit
+from credit.core.ops import centre, divide_by_std, group_reduce, token_zscores
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
-from credit.estimators.answers import Answers, agreement
 from credit.estimators.group import GRPO
+from credit.estimators.utils.answers import Answers, agreement
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class TokenGRPO(GRPO, name="token_grpo"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
         mask, groups = rollouts.action_mask, rollouts.groups
-        scores = token_scores(so_far.totals[:, None].expand_as(mask), mask, groups, self.eps)
+        scores = token_zscores(so_far.totals[:, None].expand_as(mask), mask, groups, self.eps)
         wild = group_reduce(scores.abs().amax(-1), groups, "amax") >= self.limit
         return scores.where(~wild[:, None], self.scaled(centre(so_far.totals, groups), so_far)[:, None])
 

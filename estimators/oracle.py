@@ -7,17 +7,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
-from credit.estimators.attributions import progress
-from credit.estimators.chance import random_uniform
-from credit.estimators.heads import Head, on_actions
+from credit.estimators.utils.attributions import progress
+from credit.estimators.utils.logits import Head, on_actions
+from credit.estimators.utils.rng import random_uniform
 
 
 @dataclass(frozen=True)
-class AsksTheReward(Baseline):
+class RescoringBaseline(Baseline):
     """Reads the policy and the reward, unless the rollouts hold the answer as a signal of the stage's name."""
 
     @property
@@ -44,7 +44,7 @@ class AsksTheReward(Baseline):
 
 
 @dataclass(frozen=True)
-class Oracle(AsksTheReward, name="oracle"):
+class Oracle(RescoringBaseline, name="oracle"):
     """The true credit: how far each token moved the reward that the policy can expect.
 
     A[t] = V(prefix + token) - V(prefix). On the built-in synthetic tasks, "exact" lists every prefix that can still
@@ -70,7 +70,7 @@ class Oracle(AsksTheReward, name="oracle"):
 
 
 @dataclass(frozen=True)
-class Counterfactual(AsksTheReward, name="counterfactual"):
+class Counterfactual(RescoringBaseline, name="counterfactual"):
     """Redraws one token from the policy, keeps the rest of the response, and scores it again.
 
     With w = 1 - p(token), a token is edited with the chance q = min(1, c w), to another drawn from the policy:

@@ -9,11 +9,11 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from credit.core.errors import blamed_on, require
-from credit.core.result import Credit
+from credit.core.credit import Credit
+from credit.core.errors import require, wrap_errors
 from credit.core.rollouts import Rollouts
 from credit.core.stages import OutcomeStage
-from credit.estimators.answers import Answers, agreement
+from credit.estimators.utils.answers import Answers, agreement
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class PAR(OutcomeStage, name="par"):
         given = self._sample(rollouts, reference, reward) if self.samples else rollouts.columns["reference_rewards"]
         shaped = []
         for row, (outcome, own) in enumerate(zip(so_far.outcomes.cpu(), given, strict=True)):
-            with blamed_on(f"par: the reference rewards of response {row} are not numbers", "Give a list for each."):
+            with wrap_errors(f"par: the reference rewards of response {row} are not numbers", "Give a list for each."):
                 references = torch.as_tensor(own, dtype=torch.float64).cpu().flatten()[: self.max_references]
             require(
                 len(references) and references.isfinite().all(), f"par: response {row} needs finite reference rewards."
@@ -101,7 +101,7 @@ class PAR(OutcomeStage, name="par"):
         return torch.stack(shaped).to(rollouts.device)
 
     def _sample(self, rollouts: Rollouts, reference: Any, reward: Any) -> list[list[float]]:
-        if reward.arena:
+        if reward.has_environment:
             first = rollouts.action_mask & (rollouts.action_mask.cumsum(-1) == 1)
             return reference.continued_rewards(reward, rollouts, first, self.samples, 0, None).sum(1).tolist()
         limit, rescore, scores = rollouts.origin.max_new_tokens, reward.rescorer(rollouts), {}

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.ops import close_gaps, length_mask, reopen_gaps
-from credit.core.result import Credit
+from credit.core.ops import compact, length_mask, uncompact
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Modifier, Output
-from credit.estimators.selection import top_of_each_row
+from credit.estimators.utils.selection import top_of_each_row
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class PreplanAnchor(Modifier, name="preplan_anchor"):
         waad, fai = (rollouts.signals[signal.name].float() for signal in self.needs)
         has_horizon = length_mask(rollouts.response_lengths - self.horizon_lo, mask.shape[1])
         readable_fai = fai.where(has_horizon, -torch.inf)
-        shares = self._shares(close_gaps(waad, mask), close_gaps(readable_fai, mask), mask.sum(-1))
-        gain = 1 + self.bonus * reopen_gaps(shares, mask)
+        shares = self._shares(compact(waad, mask), compact(readable_fai, mask), mask.sum(-1))
+        gain = 1 + self.bonus * uncompact(shares, mask)
         if self.positive_only:
             gain = gain.where(so_far.advantages >= 0, 1)
         return Output(gain * so_far.advantages, details={"waad": waad, "fai": fai, "amplification": gain})

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
-from credit.estimators.heads import Head, on_actions
+from credit.estimators.utils.logits import Head, on_actions
 
 _DIRECTIONS, _CODE_SIZE, _PAIRS_AT_ONCE = 64, 32, 2**19
 _TYPICAL_CHANCE, _LIKELIHOOD_WEIGHT = 0.4, 0.5

@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import (
     centre,
-    close_gaps,
+    compact,
     discounted_sums,
     group_reduce,
     length_mask,
-    reopen_gaps,
     returns_to_go,
     tied,
+    uncompact,
     whiten,
 )
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
 
@@ -99,9 +99,9 @@ class GAE(Discounted, name="gae"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
-        values = close_gaps(rollouts.signals["values"].double(), mask)
-        deltas = close_gaps(so_far.token_rewards, mask) + self.gamma * F.pad(values[:, 1:], (0, 1)) - values
-        advantages = reopen_gaps(discounted_sums(deltas, self.gamma * self.lam), mask)
+        values = compact(rollouts.signals["values"].double(), mask)
+        deltas = compact(so_far.token_rewards, mask) + self.gamma * F.pad(values[:, 1:], (0, 1)) - values
+        advantages = uncompact(discounted_sums(deltas, self.gamma * self.lam), mask)
         targets = advantages + rollouts.signals["values"]
         return Output(whiten(advantages, mask) if self.whiten else advantages, value_targets=targets)
 
@@ -118,10 +118,10 @@ class GroupReturns(Discounted, name="group_returns"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
         mask, groups = rollouts.action_mask, rollouts.groups
-        returns = discounted_sums(close_gaps(so_far.token_rewards.double(), mask), self.gamma)
+        returns = discounted_sums(compact(so_far.token_rewards.double(), mask), self.gamma)
         alive = length_mask(mask.sum(-1), mask.shape[1])
         counts = group_reduce(alive.double(), groups, "sum")
         means = group_reduce(returns, groups, "sum") / counts.clamp(min=1)
         shared = (counts > 1).sum(-1, keepdim=True)
         positions = torch.arange(mask.shape[1], device=mask.device).minimum(shared - 1).clamp(min=0)
-        return reopen_gaps((returns - means.gather(1, positions)).where(shared > 0, 0), mask)
+        return uncompact((returns - means.gather(1, positions)).where(shared > 0, 0), mask)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.ops import centre
-from credit.core.prefixes import fork_depths, prefix_nodes, sort_by_prefix
-from credit.core.result import Credit
+from credit.core.prefix_tree import fork_depths, prefix_nodes, sort_by_prefix
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
 from credit.estimators.group import GRPO

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import tied
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.heads import Head, on_actions
-from credit.estimators.selection import right_answers
+from credit.estimators.utils.logits import Head, on_actions
+from credit.estimators.utils.selection import right_answers
 
 
 @dataclass(frozen=True)

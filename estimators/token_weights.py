@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import row_means
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Modifier, Output

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import whiten
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
-from credit.estimators.segments import changes, number, to_tokens
-from credit.estimators.selection import content_ranks
+from credit.estimators.utils.segments import changes, number, to_tokens
+from credit.estimators.utils.selection import content_ranks
 
 Path = tuple[Any, ...]  # a group, and then nodes from the root down
 

@@ -9,26 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import (
     centre,
-    close_gaps,
+    compact,
     discounted_sums,
     divide_by_std,
-    extents,
     group_reduce,
+    last_index_plus_one,
     lexical_ranks,
-    reopen_gaps,
     row_means,
+    uncompact,
     whiten,
 )
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Baseline, Output
-from credit.estimators.heads import on_actions
 from credit.estimators.returns import Discounted
-from credit.estimators.segments import changes, following, last_of_each, to_tokens, totals_by, turn_numbers
+from credit.estimators.utils.logits import on_actions
+from credit.estimators.utils.segments import changes, following, last_of_each, to_tokens, totals_by, turn_numbers
 
 
 @dataclass(frozen=True)
@@ -192,14 +192,14 @@ class POAD(TurnCritic, name="poad"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask, ids = rollouts.action_mask, turn_numbers(rollouts)
-        ends, present = close_gaps(last_of_each(ids).int(), mask), close_gaps(mask.int(), mask)
-        values = close_gaps(rollouts.signals["values"].double(), mask)
+        ends, present = compact(last_of_each(ids).int(), mask), compact(mask.int(), mask)
+        values = compact(rollouts.signals["values"].double(), mask)
         discounts, later = self.gamma ** ends.double(), following(values, present > 0, self.final_values(rollouts))
-        sums, factors = close_gaps(so_far.token_rewards, mask) + discounts * later - values, self.lam * discounts
+        sums, factors = compact(so_far.token_rewards, mask) + discounts * later - values, self.lam * discounts
         for shift in (2**power for power in range((mask.shape[1] - 1).bit_length())):  # each round doubles the reach
             sums = sums + factors * F.pad(sums[:, shift:], (0, shift))
             factors = factors * F.pad(factors[:, shift:], (0, shift))
-        advantages, targets = reopen_gaps(sums, mask), reopen_gaps(sums + values, mask)
+        advantages, targets = uncompact(sums, mask), uncompact(sums + values, mask)
         return Output(whiten(advantages, mask) if self.whiten else advantages, value_targets=targets)
 
 
@@ -233,4 +233,4 @@ def _turns(rollouts: Rollouts) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _goes_on(rollouts: Rollouts) -> Tensor:
-    return rollouts.truncated & (extents(rollouts.action_mask) < rollouts.response_lengths)
+    return rollouts.truncated & (last_index_plus_one(rollouts.action_mask) < rollouts.response_lengths)

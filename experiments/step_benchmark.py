@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from credit.models.levers import LEVERS
+from credit.models.speedups import SPEEDUPS
 from experiments.measuring import DEVICE, ROOT, TUNED_ALLOCATOR, write
 from experiments.step_workloads import Workload
 
@@ -62,9 +62,9 @@ def against_trl(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
 
 
 def each_lever(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
-    disabled = {"all": [], "none": LEVERS}
-    for lever in LEVERS:
-        disabled |= {f"only {lever}": [other for other in LEVERS if other != lever], f"without {lever}": [lever]}
+    disabled = {"all": [], "none": SPEEDUPS}
+    for lever in SPEEDUPS:
+        disabled |= {f"only {lever}": [other for other in SPEEDUPS if other != lever], f"without {lever}": [lever]}
     return {name: measure(args, "ours", workload, disable=levers) for name, levers in disabled.items()}
 
 

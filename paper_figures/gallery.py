@@ -11,7 +11,7 @@ from typing import Any
 
 import matplotlib
 
-from credit.core.errors import blamed_on, require, unknown
+from credit.core.errors import require, unknown, wrap_errors
 from credit.core.files import atomic
 from paper_figures import NAMES, PAPERS
 from paper_figures.common import STYLE, Data, Finding
@@ -46,7 +46,7 @@ def make(recompute: Sequence[str], out: str | None, runs: str | None, swaps: Map
     findings = {}
     for name, script in scripts.items():
         if (file := (folder if names else HERE) / "data" / f"{name}.json").exists():
-            with blamed_on(f"Cannot draw {file}", f"Make it again with --recompute {name}."):
+            with wrap_errors(f"Cannot draw {file}", f"Make it again with --recompute {name}."):
                 data = json.loads(file.read_text(encoding="utf-8"))
                 require(data["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {file}.")
                 findings[name] = script.judge(data)

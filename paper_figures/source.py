@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import credit
+from credit.training.build import load_examples
 from credit.training.config import make_plan, read_settings
-from credit.training.parts import load_examples
 from paper_figures.common import Data
 
 SWEEPS = Path(__file__).parent.parent / "experiments/figures"

@@ -5,14 +5,14 @@ import shlex
 import pytest
 
 from credit import Objective, Task, estimators
-from credit.arguments import make_parser
-from credit.core.catalogue import methods
-from credit.core.preferences import PairLoss
+from credit.cli.arguments import make_parser
+from credit.cli.methods import methods
 from credit.core.recipes import recipes
-from credit.models.levers import LEVERS
+from credit.dpo.losses import PairLoss
+from credit.dpo.train import DPOConfig
+from credit.models.speedups import SPEEDUPS
+from credit.sweeps.search import SearchConfig
 from credit.training.config import Config, make_plan
-from credit.training.dpo import DPOConfig
-from credit.training.search import SearchConfig
 from credit.training.setup import check_roles
 from tests.helpers import ROOT
 
@@ -65,7 +65,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
         ),
         ("objectives.md shaping.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
-        ("performance.md", LEVERS),
+        ("performance.md", SPEEDUPS),
     ],
 )
 def test_everything_is_documented(page, names):

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import credit
 from credit import estimators
-from credit.arguments import make_parser
 from credit.audits.audit import Sizes
 from credit.audits.labels import LabelAudit
-from credit.audits.race import Race
 from credit.audits.results import Audit
-from credit.core.preferences import PairLoss
+from credit.audits.sample_efficiency import SampleEfficiency
+from credit.cli.arguments import make_parser
 from credit.core.recipes import recipes
+from credit.dpo.losses import PairLoss
+from credit.dpo.train import DPOConfig
 from credit.kernels import head
 from credit.sweeps.report import Report
 from credit.sweeps.results import Sweep
+from credit.sweeps.search import SearchConfig
 from credit.training.config import Config
-from credit.training.dpo import DPOConfig
-from credit.training.search import SearchConfig
 from credit.views.comparison import Comparison
 from credit.views.heatmap import HeatMap
 from credit.views.view import View
@@ -82,7 +82,7 @@ def surface():
         ("dpo", DPOConfig),
         ("search", SearchConfig),
         ("audit", Sizes),
-        ("audit", Race),
+        ("audit", SampleEfficiency),
     ):
         yield from (f"credit {command} {field.name}={field.default!r}" for field in dataclasses.fields(cls))
     for command, parser in make_parser()._actions[-1].choices.items():

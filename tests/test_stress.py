@@ -15,9 +15,9 @@ import credit
 from credit import Chain, CreditError, Objective, Rollouts, Stage, Task
 from credit.audits.results import read_rows
 from credit.core.files import atomic
-from credit.core.preferences import PairLoss
+from credit.dpo.losses import PairLoss
+from credit.training.build import load_examples
 from credit.training.config import Config, make_plan
-from credit.training.parts import load_examples
 from tests.helpers import ROOT, python, saved_weights, tiny_tokenizer
 
 ODD = [
@@ -235,7 +235,7 @@ def test_a_second_process_cannot_enter_a_run_that_is_going(settings, tmp_path):
     def reward(completions):
         if not seen:
             code = "from pathlib import Path; from credit.core.files import holding\n"
-            code += f"with holding(Path({str(tmp_path)!r}), 'run'): pass"
+            code += f"with lock_dir(Path({str(tmp_path)!r}), 'run'): pass"
             seen.append(python("-c", code))
         return list(map(len, completions))
 
@@ -244,6 +244,8 @@ def test_a_second_process_cannot_enter_a_run_that_is_going(settings, tmp_path):
 
 
 def test_help_loads_nothing_heavy():
-    loaded = python("-c", "import sys, credit.cli; credit.cli.make_parser().format_help(); print(*sys.modules)").stdout
-    assert "credit.arguments" in loaded.split()
+    loaded = python(
+        "-c", "import sys, credit.cli; credit.cli.arguments.make_parser().format_help(); print(*sys.modules)"
+    ).stdout
+    assert "credit.cli.arguments" in loaded.split()
     assert not {"torch", "numpy", "transformers", "pandas"} & set(loaded.split())

@@ -7,21 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from credit.audits.race import TRAINED, Race, gain
+from credit.audits.gradient_audit import GradientAudit
 from credit.audits.results import FORMAT_VERSION, Audit, Row, read_rows, write_rows
-from credit.audits.screen import Screen
+from credit.audits.sample_efficiency import TRAINED, SampleEfficiency, gain
 from credit.core.chain import Chain
+from credit.core.credit import Credit
 from credit.core.errors import CreditError, require, unknown
 from credit.core.recipes import with_own_objective
-from credit.core.result import Credit
-from credit.core.typed import coerce_fields
-from credit.models.team import require_alone
+from credit.core.settings import coerce_fields
+from credit.distributed import require_single_process
 from credit.training.config import Plan, given_settings, make_plan
 from credit.training.setup import check_roles
 from credit.views.comparison import named
 
 CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")
-_RACE_KEYS = [field.name for field in dataclasses.fields(Race)]
+_RACE_KEYS = [field.name for field in dataclasses.fields(SampleEfficiency)]
 # What an entry may set for itself. Any other setting would change the true gradient.
 _OWN_KEYS = (
     *("estimator", "recipe", "objective", "dpo", "dpo_reference", "critic_lr", "value_clip"),
@@ -62,12 +62,12 @@ def audit(
         settings: `batches` and `samples`; with `train`, `target`, `max_responses`, `rates`, `tune_seeds`, `seeds`,
             `workers` and `threads`; and those of `credit.train`.
     """
-    require_alone("credit audit")
+    require_single_process("credit audit")
     sizes = Sizes(**{key: settings.pop(key) for key in ("batches", "samples") if key in settings})
     racing = {key: settings.pop(key) for key in _RACE_KEYS if key in settings}
     require(train or not racing, f"{', '.join(racing)} would change nothing without training. Add --train, train=True.")
     require("estimator" not in settings, "Give the estimators first, and not as the setting estimator.")
-    race, base = Race(**racing), _base_settings(task, settings)
+    race, base = SampleEfficiency(**racing), _base_settings(task, settings)
     entries = _entries(estimators, base, sizes.samples)
     plans = {name: _plan(name, entry) for name, entry in entries.items()}
     for name, plan in plans.items():
@@ -85,11 +85,11 @@ def audit(
         taken = runs is not None and Path(runs).expanduser().exists()
         require(not taken, f"{runs} already exists. Name a new folder for the runs.")
 
-    ledger = _Ledger(add_to, plans, sizes)
+    ledger = _AuditCache(add_to, plans, sizes)
     # The other rows are measured against these two, so they are read again even if the file has them.
     unscreened, credits = [name for name in plans if name not in ledger.rows], dict[str, Credit]()
     if unscreened:
-        screen = Screen(plans["grpo"], sizes.batches, plans["oracle"].chain)
+        screen = GradientAudit(plans["grpo"], sizes.batches, plans["oracle"].chain)
         grpo, oracle = (screen.read(plans[name], name) for name in ("grpo", "oracle"))
         for name in dict.fromkeys(["grpo", "oracle", *unscreened]):
             reading = {"grpo": grpo, "oracle": oracle}.get(name) or screen.read(plans[name], name)
@@ -140,7 +140,7 @@ def _plan(name: str, entry: Mapping[str, Any]) -> Plan:
     return plan
 
 
-class _Ledger:
+class _AuditCache:
     """This audit's rows, and the file that they are kept in among others."""
 
     def __init__(self, path: str | os.PathLike[str] | None, plans: Mapping[str, Plan], sizes: Sizes) -> None:

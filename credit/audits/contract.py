@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from credit.core.chain import Chain, listed
+from credit.api import estimate
+from credit.core.chain import Chain, as_list
 from credit.core.errors import CreditError, require
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
-from credit.models.estimating import estimate
 
 WORDS = (" wait", " 1", " 2", " so", " but", ".", *(f" w{number}" for number in range(26)))
 _LONGEST, _VECTORS = 13, {"hidden": 3, "logits": len(WORDS)}
@@ -99,7 +99,7 @@ def _batch(
 
     names = [need.name for need in chain.needs]
     for stage in chain.stages:
-        names += [] if set(listed(stage.needs_models)) <= models.keys() else listed(stage.instead_of_models)
+        names += [] if set(as_list(stage.needs_models)) <= models.keys() else as_list(stage.instead_of_models)
     masks = [[int(token > 5 or rng.random() < 0.75) for token in ids] for ids in responses]
     rewards, prompts = [rng.randint(0, 1) for _ in groups], [[2, *[3 + group] * (1 + group)] for group in groups]
     spelling = tuple(tuple(WORDS[token] for token in ids) for ids in responses)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from credit.api import ready_for
+from credit.core.detokenize import Span
 from credit.core.errors import require
-from credit.core.ragged import require_rows
+from credit.core.padding import require_rows
 from credit.core.rollouts import Rollouts
-from credit.core.text import Span
-from credit.models.estimating import ready_for
 from credit.sweeps.intervals import mean_interval, with_ends
 from credit.views.comparison import compare, named
 from credit.views.tables import Table, interval_text

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from credit.core.errors import blamed_on, require
-from credit.core.result import Credit
+from credit.core.credit import Credit
+from credit.core.errors import require, wrap_errors
 from credit.interop.tables import read_table
 from credit.views.comparison import Comparison
 from credit.views.tables import Table, interval_text
@@ -95,7 +95,9 @@ def read_rows(path: str | os.PathLike[str]) -> list[Row]:
         row: Row = {}
         for name, cell in cells.items():
             if re.fullmatch(_NUMBERS, name):
-                with blamed_on(f"{table.place(index)}: {name} is not a plain number", "Correct it, or remove the row."):
+                with wrap_errors(
+                    f"{table.place(index)}: {name} is not a plain number", "Correct it, or remove the row."
+                ):
                     row[name] = float(cell or "nan")
             elif cell:
                 row[name] = cell.removeprefix("'")

@@ -1,1 +1,1 @@
-"""Types, chains and objectives. Imports nothing else of the project."""
+"""The types that everything else speaks in: rollouts, signals, stages, chains, credit and objectives."""

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credit.core.annotations import COLUMN as ANNOTATIONS
-from credit.core.errors import CreditError, blamed_on, require
+from credit.core.columns import ANNOTATIONS
+from credit.core.credit import Credit
+from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.recipes import recipes
 from credit.core.registry import parse
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, borrow, require_available, resolve, supply
+from credit.core.signals import Signal, alias_signals, compute_signals, require_available, resolve
 from credit.core.stages import KINDS, Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage
 
 
@@ -45,7 +45,7 @@ class Chain:
 
     @property
     def needs(self) -> list[Signal]:
-        return resolve(need for stage in self.stages for need in listed(stage.needs))
+        return resolve(need for stage in self.stages for need in as_list(stage.needs))
 
     def roles(self, models: Collection[str], signals: Collection[str] = ()) -> set[str]:
         """The roles of the models that the chain would read, given the models and the signals at hand."""
@@ -56,21 +56,21 @@ class Chain:
         """Raise if the chain would erase its own credit, or needs something that is not at hand."""
         _refuse_erasure(self.stages)
         for stage in self.stages:
-            for signal in resolve(listed(stage.needs)):
+            for signal in resolve(as_list(stage.needs)):
                 require(
                     signal.name in signals or signal.name not in columns or signal.role(models) in models,
                     f"{stage.name} needs {signal.name!r} as a signal, with one number for each token of each response, "
                     "but it was given in another shape. Correct its lengths, or list it under needs_columns.",
                 )
-            require_available(stage.name, listed(stage.needs), signals, models)
+            require_available(stage.name, as_list(stage.needs), signals, models)
             for role in _models_wanted(stage, signals):
-                instead = " and ".join(listed(stage.instead_of_models))
+                instead = " and ".join(as_list(stage.instead_of_models))
                 require(
                     role in models,
                     f"{stage.name} reads a model. Pass {role}=MODEL to credit.estimate"
                     + (f", or supply the signals {instead}." if instead else "."),
                 )
-            for column in listed(stage.needs_columns):
+            for column in as_list(stage.needs_columns):
                 source = (
                     "Have the reward function return dicts (docs/spans.md)"
                     if column == ANNOTATIONS
@@ -85,13 +85,13 @@ class Chain:
     def update(self, credit: Credit) -> None:
         """Let each stage learn from a batch."""
         for stage in self.stages:
-            with blamed_on(f"The stage {stage.name} failed to update"):
+            with wrap_errors(f"The stage {stage.name} failed to update"):
                 stage.update(credit)
 
     def state_dict(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for index, stage in enumerate(self.stages):
-            with blamed_on(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
+            with wrap_errors(f"The stage {stage.name} failed to give its state", "state_dict must return tensors."):
                 state |= {f"stage/{index}/{name}": value.detach().clone() for name, value in stage.state_dict().items()}
         return state
 
@@ -99,7 +99,7 @@ class Chain:
         for index, stage in enumerate(self.stages):
             prefix = f"stage/{index}/"
             own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-            with blamed_on(f"The stage {stage.name} failed to load its state"):
+            with wrap_errors(f"The stage {stage.name} failed to load its state"):
                 stage.load_state_dict({name: value.to(device, copy=True) for name, value in own.items()})
 
     def __or__(self, later: Any) -> "Chain":
@@ -123,10 +123,10 @@ class Chain:
 
 def run_chain(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
     """`credit.estimate`, once its models are loaded."""
-    rollouts = borrow(rollouts, chain.needs, models)
+    rollouts = alias_signals(rollouts, chain.needs, models)
     chain.check(rollouts.signals, rollouts.columns, models)
     with torch.no_grad():
-        rollouts = supply(rollouts, chain.needs, models)
+        rollouts = compute_signals(rollouts, chain.needs, models)
         for signal in chain.needs:
             _require_finite(f"The signal {signal.name!r}", rollouts.signals[signal.name], rollouts.action_mask)
         outcomes = rollouts.rewards.double()
@@ -161,13 +161,13 @@ def _stages_in(part: Any) -> Iterator[Stage]:
         yield Stage.build(part)
 
 
-def listed(names: Any) -> Sequence[Any]:
+def as_list(names: Any) -> Sequence[Any]:
     return [names] if isinstance(names, str | Signal) else names
 
 
 def _models_wanted(stage: Stage, signals: Collection[str]) -> Sequence[str]:
-    instead = listed(stage.instead_of_models)
-    return () if instead and all(name in signals for name in instead) else listed(stage.needs_models)
+    instead = as_list(stage.instead_of_models)
+    return () if instead and all(name in signals for name in instead) else as_list(stage.needs_models)
 
 
 def _refuse_erasure(stages: Sequence[Stage]) -> None:
@@ -191,7 +191,7 @@ def _refuse_erasure(stages: Sequence[Stage]) -> None:
 def _initial(rollouts: Rollouts, outcomes: Tensor) -> Credit:
     """Before any reward stage: the outcome where it was earned, plus the token rewards that came with the batch."""
     mask = rollouts.action_mask
-    token_rewards, totals = rollouts.placed(outcomes), outcomes
+    token_rewards, totals = rollouts.terminal_rewards(outcomes), outcomes
     for name in ("token_rewards", "turn_rewards"):
         if name in rollouts.signals:
             _require_finite(f"The signal {name!r}", rollouts.signals[name], mask)
@@ -203,7 +203,7 @@ def _initial(rollouts: Rollouts, outcomes: Tensor) -> Credit:
 
 def _apply(stage: Stage, so_far: Credit, models: Mapping[str, Any]) -> Output:
     wanted = {role: models[role] for role in _models_wanted(stage, so_far.rollouts.signals)}
-    with blamed_on(f"The stage {stage.name} failed"):
+    with wrap_errors(f"The stage {stage.name} failed"):
         result = stage.apply(so_far.rollouts, so_far, **wanted)
     output = result if isinstance(result, Output) else Output(result)
     shape = tuple(so_far.advantages.shape)
@@ -240,7 +240,10 @@ def _merge(stage: Stage, output: Output, credit: Credit) -> Credit:
         return dataclasses.replace(credit, advantages=values.where(loss_mask, 0), **changes)
     totals, token_rewards = credit.totals, credit.token_rewards
     if stage.redistributes:
-        totals, token_rewards = totals - credit.outcomes, token_rewards - credit.rollouts.placed(credit.outcomes)
+        totals, token_rewards = (
+            totals - credit.outcomes,
+            token_rewards - credit.rollouts.terminal_rewards(credit.outcomes),
+        )
     totals = totals + values.sum(-1, dtype=torch.float64)
     return dataclasses.replace(credit, totals=totals, token_rewards=token_rewards + values, **changes)
 

@@ -27,7 +27,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> CreditError:
 
 
 @contextmanager
-def blamed_on(culprit: str, remedy: str = "") -> Iterator[None]:
+def wrap_errors(culprit: str, remedy: str = "") -> Iterator[None]:
     """Turn whatever a user's code or a loader raises into a `CreditError` that says whose fault it was."""
     try:
         yield

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from credit.core.errors import CreditError, blamed_on
+from credit.core.errors import CreditError, wrap_errors
 
 LOCK = ".lock"
 
@@ -40,9 +40,9 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def holding(path: Path, what: str) -> Iterator[None]:
+def lock_dir(path: Path, what: str) -> Iterator[None]:
     """Make the folder if need be, and keep other processes out of it."""
-    with blamed_on(f"Cannot write to {path}", "Choose another folder."):
+    with wrap_errors(f"Cannot write to {path}", "Choose another folder."):
         path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path / LOCK)
         try:

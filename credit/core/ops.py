@@ -12,7 +12,7 @@ def length_mask(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
-def extents(mask: Tensor) -> Tensor:
+def last_index_plus_one(mask: Tensor) -> Tensor:
     """[B]: one past the last true position of each row, or 0. With gaps this is not `mask.sum(-1)`."""
     if mask.shape[1] == 0:
         return mask.sum(-1)
@@ -21,7 +21,7 @@ def extents(mask: Tensor) -> Tensor:
 
 def last_true(mask: Tensor) -> Tensor:
     """[B, T]: true on the last true position of each row."""
-    return torch.arange(1, mask.shape[1] + 1, device=mask.device) == extents(mask)[:, None]
+    return torch.arange(1, mask.shape[1] + 1, device=mask.device) == last_index_plus_one(mask)[:, None]
 
 
 def on_last_token(values: Tensor, mask: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def row_means(values: Tensor, mask: Tensor) -> Tensor:
     return values.double().where(mask, 0).sum(-1) / mask.sum(-1).clamp(min=1)
 
 
-def token_scores(values: Tensor, mask: Tensor, groups: Tensor, eps: float = 1e-6) -> Tensor:
+def token_zscores(values: Tensor, mask: Tensor, groups: Tensor, eps: float = 1e-6) -> Tensor:
     """[B, T] z-scores over each group's unmasked tokens, with the divisor n. Exactly 0 where they are all equal."""
     flat, pools = values[mask].double(), groups[:, None].expand_as(mask)[mask]
     centred = centre(flat, pools)
@@ -85,13 +85,13 @@ def token_scores(values: Tensor, mask: Tensor, groups: Tensor, eps: float = 1e-6
     return flat.new_zeros(mask.shape).masked_scatter_(mask, centred / scale.where(scale > 0, 1))
 
 
-def close_gaps(values: Tensor, mask: Tensor) -> Tensor:
-    """Move each row's unmasked values to its front, with zeros behind. `reopen_gaps` undoes it."""
+def compact(values: Tensor, mask: Tensor) -> Tensor:
+    """Move each row's unmasked values to its front, with zeros behind. `uncompact` undoes it."""
     slots = (mask.cumsum(-1) - 1).clamp_(min=0)
     return torch.zeros_like(values).scatter_add_(1, slots, values.where(mask, 0))
 
 
-def reopen_gaps(values: Tensor, mask: Tensor) -> Tensor:
+def uncompact(values: Tensor, mask: Tensor) -> Tensor:
     return values.gather(1, (mask.cumsum(-1) - 1).clamp_(min=0)).where(mask, 0)
 
 
@@ -114,7 +114,7 @@ def discounted_sums(values: Tensor, discount: float) -> Tensor:
 
 def returns_to_go(rewards: Tensor, mask: Tensor, discount: float) -> Tensor:
     """[B, T] discounted returns in float64. Masked gaps are stepped over without discounting."""
-    return reopen_gaps(discounted_sums(close_gaps(rewards.double(), mask), discount), mask)
+    return uncompact(discounted_sums(compact(rewards.double(), mask), discount), mask)
 
 
 def lexical_ranks(*columns: Tensor) -> Tensor:

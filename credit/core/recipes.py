@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from credit.core.ppo import Clip
 from credit.core.registry import parse
 from credit.core.stages import Stage
-from credit.core.weighted import Clip
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from keyword import kwlist
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from credit.core.errors import CreditError, blamed_on, require, unknown
-from credit.core.typed import WORDS, coerce_fields
+from credit.core.errors import CreditError, require, unknown, wrap_errors
+from credit.core.settings import WORDS, coerce_fields
 
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _TERM = re.compile(rf"\s*(?P<name>[^|()]*?)\s*(?:\((?P<arguments>(?:{_QUOTED}|[^|'\"])*)\))?\s*(?P<end>\||\Z)")
@@ -50,7 +50,7 @@ class Registry:
         plugins = entry_points(group=self._entry_point_group)
         if name not in plugins.names:
             raise unknown(self.what, name, [*self._classes, *plugins.names])
-        with blamed_on(f"The plug-in {name!r} failed to load"):
+        with wrap_errors(f"The plug-in {name!r} failed to load"):
             return plugins[name].load()
 
 
@@ -97,7 +97,7 @@ class Named:
                 raise unknown(f"{spec.name} setting", key, known)
         if not isinstance(spec, type):
             return dataclasses.replace(spec, **settings) if settings else spec
-        with blamed_on(f"Cannot build {spec.name}"):
+        with wrap_errors(f"Cannot build {spec.name}"):
             return spec(**settings)
 
 
@@ -157,7 +157,7 @@ def load_object(reference: str) -> Any:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
         try:
-            with blamed_on(f"Importing {file} failed"):
+            with wrap_errors(f"Importing {file} failed"):
                 spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[module_name]

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from credit.core.detokenize import Detokenizer, encode_texts
 from credit.core.errors import CreditError, require
 from credit.core.ops import length_mask, on_last_token
 from credit.core.origin import Origin
-from credit.core.ragged import as_array, pad_ids, pad_rows, require_rows
+from credit.core.padding import as_array, pad_ids, pad_rows, require_rows
 
 if TYPE_CHECKING:
     from credit.views.heatmap import HeatMap
@@ -156,8 +157,6 @@ class Rollouts:
         groups: Sequence[Hashable] | None = None,
     ) -> Self:
         """Build a batch by encoding text; it is marked `retokenized`. Without `groups`, equal prompts form a group."""
-        from credit.core.text import encode_texts
-
         ids, spelling = encode_texts(tokenizer, responses)
         rollouts = cls.from_lists(
             ids,
@@ -189,13 +188,13 @@ class Rollouts:
             groups: a tensor, an array or a list of B hashable values.
             prompts, prompt_mask: [B, P], padded on either side. Only an estimator that reads a model needs them.
         """
-        from credit.core.tensors import from_tensors
+        from credit.core.from_tensors import from_tensors
 
         return from_tensors(responses, mask, rewards, groups, prompts, prompt_mask, temperature, signals)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the batch as Parquet, atomically."""
-        from credit.core.parquet import write_rollouts
+        from credit.interop.parquet import write_rollouts
 
         write_rollouts(self, path)
 
@@ -220,7 +219,8 @@ class Rollouts:
                 columns are summed by `reward_weights`. Without groups, equal prompts within a `step` form one.
             chat: put text prompts through the chat template.
         """
-        from credit.interop.loading import Columns, load_rollouts
+        from credit.interop.loading import load_rollouts
+        from credit.interop.records import Columns
 
         return load_rollouts(path, tokenizer, Columns(prompt, response, reward, group, tuple(reward_weights)), chat)
 
@@ -229,9 +229,23 @@ class Rollouts:
 
         A character that takes several tokens stands under the first, and the others are empty.
         """
-        from credit.core.text import spell
+        return self.decode_tokens() if self.spelling is None else [list(pieces) for pieces in self.spelling]
 
-        return list(map(list, spell(self) if self.spelling is None else self.spelling))
+    def decode_tokens(self) -> list[list[str]]:
+        """As `tokens`, but always from the ids."""
+        responses = self.unpad(self.response_ids)
+        if self.tokenizer is None:
+            return [[f" {token}" for token in ids] for ids in responses]
+        detokenizer = self.detokenizer()
+        return [detokenizer.pieces(row, ids) for row, ids in enumerate(responses)]
+
+    def detokenizer(self) -> Detokenizer:
+        require(
+            self.tokenizer is not None,
+            "This reads the responses as text, but the rollouts have no tokenizer. Pass tokenizer= or policy= to "
+            "credit.estimate, or use rollouts.with_tokenizer(...).",
+        )
+        return Detokenizer(self.tokenizer, self.prompt_ids, self.prompt_lengths, self.columns.get("prompt"))
 
     def show(self, *names: str, limit: float | None = None) -> "HeatMap":
         """The responses as text, coloured by each of the named signals. See `Credit.show`."""
@@ -282,7 +296,7 @@ class Rollouts:
         """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""
         return dataclasses.replace(self, origin=dataclasses.replace(self.origin, tokenizer=tokenizer))
 
-    def placed(self, outcomes: Tensor) -> Tensor:
+    def terminal_rewards(self, outcomes: Tensor) -> Tensor:
         """[B, T] float32: the signal `turn_rewards`, if any, and the rest of each outcome on the last action."""
         if "turn_rewards" not in self.signals:
             return on_last_token(outcomes.float(), self.action_mask)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credit.core.errors import CreditError, blamed_on, require
+from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.rollouts import Rollouts
 
 
@@ -95,7 +95,7 @@ def require_available(
             )
 
 
-def borrow(rollouts: Rollouts, needs: Iterable[str | Signal], models: Collection[str]) -> Rollouts:
+def alias_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: Collection[str]) -> Rollouts:
     """The rollouts with each needed signal that is a held standard one under another name."""
     # A held signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
     held = {
@@ -112,10 +112,10 @@ def borrow(rollouts: Rollouts, needs: Iterable[str | Signal], models: Collection
     return rollouts.with_signals(**borrowed) if borrowed else rollouts
 
 
-def supply(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
+def compute_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
     """The rollouts with every needed signal, making each distinct forward pass at most once."""
     needs = resolve(needs)
-    rollouts = borrow(rollouts, needs, models)
+    rollouts = alias_signals(rollouts, needs, models)
     passes: dict[tuple[Any, ...], Mapping[str, Tensor]] = {}
     supplied = {}
     for signal in needs:
@@ -140,7 +140,7 @@ def _conditions(signal: Signal, rollouts: Rollouts) -> tuple[Any, ...]:
 @torch.no_grad()
 def _read(signal: Signal, model: Any, rollouts: Rollouts) -> Mapping[str, Tensor]:
     require(signal.reader or hasattr(model, "read"), f"Wrap {signal.model}= in credit.Policy.load(...).")
-    with blamed_on(f"Computing the signal {signal.name!r} failed"):
+    with wrap_errors(f"Computing the signal {signal.name!r} failed"):
         shown = signal.context(rollouts) if signal.context else rollouts
         temperature = signal.temperature or rollouts.temperature
         return signal.reader(model, shown, temperature) if signal.reader else model.read(shown, temperature)

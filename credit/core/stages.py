@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
+from credit.core.credit import Credit
 from credit.core.errors import require, unknown
 from credit.core.registry import Named, Registry
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from credit.core.credit import Credit
 from credit.core.errors import require, unknown
 from credit.core.files import atomic
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.views.tokens import prompt_texts
 from credit.views.view import DRAWINGS

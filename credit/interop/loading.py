@@ -11,15 +11,15 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from credit.core.errors import CreditError, blamed_on, require
-from credit.core.parquet import is_ours, read_rollouts
+from credit.core.detokenize import encode_texts
+from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.rollouts import Rollouts
-from credit.core.text import encode_texts, spell
 from credit.interop.export import DETAIL, FORMAT_VERSION, JSONL_KEYS
+from credit.interop.parquet import is_ours, read_rollouts
 from credit.interop.records import NAMES, Columns, Record, read_records
 from credit.interop.tables import read_table, require_few_rows
-from credit.models.pretrained import load_tokenizer
-from credit.models.prompts import encode, is_chat
+from credit.models.loading import load_tokenizer
+from credit.text.prompts import encode, is_chat
 
 MAX_CELLS = 500_000_000  # responses x the longest, since a batch is padded
 _ID_COLUMNS = ("response_ids", "completion_ids", "ids")
@@ -86,7 +86,7 @@ def _with_own_tokenizer(rollouts: Rollouts, tokenizer: Any, path: Path) -> Rollo
         some = rollouts[:8]
         texts, ids = list(map("".join, some.tokens())), some.unpad(some.response_ids)
         require(
-            texts == list(map("".join, spell(some)))
+            texts == list(map("".join, some.decode_tokens()))
             or (some.retokenized and _same(encode_texts(tokenizer, texts)[0], ids)),
             f"{path} holds the ids of another tokenizer. Name the model that wrote it.",
         )
@@ -172,7 +172,7 @@ def _response_text(record: Record, tokenizer: Any) -> tuple[str, list[tuple[int,
         so_far = [*before, *messages[:count]]
         if not tokenizer.chat_template:
             return _joined(so_far)
-        with blamed_on(f"The chat template failed on {messages!r:.80}"):
+        with wrap_errors(f"The chat template failed on {messages!r:.80}"):
             return tokenizer.apply_chat_template(so_far, add_generation_prompt=opening, tokenize=False)
 
     whole, start = upto(len(messages), False), len(upto(0, True))

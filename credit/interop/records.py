@@ -12,7 +12,7 @@ import numpy as np
 
 from credit.core.errors import CreditError, require
 from credit.interop.tables import DataFile
-from credit.models.prompts import find_column, is_chat
+from credit.text.prompts import find_column, is_chat
 
 MAX_CHARACTERS = 1_000_000
 # The first of each is taken if it is there. Of the others, there may be only one.

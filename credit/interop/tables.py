@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
-from credit.core.errors import CreditError, blamed_on, require, unknown
+from credit.core.errors import CreditError, require, unknown, wrap_errors
 
 MAX_BYTES, MAX_ROWS = 2**31, 2_000_000
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -43,7 +43,7 @@ def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], opti
     if suffix not in SUFFIXES:
         raise unknown("kind of data file", suffix, SUFFIXES)
     if suffix == ".parquet":
-        with blamed_on(f"Cannot read {file} as Parquet"):
+        with wrap_errors(f"Cannot read {file} as Parquet"):
             parquet = pq.ParquetFile(path)
             require_few_rows(parquet.metadata.num_rows, path)
             groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
@@ -69,7 +69,7 @@ def require_few_rows(count: int, path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    with blamed_on(f"Cannot read {path}", "Save it as UTF-8 text."):
+    with wrap_errors(f"Cannot read {path}", "Save it as UTF-8 text."):
         return path.read_text(encoding="utf-8-sig")
 
 

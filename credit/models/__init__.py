@@ -1,1 +1,1 @@
-"""Hugging Face models as policies and critics: sampling, scoring and the layout of batches."""
+"""Runs a Hugging Face model quickly: forward passes, the KV cache, packing, the critic and the optimiser."""

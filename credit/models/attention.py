@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from credit.core.errors import require
-from credit.core.ops import extents
+from credit.core.ops import last_index_plus_one
 from credit.core.rollouts import Rollouts
-from credit.models.architecture import unwrapped
+from credit.models.capabilities import unwrapped
 from credit.models.network import Network
 
 # Rows x length^2 in one pass. Times the heads, that is the size of the one layer's maps that exist at a time.
@@ -80,7 +80,9 @@ def response_attention(
     `reduce` gets [heads, T, P + T] in float32: what each response position attends to, with no padding.
     """
     prompts, lengths = rollouts.prompt_lengths.tolist(), rollouts.response_lengths.tolist()
-    rows = sorted(extents(rollouts.action_mask).nonzero()[:, 0].tolist(), key=lambda row: -prompts[row] - lengths[row])
+    rows = sorted(
+        last_index_plus_one(rollouts.action_mask).nonzero()[:, 0].tolist(), key=lambda row: -prompts[row] - lengths[row]
+    )
     with eager_attention(network.model) as attention:
         layers = choose_layers(len(attention.layers))
         while rows:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.models.architecture import probe_ids, unwrapped
+from credit.models.capabilities import probe_ids, unwrapped
 from credit.models.network import Network
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from credit.core.rollouts import Rollouts
-from credit.models.architecture import recomputing_layers
-from credit.models.divergence import Divergence
+from credit.dpo.full_kl import Divergence
+from credit.models.capabilities import recomputing_layers
 from credit.models.network import Network
 from credit.models.optimizer import Optimizer, trainable_weights
 
@@ -29,6 +29,12 @@ class ImplicitRewardModel:
         parts = {"policy": trainable_weights(network.model)}
         parts |= {"masks": trainable_weights(divergence.masks)} if divergence and divergence.masks else {}
         self.optimizer = Optimizer(parts, dict.fromkeys(parts, lr), weight_decay, max_grad_norm)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.optimizer.load_state_dict(state)
 
     @torch.no_grad()
     def read(self, rollouts: Rollouts, temperature: float = 1.0) -> dict[str, Tensor]:

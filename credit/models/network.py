@@ -10,13 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from credit.core.ragged import pad_ids
+from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
-from credit.models import architecture
-from credit.models.decoding import CachedDecoder, Decoder, PlainDecoder, cache_works
-from credit.models.levers import Lever
+from credit.models import capabilities
+from credit.models.kv_cache import CachedDecoder, Decoder, PlainDecoder, cache_works
 from credit.models.packing import MicroBatch, micro_batches
+from credit.models.speedups import Speedup
 from credit.models.tiny_llama import TinyLlamaDecoder, is_tiny_llama
 
 
@@ -34,14 +34,14 @@ class Network:
         model: Any,
         precision: Literal["fp32", "bf16"] = "fp32",
         micro_batch_tokens: int | None = None,
-        disabled: Collection[Lever] = (),
+        disabled: Collection[Speedup] = (),
     ) -> None:
         self.model, self.precision, self.disabled = model.eval(), precision, disabled
         self.micro_batch_tokens = micro_batch_tokens or (16_384 if model.device.type == "cuda" else 1024)
         # Tried here, outside autocast, whose rounding would hide a wrong shortcut. So would half-precision weights
         # hide a wrong attention mask.
-        self.head = None if "fused_head" in disabled else architecture.linear_head(model)
-        self._mask_limit = architecture.pack_limit(model) if model.dtype.itemsize >= 4 else 0
+        self.head = None if "fused_head" in disabled else capabilities.linear_head(model)
+        self._mask_limit = capabilities.pack_limit(model) if model.dtype.itemsize >= 4 else 0
         self._pack_limit = 0 if "packing" in disabled else self._mask_limit
         self._cache_works = cache_works(model, self.head)
         self._tiny = precision == "fp32" and "reserved_cache" not in disabled and is_tiny_llama(model)
@@ -110,7 +110,7 @@ class Network:
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """[N, d]: the trunk's output at the positions that predict the batch's tokens."""
-        return self._run(architecture.unwrapped(self.model).base_model, batch)
+        return self._run(capabilities.unwrapped(self.model).base_model, batch)
 
     def states(self, batch: MicroBatch) -> Tensor:
         """What `token_stats` and `loss` take: hidden states for the fused head, or else the model's own logits."""

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.ops import extents, length_mask
-from credit.core.prefixes import sort_by_prefix
+from credit.core.ops import last_index_plus_one, length_mask
+from credit.core.prefix_tree import sort_by_prefix
 from credit.core.rollouts import Rollouts
 
 # What one more forward and backward pass costs, in tokens: padding beyond this is worth a new micro-batch.
@@ -78,7 +78,7 @@ def micro_batches(
     prompt_lengths = rollouts.prompt_lengths.cpu()[kept]
     require(prompt_lengths.min() > 0, "A model can only read responses that have prompts. Pass prompts= as well.")
     # The last wanted token is predicted but never read.
-    lengths = prompt_lengths + extents(wanted[kept]) - 1
+    lengths = prompt_lengths + last_index_plus_one(wanted[kept]) - 1
     tokens = F.pad(rollouts.prompt_ids.cpu()[kept], (0, wanted.shape[1]))
     tokens.scatter_(1, prompt_lengths[:, None] + torch.arange(wanted.shape[1]), rollouts.response_ids.cpu()[kept])
     order, shared = sort_by_prefix(tokens, lengths, torch.zeros_like(lengths))

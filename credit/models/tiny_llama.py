@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from credit.models.architecture import agree, probe_ids
-from credit.models.decoding import PlainDecoder
+from credit.models.capabilities import agree, probe_ids
+from credit.models.kv_cache import PlainDecoder
 
 _MOST_WIDTH = 128
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from credit.core.errors import blamed_on, require
+from credit.core.errors import require, wrap_errors
 from credit.sweeps.grid import describe
 from credit.sweeps.report import Report
 from credit.training.run import Run
@@ -129,7 +129,7 @@ def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
     """Open a sweep's folder, finished or not."""
     path = Path(folder).expanduser()
     require((path / MANIFEST).is_file(), f"{folder} is not a sweep's folder: it has no {MANIFEST}. Correct the path.")
-    with blamed_on(f"{path / MANIFEST} is damaged", "Running the sweep again rewrites it."):
+    with wrap_errors(f"{path / MANIFEST} is damaged", "Running the sweep again rewrites it."):
         manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
         require(manifest["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {folder}.")
         return Sweep(path, [Entry(run["name"], dict(run["values"]), run["steps"]) for run in manifest["runs"]])

@@ -10,15 +10,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from credit.core.errors import CreditError, blamed_on, require
-from credit.core.files import holding, remove
+from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.files import lock_dir, remove
 from credit.core.registry import load_object
-from credit.models.team import require_alone
+from credit.distributed import require_single_process
 from credit.sweeps import workers as executors
 from credit.sweeps.grid import Point, describe, expand
 from credit.sweeps.results import FORMAT_VERSION, MANIFEST, Entry, Sweep, failure_file
+from credit.training.build import load_examples, reward_sources
 from credit.training.config import Plan
-from credit.training.parts import load_examples, reward_sources
 from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder
 
 logger = logging.getLogger("credit")
@@ -49,7 +49,7 @@ def sweep(
         ray: run on Ray in place of local processes.
         dry_run: check and list the runs, and start none.
     """
-    require_alone("credit sweep")
+    require_single_process("credit sweep")
     require(
         min(workers or 1, threads or 1) >= 1 and 0 not in (workers, threads), "workers and threads must be 1 or more."
     )
@@ -63,7 +63,7 @@ def sweep(
     if ray:
         executors.require_ray()
     check_inputs(points)
-    with holding(folder, "sweep"):
+    with lock_dir(folder, "sweep"):
         manifest = {"format_version": FORMAT_VERSION, "runs": [entry._asdict() for entry in entries]}
         RunFolder(folder).write(MANIFEST, json.dumps(manifest, indent=1) + "\n")
         finished = {name for name, status in Sweep(folder, entries).status.items() if status == "finished"}
@@ -131,7 +131,7 @@ def check_inputs(points: Sequence[Point]) -> None:
             for key, value in point.settings.items():
                 if id(value) not in checked:
                     checked.add(id(value))
-                    with blamed_on(f"{key} cannot be sent to another process", "Give it as a path or file.py:name."):
+                    with wrap_errors(f"{key} cannot be sent to another process", "Give it as a path or file.py:name."):
                         cloudpickle.dumps(value)
         except CreditError as error:
             raise CreditError(f"At {describe(point.values)}: {error}") from error

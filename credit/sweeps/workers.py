@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from credit.core.errors import CreditError, blamed_on, require
+from credit.core.errors import CreditError, require, wrap_errors
 
 Outcomes = Iterator[tuple[str, str | None]]
 _DIED = "Its process died, perhaps for lack of memory."
@@ -96,7 +96,7 @@ def run_on_ray(jobs: Sequence[Job], workers: int | None, use_gpus: bool) -> Outc
     import ray
 
     ours = not ray.is_initialized()
-    with blamed_on("Cannot start or join Ray"):
+    with wrap_errors("Cannot start or join Ray"):
         ray.init(include_dashboard=False, ignore_reinit_error=True)
     waiting, running = list(reversed(jobs)), dict[Any, Job]()
     try:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.known import FINISHED, KnownReward, Moves
+from credit.rewards.automaton import FINISHED, AutomatonReward, Transitions
 from credit.tasks.task import Task
 from credit.tasks.warm_start import EOS, PAD, tiny_reward_model, warm_start
 
@@ -72,14 +72,16 @@ def chain_marked(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]
     return results
 
 
-def _moves(prompts: Tensor) -> list[Moves]:
+def _moves(prompts: Tensor) -> list[Transitions]:
     """`chain_answer` as an automaton. A state holds the digits written so far, and forgets the fillers."""
     tokens, answers, moves = torch.arange(len(WORDS)), prompts[:, 0], []
     fillers = torch.tensor([word in FILLERS for word in WORDS])
 
     def add(allowed: Tensor, following: Tensor, earned: Tensor | None = None) -> None:
         following = following.where(allowed, FINISHED).expand(len(prompts), -1, -1)
-        moves.append(Moves(following, (torch.zeros(()) if earned is None else earned).double().expand_as(following)))
+        moves.append(
+            Transitions(following, (torch.zeros(()) if earned is None else earned).double().expand_as(following))
+        )
 
     for step, operations in enumerate(prompts[:, 1:-1].unbind(1)):
         states, answers = torch.arange(len(DIGITS) ** step)[:, None], _RESULTS[operations - len(DIGITS), answers]
@@ -107,7 +109,7 @@ class ArithmeticChain(Task, name="chain"):
         "eval_prompts": HELD_OUT,
         "precision": "fp32",
     }
-    rewards = {"chain_answer": KnownReward("chain_answer", chain_answer, _moves), "marked": chain_marked}
+    rewards = {"chain_answer": AutomatonReward("chain_answer", chain_answer, _moves), "marked": chain_marked}
 
     fillers: int = 1
 

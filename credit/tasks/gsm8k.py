@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from credit.core.errors import blamed_on, require
-from credit.models.prompts import Example, find_column
+from credit.core.errors import require, wrap_errors
 from credit.tasks.task import Task
+from credit.text.prompts import Example, find_column
 
 INSTRUCTION = "\nThink step by step, then end with: The answer is <number>."
 
@@ -51,7 +51,7 @@ class GSM8K(Task, name="gsm8k"):
     def data(self) -> tuple[Any, Any]:
         from datasets import load_dataset
 
-        with blamed_on(f"Cannot load {self.dataset}", "Without the hub, give a local copy: data=train.jsonl."):
+        with wrap_errors(f"Cannot load {self.dataset}", "Without the hub, give a local copy: data=train.jsonl."):
             splits = load_dataset(self.dataset, "main")
             return splits["train"], splits["test"]
 

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.known import FINISHED, KnownReward, Moves
-from credit.models.prompts import Example
+from credit.rewards.automaton import FINISHED, AutomatonReward, Transitions
 from credit.tasks.task import Task
 from credit.tasks.warm_start import PAD, warm_start
+from credit.text.prompts import Example
 
 LABELS = tuple("abcdefgh")
 TRAINING_PROMPTS, HELD_OUT = 2048, 64
@@ -86,7 +86,9 @@ class Labelling(Task):
         return warm_start(key, self.words, self.demonstrations, self.decisions + 1, steps=600, seed=self.start)
 
     def reward(self, name: str) -> Any:
-        return {"labels": KnownReward(name, self._grade_all, self._moves_of_ids), "marked": self.marked}.get(name, name)
+        return {"labels": AutomatonReward(name, self._grade_all, self._moves_of_ids), "marked": self.marked}.get(
+            name, name
+        )
 
     def marked(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
         """The reward, and for each label 1 if the table calls it right, else 0: whether or not it is graded."""
@@ -131,7 +133,7 @@ class Labelling(Task):
         """One response's reward, given each word's row of right labels. It may be edited, or cut short."""
         raise NotImplementedError
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Moves]:
+    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
         """The same reward as an automaton. `hits` is [P, decisions, contexts, V]: true at the right label."""
         raise NotImplementedError
 
@@ -143,7 +145,7 @@ class Labelling(Task):
         right, pairs = self.table[0].tolist(), zip(map(_word_numbers, prompts), completion_ids, strict=True)
         return [self.grade([right[word] for word in words], words, ids) for words, ids in pairs]
 
-    def _moves_of_ids(self, prompt_ids: Tensor) -> list[Moves]:
+    def _moves_of_ids(self, prompt_ids: Tensor) -> list[Transitions]:
         words = prompt_ids[:, :-1] - len(LABELS)
         return self.moves(words, self.table[0][words][..., None] == torch.arange(len(self.words)))
 
@@ -157,8 +159,11 @@ class Lookup(Labelling, name="lookup"):
     def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
         return sum(entry[0] == token for entry, token in zip(entries, ids, strict=False)) / len(words)
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Moves]:
-        return [Moves(torch.zeros_like(hit, dtype=torch.long), hit.double() / self.decisions) for hit in hits.unbind(1)]
+    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
+        return [
+            Transitions(torch.zeros_like(hit, dtype=torch.long), hit.double() / self.decisions)
+            for hit in hits.unbind(1)
+        ]
 
 
 @dataclass(frozen=True)
@@ -180,9 +185,9 @@ class Pivot(Labelling, name="pivot"):
         items = zip(entries, words, ids, strict=False)
         return float(sum(entry[0] == token for entry, word, token in items if word < self.pivots))
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Moves]:
+    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
         scored = hits & (words < self.pivots)[..., None, None]
-        return [Moves(torch.zeros_like(hit, dtype=torch.long), hit.double()) for hit in scored.unbind(1)]
+        return [Transitions(torch.zeros_like(hit, dtype=torch.long), hit.double()) for hit in scored.unbind(1)]
 
 
 @dataclass(frozen=True)
@@ -201,10 +206,10 @@ class Relay(Labelling, name="relay"):
         items = zip(entries, [0, *ids], ids, strict=False)
         return sum(before < len(LABELS) and entry[before] == token for entry, before, token in items) / len(words)
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Moves]:
+    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
         earned = torch.nn.functional.pad(hits.double(), (0, 0, 0, 1)) / self.decisions
         following = torch.arange(len(self.words)).clamp(max=len(LABELS))
-        return [Moves(following.expand_as(each), each) for each in earned.unbind(1)]
+        return [Transitions(following.expand_as(each), each) for each in earned.unbind(1)]
 
 
 @dataclass(frozen=True)
@@ -233,15 +238,15 @@ class Memo(Labelling, name="memo"):
     def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
         return float(list(ids[len(words) : 2 * len(words)]) == [entry[0] for entry in entries])
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Moves]:
+    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
         """A state's bits say which of the notes not yet copied are right, since that is what the policy will read."""
         count, moves = self.decisions, []
         for place, hit in enumerate(hits.unbind(1)):
             following = torch.arange(2**place)[:, None] + 2**place * hit
-            moves.append(Moves(following, torch.zeros(()).double().expand_as(following)))
+            moves.append(Transitions(following, torch.zeros(()).double().expand_as(following)))
         for place, hit in enumerate(hits.unbind(1)):
             following = (torch.arange(2 ** (count - place))[:, None] // 2).where(hit, FINISHED)
-            moves.append(Moves(following, (hit & (place == count - 1)).double().expand_as(following)))
+            moves.append(Transitions(following, (hit & (place == count - 1)).double().expand_as(following)))
         return moves
 
 

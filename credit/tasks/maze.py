@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import require
-from credit.core.known import FINISHED, Automaton, Moves
-from credit.models.prompts import Example
+from credit.rewards.automaton import FINISHED, Automaton, Transitions
 from credit.tasks.task import Task
 from credit.tasks.warm_start import PAD, warm_start
+from credit.text.prompts import Example
 
 Cell = tuple[int, int]
 DIRECTIONS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
@@ -117,7 +117,7 @@ class Maze(Task, name="maze"):
         return torch.tensor([[self.words.index(word) for word in self.observe(cell).split()] for cell in self.cells])
 
     @cached_property
-    def turn(self) -> list[Moves]:
+    def turn(self) -> list[Transitions]:
         """One turn as an automaton, for one prompt. A state is a cell; after a verb, also whether that was "move"."""
         cells, tokens = torch.arange(len(self.cells))[:, None], torch.arange(len(self.words))
         verbs = [(cell, verb) for cell in self.cells for verb in ("", "move ")]
@@ -126,10 +126,10 @@ class Maze(Task, name="maze"):
         earned = torch.tensor([[reward for _, reward in row] for row in outcomes], dtype=torch.float64)
         nothing = torch.zeros(len(cells), len(tokens), dtype=torch.float64)
         return [
-            Moves(2 * cells + (tokens == self.words.index("move")), nothing),
-            Moves(landed.where(landed != len(cells) - 1, FINISHED), earned),
+            Transitions(2 * cells + (tokens == self.words.index("move")), nothing),
+            Transitions(landed.where(landed != len(cells) - 1, FINISHED), earned),
             *(
-                Moves(cells.where(tokens == ids[:, None], FINISHED), nothing, forced=True)
+                Transitions(cells.where(tokens == ids[:, None], FINISHED), nothing, forced=True)
                 for ids in self.observed_ids.T
             ),
         ]
@@ -161,11 +161,11 @@ class _Rules:
     def automaton(self, max_turns: int, max_new_tokens: int) -> Automaton | None:
         return _Rules(self.maze, max_turns) if max_new_tokens == WRITTEN else None
 
-    def moves(self, prompts: Tensor) -> list[Moves]:
+    def moves(self, prompts: Tensor) -> list[Transitions]:
         matches = prompts[:, -1:] == self.maze.observed_ids[:, -1]
         require(
             matches.any(-1).all(), "The maze's exact values need its own tiny model. Use oracle(method=monte_carlo)."
         )
         turn, starts, size = self.maze.turn, matches.int().argmax(-1, keepdim=True), (len(prompts), -1, -1)
-        each = [Moves(after.expand(size), earned.expand(size), forced) for after, earned, forced in turn]
-        return [Moves(turn[0].following[starts], turn[0].earned[starts]), *(each * self.turns)[1:]]
+        each = [Transitions(after.expand(size), earned.expand(size), forced) for after, earned, forced in turn]
+        return [Transitions(turn[0].following[starts], turn[0].earned[starts]), *(each * self.turns)[1:]]

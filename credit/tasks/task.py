@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from credit.core.errors import CreditError
 from credit.core.registry import Named, Registry
-from credit.models.prompts import Example
+from credit.text.prompts import Example
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor
 
-from credit.core.errors import blamed_on
+from credit.core.errors import wrap_errors
 from credit.core.files import atomic
-from credit.models.pretrained import quietly
+from credit.models.loading import quietly
 
 PAD, EOS = "<pad>", "<eos>"
 logger = logging.getLogger("credit")
@@ -90,7 +90,7 @@ def _cached(key: str, words: Sequence[str], make: Callable[[], Any], seed: int =
     folder = cache_folder() / key
     if folder.exists():
         return folder
-    with blamed_on(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
+    with wrap_errors(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
         folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{key}.lock")):
         if not folder.exists():  # another process may have made it while this one waited

@@ -12,15 +12,15 @@ from typing import Any, Literal
 import yaml
 
 from credit.core.chain import Chain
-from credit.core.errors import CreditError, blamed_on, require, unknown
-from credit.core.objectives import Objective
+from credit.core.errors import CreditError, require, unknown, wrap_errors
+from credit.core.objective import Objective
 from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
-from credit.core.typed import coerce_fields
+from credit.core.settings import coerce_fields
 from credit.interop.loading import MAX_CELLS
 from credit.interop.tables import read_text
-from credit.models.branching import Branching
-from credit.models.levers import Lever
+from credit.models.speedups import Speedup
+from credit.sampling.tree import Branching
 from credit.tasks import Task
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ class Config:
     micro_batch_tokens: int | None = None
     sample_batch: int = 512
     gradient_checkpointing: bool = False
-    disable: tuple[Lever, ...] = ()
+    disable: tuple[Speedup, ...] = ()
 
     eval_every: int = 0
     eval_prompts: int = 64
@@ -95,7 +95,7 @@ class Config:
         coerce_fields(self, "Bad setting")
         for key, value in vars(self).items():
             if isinstance(value, str):
-                with blamed_on(f"Bad setting: {key} holds half of a character", "Remove it."):
+                with wrap_errors(f"Bad setting: {key} holds half of a character", "Remove it."):
                     os.fsencode(value)
             if type(value) in (int, float) and key not in ("pass_threshold", "target"):
                 zero_allowed = key not in _POSITIVE
@@ -121,7 +121,7 @@ class Config:
         require(self.lora_rank or self.lora_alpha is None, "lora_alpha does nothing without lora_rank. Set that too.")
 
     @property
-    def critic_rate(self) -> float:
+    def effective_critic_lr(self) -> float:
         return 3 * self.lr if self.critic_lr is None else self.critic_lr
 
 
@@ -214,7 +214,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a YAML file, which may be a run's own config.yaml. `preset` is another name for `task`."""
     require(os.path.isfile(path), f"The config file {path} does not exist. Correct the path, or name a preset.")
     require(path.stat().st_size <= _MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for a config. Is it data=?")
-    with blamed_on(f"Cannot read {path} as YAML"):
+    with wrap_errors(f"Cannot read {path} as YAML"):
         text = read_text(path)
         settings, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     require(isinstance(settings, dict), f"{path} must hold lines of `key: value`.")

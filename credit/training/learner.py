@@ -9,15 +9,15 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from credit.core.errors import blamed_on, require
-from credit.core.objectives import Objective, Tokens, value_loss
-from credit.core.result import Credit
-from credit.models.architecture import recomputing_layers
+from credit.core.credit import Credit
+from credit.core.errors import require, wrap_errors
+from credit.core.objective import Objective, Tokens, value_loss
+from credit.distributed import DistContext
+from credit.models.capabilities import recomputing_layers
 from credit.models.critic import Critic
 from credit.models.network import Network
 from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
-from credit.models.team import Team
 from credit.training.config import Config
 
 
@@ -25,12 +25,17 @@ class Learner:
     """Updates the policy, and the critic if there is one."""
 
     def __init__(
-        self, network: Network, critic: Critic | None, objective: Objective, config: Config, team: Team | None = None
+        self,
+        network: Network,
+        critic: Critic | None,
+        objective: Objective,
+        config: Config,
+        team: DistContext | None = None,
     ) -> None:
         self.network, self.critic, self.objective, self.config = network, critic, objective, config
-        self.team = team or Team()
+        self.team = team or DistContext()
         parts = {"policy": trainable_weights(network.model)} | ({"critic": critic.named_parameters()} if critic else {})
-        rates = {"policy": config.lr, "critic": config.critic_rate}
+        rates = {"policy": config.lr, "critic": config.effective_critic_lr}
         self.optimizer = Optimizer(parts, rates, config.weight_decay, config.max_grad_norm)
 
     @property
@@ -63,7 +68,7 @@ class Learner:
         """
         credit = self._with_current(credit) if self.objective.reads_current else credit
         rollouts, network, objective, critic = credit.rollouts, self.network, self.objective, self.critic
-        with blamed_on(f"The objective {objective.name} failed"):
+        with wrap_errors(f"The objective {objective.name} failed"):
             weights, constants = objective.weights(credit.loss_mask), objective.constants(credit)
             active = rollouts.action_mask if "skipping" in network.disabled else objective.active(credit)
         if not objective.local:
@@ -123,7 +128,7 @@ class Learner:
             return Tokens(logprobs, entropy, old_logprobs, advantages[part], batch.rows[part], own)
 
         def token_loss(logprobs: Tensor, entropy: Tensor, part: slice) -> Tensor:
-            with blamed_on(f"The objective {objective.name} failed"):
+            with wrap_errors(f"The objective {objective.name} failed"):
                 losses = objective.token_loss(tokens(logprobs, entropy, part))
             require(losses.shape == logprobs.shape, f"{objective.name}.token_loss must return one loss for each token.")
             return losses.where(weights[part] != 0, 0) * weights[part]

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from credit.core.annotations import COLUMN as ANNOTATIONS
+from credit.core.columns import ANNOTATIONS
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.models.team import join_team
-from credit.training.batches import Batches
+from credit.distributed import init_distributed
+from credit.training.batch_source import Batches
 from credit.training.config import Plan, given_settings, make_plan
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, evaluate
 from credit.training.run import Run, steps_to_reach
-from credit.training.run_folder import EVALUATIONS, METRICS, Onlooker, RunFolder, locate_run
+from credit.training.run_folder import EVALUATIONS, METRICS, NullRunFolder, RunFolder, locate_run
 from credit.training.setup import Setup, seed_everything, set_up
 from credit.training.trackers import Trackers
 
@@ -44,7 +44,7 @@ def train(
         resume: go on from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
         settings: any key of docs/training.md, such as `model`, `task`, `estimator` or `steps`.
     """
-    team = join_team()
+    team = init_distributed()
     plan = make_plan(
         None, team.from_leader(lambda: given_settings(locate_run(source, out, resume, settings), {})) | settings
     )
@@ -52,7 +52,7 @@ def train(
         claim = RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume)
         trackers = Trackers(plan.config.log_with if team.leads else ())
         path = team.from_leader(lambda: stack.enter_context(claim).path)
-        folder = RunFolder(path) if team.leads else Onlooker(path)
+        folder = RunFolder(path) if team.leads else NullRunFolder(path)
         with set_up(plan, team) as setup, torch.enable_grad(), closing(trackers):
             _Trainer(plan, setup, folder, trackers).run()
         folder.save_model(setup.policy)  # by now LoRA's adapters are merged

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from credit.api import estimate
 from credit.core.chain import Chain
+from credit.core.credit import Credit
 from credit.core.ops import row_means, tied
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
-from credit.models.episode import ENDING
-from credit.models.estimating import estimate
+from credit.envs.episode import ENDING
 from credit.training.setup import Setup
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from credit.core.credit import Credit
 from credit.core.errors import require
-from credit.core.parquet import read_rollouts
-from credit.core.result import Credit
 from credit.core.rollouts import Rollouts
 from credit.interop.export import stored_credit
-from credit.models.policy import Policy
-from credit.models.pretrained import load_tokenizer
+from credit.interop.parquet import read_rollouts
+from credit.models.loading import load_tokenizer
+from credit.policy import Policy
 from credit.training.config import read_settings
 from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder
 from credit.views.curves import Curves, Line

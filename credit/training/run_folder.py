@@ -17,12 +17,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from credit.core.errors import blamed_on, require
-from credit.core.files import LOCK, atomic, holding, remove
-from credit.core.result import Credit
+from credit.core.credit import Credit
+from credit.core.errors import require, wrap_errors
+from credit.core.files import LOCK, atomic, lock_dir, remove
 from credit.interop.export import with_credit
-from credit.models.policy import Policy
-from credit.models.pretrained import quietly
+from credit.models.loading import quietly
+from credit.policy import Policy
 from credit.training.config import FORMAT_VERSION, read_settings
 from credit.version import __version__
 
@@ -68,7 +68,7 @@ class RunFolder:
         folder.require_usable(settings, resume, free)
         new = False
         try:
-            with holding(path, "run"):
+            with lock_dir(path, "run"):
                 try:
                     folder.require_usable(settings, resume, free)  # another run may have come and gone meanwhile
                     new = not (path / CONFIG).exists()
@@ -111,7 +111,7 @@ class RunFolder:
 
     def read_log(self, name: str) -> list[dict[str, Any]]:
         path, remedy = self.path / name, "Remove the line that is not as the trainer wrote it."
-        with blamed_on(f"{path} is damaged", remedy):
+        with wrap_errors(f"{path} is damaged", remedy):
             text = path.read_text(encoding="utf-8") if path.exists() else ""
             rows = [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
             for line, row in enumerate(rows if name in (METRICS, EVALUATIONS) else (), 1):
@@ -136,7 +136,9 @@ class RunFolder:
     def save_checkpoint(self, step: int, state: Mapping[str, Tensor], fingerprint: str) -> None:
         metadata = {"format_version": str(FORMAT_VERSION), "step": str(step), "fingerprint": fingerprint}
         with (
-            blamed_on("Cannot write the checkpoint", "Any earlier one is intact: make room, and go on with --resume."),
+            wrap_errors(
+                "Cannot write the checkpoint", "Any earlier one is intact: make room, and go on with --resume."
+            ),
             atomic(self.path / CHECKPOINT) as draft,
         ):
             save_file({name: tensor.contiguous() for name, tensor in state.items()}, draft, metadata)
@@ -146,7 +148,7 @@ class RunFolder:
         path = self.path / CHECKPOINT
         if not path.exists():
             return 0, {}
-        with blamed_on(f"Cannot read {path}", "Remove it to start the run again."), safe_open(path, "pt") as file:
+        with wrap_errors(f"Cannot read {path}", "Remove it to start the run again."), safe_open(path, "pt") as file:
             metadata = file.metadata()
             require(int(metadata["format_version"]) <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
             require(
@@ -181,7 +183,7 @@ class RunFolder:
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
         remedy = "The checkpoint is intact: make room, and finish with --resume."
-        with blamed_on(f"Cannot write {self.path / name}", remedy), atomic(self.path / name) as draft:
+        with wrap_errors(f"Cannot write {self.path / name}", remedy), atomic(self.path / name) as draft:
             yield draft
             remove(self.path / name)  # left by the shorter run that this one extends
 
@@ -204,7 +206,7 @@ class RunFolder:
         require(not changed, f"Cannot resume {path}: {differences}. Keep the settings, or choose another folder.")
 
 
-class Onlooker(RunFolder):
+class NullRunFolder(RunFolder):
     """The run folder as it is to every process but the first, which alone writes it."""
 
     def _nothing(self, *args: Any) -> None:

@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from credit.core.annotations import COLUMN as ANNOTATIONS
-from credit.core.chain import listed
-from credit.core.errors import CreditError, blamed_on, require
+from credit.core.chain import as_list
+from credit.core.columns import ANNOTATIONS
+from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, require_available, resolve, supply
+from credit.core.signals import Signal, compute_signals, require_available, resolve
+from credit.distributed import DistContext, is_sharded
+from credit.envs.rollout import play
 from credit.models.critic import Critic
-from credit.models.playing import play
-from credit.models.policy import Policy
-from credit.models.prompts import Example, examples_of
-from credit.models.responding import respond
-from credit.models.rewards import Reward
-from credit.models.roles import load_models, require_compatible
-from credit.models.team import Team, is_sharded
+from credit.policy import Policy
+from credit.rewards.reward import Reward
+from credit.roles import load_models, require_compatible
+from credit.sampling.builtin import respond
+from credit.text.prompts import Example, examples_of
+from credit.training.build import choose_device, load_examples, load_policy, load_reward, trainable, uses_chat
 from credit.training.config import Config, Plan
-from credit.training.parts import choose_device, load_examples, load_policy, load_reward, trainable, uses_chat
 
 _SUPPLIED_MODELS = ("policy", "reference", "critic", "reward")
 _GIVEN_MODELS = ("dpo", "dpo_reference")
@@ -52,7 +52,7 @@ class Setup:
     needs: list[Signal]
     models: dict[str, Any]
     fingerprint: str
-    team: Team
+    team: DistContext
 
     def sample(
         self, examples: list[Example], group_size: int, seed: int | None, *, needs: Any = (), **options: Any
@@ -71,7 +71,7 @@ class Setup:
             if not self.team.leads:  # or a random reward would repeat its draws in every process
                 seed_everything(int(torch.randint(2**31, ())), self.team.rank)
             answered = examples_of(rollouts) if arena else [examples[number] for number in rollouts.groups.tolist()]
-            return supply(self.reward.score(rollouts, answered), needs, self.models)
+            return compute_signals(self.reward.score(rollouts, answered), needs, self.models)
 
         origin, self.reward.metrics = Origin(self.policy.tokenizer, max_new_tokens=limit), {}
         rollouts = self.team.gather(own if part else lambda: None, origin, self.policy.device)
@@ -89,12 +89,14 @@ class Setup:
         """Each process reads its own share of the rows."""
         rows = self.team.share(len(rollouts))
         return self.team.gather(
-            lambda: supply(rollouts[rows], needs, self.models) if rows else None, rollouts.origin, rollouts.device
+            lambda: compute_signals(rollouts[rows], needs, self.models) if rows else None,
+            rollouts.origin,
+            rollouts.device,
         )
 
 
 @contextmanager
-def set_up(plan: Plan, team: Team | None = None) -> Iterator[Setup]:
+def set_up(plan: Plan, team: DistContext | None = None) -> Iterator[Setup]:
     """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
     config = plan.config
     _refuse_sharding(config.model)
@@ -126,18 +128,28 @@ def set_up(plan: Plan, team: Team | None = None) -> Iterator[Setup]:
         for weight in fixed:  # a thousand values of each tell one model from another
             digest.update(weight.detach().flatten()[:: max(1, weight.numel() // 1000)].float().cpu().numpy().tobytes())
         for stage in plan.chain.stages:
-            with blamed_on(f"The stage {stage.name} failed to start"):
+            with wrap_errors(f"The stage {stage.name} failed to start"):
                 models |= stage.start(models, vars(config))
         needs = resolve([*plan.chain.needs, *plan.objective.needs])
         yield Setup(
-            config, policy, critic, reward, examples, held_out, chat, needs, models, digest.hexdigest(), team or Team()
+            config,
+            policy,
+            critic,
+            reward,
+            examples,
+            held_out,
+            chat,
+            needs,
+            models,
+            digest.hexdigest(),
+            team or DistContext(),
         )
 
 
 def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str | None]:
     """The roles of the models that a run would read, having checked that it can have them. Loads nothing."""
     if columns is None:
-        columns = [column for stage in plan.chain.stages for column in listed(stage.needs_columns)]
+        columns = [column for stage in plan.chain.stages for column in as_list(stage.needs_columns)]
     signals = ("sampler_logprobs", "node", "state", "turn", "turn_rewards")
     given = _given_models(plan.config)
     at_hand = [*_SUPPLIED_MODELS, *given, *(role for stage in plan.chain.stages for role in stage.makes_models)]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from credit.core.errors import blamed_on, require
+from credit.core.errors import require, wrap_errors
 
 
 class Trackers:
@@ -24,7 +24,7 @@ class Trackers:
                 tracker = tracking.TensorBoardTracker(name, folder, purge_step=done + 1 if done else None)
             else:
                 tracker = tracking.WandBTracker("token-credit", name=folder.name, dir=folder, config=dict(settings))
-            with blamed_on(f"Cannot start {name}", "Set it up, or drop it from log_with."):
+            with wrap_errors(f"Cannot start {name}", "Set it up, or drop it from log_with."):
                 tracker.start()
             self._trackers.append(tracker)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from credit.core.errors import require, unknown
 from credit.core.ops import length_mask
 from credit.core.rollouts import Rollouts
-from credit.models.prompts import examples_of, is_chat
+from credit.text.prompts import examples_of, is_chat
 
 
 def pick(available: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:

@@ -8,8 +8,8 @@ import torch
 import credit
 from credit import CreditError
 from credit.audits import cosines
+from credit.audits.gradient_audit import GradientAudit
 from credit.audits.results import read_rows
-from credit.audits.screen import Screen
 from credit.cli import main
 from credit.training.run import steps_to_reach
 from tests.helpers import PROMPTS, ROOT, saved_weights
@@ -95,8 +95,8 @@ def command(quick, tmp_path):
 
 
 def test_adding_to_a_file_makes_only_the_missing_rows(command, tmp_path, monkeypatch, capsys):
-    file, read, plain = tmp_path / "rows.csv", [], Screen.read
-    monkeypatch.setattr(Screen, "read", lambda self, plan, name: read.append(name) or plain(self, plan, name))
+    file, read, plain = tmp_path / "rows.csv", [], GradientAudit.read
+    monkeypatch.setattr(GradientAudit, "read", lambda self, plan, name: read.append(name) or plain(self, plan, name))
     assert command("tempo", "sign_flipped", "--add-to", file, "--out", tmp_path / "out.csv") == 0
     assert {"estimator", "batch_cosine", "mean_cosine"} <= set(pd.read_csv(tmp_path / "out.csv"))
     first = file.read_text()

@@ -10,11 +10,11 @@ import torch
 import credit
 from credit import Clip, CreditError, Policy, Rollouts, Tokens, estimate
 from credit.cli import main
-from credit.core.catalogue import methods
+from credit.cli.methods import methods
 from credit.core.recipes import recipes
 from credit.core.stages import Stage
 from credit.estimators import COPO, D3S, PAR, TTRL, VPPO, EffectiveRank, Endogenous, PolicyFilter
-from credit.estimators.objectives import HAPO, EntropyBand, Lopti, SplitClip
+from credit.estimators.objectives.paired import HAPO, EntropyBand, Lopti, SplitClip
 from credit.estimators.token_weights import RANKS, RankGrowth
 from tests.helpers import (
     DEVICE,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from credit import estimate
-from credit.estimators.chance import _mix
+from credit.estimators.utils.rng import _mix
 from tests.helpers import batch, close, random_lists, seeds
 
 

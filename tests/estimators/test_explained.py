@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from credit import CreditError, Rollouts, estimate
-from credit.estimators.attributions import LimeWeights
+from credit.estimators.utils.attributions import LimeWeights
 from tests.helpers import batch, close, random_lists, reference_cases, seeds, tiny_tokenizer
 
 pytest.importorskip("shap")

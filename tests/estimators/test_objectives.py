@@ -9,7 +9,7 @@ import torch
 from credit import Clip, Credit, CreditError, Objective, Tokens, estimate
 from credit.core.recipes import recipes
 from credit.estimators import DCPO, Overlong
-from credit.estimators.chosen_tokens import Certainty, Proxy
+from credit.estimators.objectives.token_selective import Certainty, Proxy
 from tests.helpers import DEVICE, batch, close, padded, random_lists, reference_cases, seeds
 
 OBJECTIVE_OF = {"gspo": "gspo_token", "gspo_sequence": "gspo_token", "tis": "clip", "icepop": "clip(mismatch=band)"}

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import credit
 from credit import CreditError, Policy, estimate
 from credit.estimators import Probe
-from credit.models.rewards import Reward
+from credit.rewards.reward import Reward
 from tests.helpers import DEVICE, EOS, PROMPTS, batch, close, random_lists, saved_weights, tiny_model, tiny_tokenizer
 
 WORTH = torch.randn(23, generator=torch.Generator().manual_seed(0)).double()

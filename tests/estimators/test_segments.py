@@ -6,7 +6,7 @@ import torch
 import credit
 from credit import Chain, CreditError, Policy, Rollouts, estimate
 from credit.estimators import MacroGAE, SegmentReward, SPOChain, SPOTree, TreePO
-from credit.models.rewards import Reward
+from credit.rewards.reward import Reward
 from credit.tasks import Task
 from tests.helpers import PROMPTS, batch, close, padded, random_lists, reference_cases, seeds, share_of_even_ids
 from tests.scorers import FAMILIES, tiny_scorer, trained_tokenizer

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from credit import CreditError, Policy, estimate
-from credit.estimators import GRPO, THR, heads
+from credit.estimators import GRPO, THR
+from credit.estimators.utils import logits as lm_head
 from tests.helpers import batch, close, own_forward, random_lists, reference_cases, seeds, tiny_model
 
 
@@ -30,7 +31,7 @@ def test_worked_example():
 @pytest.mark.parametrize(("name", "temperature"), [("gpt2", 1.0), ("llama", 0.7), ("phi_with_bias", 1.0), ("opt", 1.0)])
 @pytest.mark.parametrize("variant", ["thr", "nthr"])
 def test_scores_are_inner_products_of_head_gradients(name, temperature, variant, monkeypatch):
-    monkeypatch.setattr(heads, "_CHUNK_LOGITS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(lm_head, "_CHUNK_LOGITS", {"cpu": 100, "cuda": 100})
     model, lists = tiny_model(name, tie_word_embeddings=False), random_lists(3, gaps=True, groups=(4,))
     rollouts = batch(**lists | {"rewards": [1, 0, 1, 0], "temperature": temperature})
     scores = estimate(rollouts, THR(variant=variant, vocab="full"), policy=Policy(model)).details["scores"]

@@ -6,7 +6,7 @@ import pytest
 
 from credit import CreditError
 from credit.interop.tables import read_rows
-from credit.models.prompts import as_examples
+from credit.text.prompts import as_examples
 
 ROWS = [{"prompt": 'a, "b"; é\u2028\nc', "answer": "007"}, {"prompt": "NA", "answer": "NA"}]
 QUOTED = '"a, ""b""; é\u2028\nc"'

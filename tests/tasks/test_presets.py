@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from credit import CreditError
-from credit.models.prompts import as_examples
 from credit.tasks import Task
 from credit.tasks.arithmetic_chain import WORDS, ArithmeticChain, chain_answer
 from credit.tasks.gsm8k import GSM8K, answer_format, math_answer
+from credit.text.prompts import as_examples
 
 
 @pytest.mark.parametrize(

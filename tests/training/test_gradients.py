@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from credit import Clip, Objective, estimate
-from credit.core.objectives import value_loss
+from credit.core.objective import value_loss
 from credit.models.critic import Critic
 from credit.models.network import Network
 from credit.training.config import Config

@@ -97,10 +97,10 @@ def test_one_update_a_batch_makes_no_scoring_pass(train, precision):
 
 
 def test_no_lever_changes_the_run(train):
-    from credit.models.levers import LEVERS
+    from credit.models.speedups import SPEEDUPS
 
     common = {"estimator": "kl_penalty | tempo", "epochs": 2, "minibatches": 2, "steps": 2}
-    for fast, plain in zip(train("a", **common).metrics, train("b", disable=LEVERS, **common).metrics, strict=True):
+    for fast, plain in zip(train("a", **common).metrics, train("b", disable=SPEEDUPS, **common).metrics, strict=True):
         for key in ("reward", "tokens", "kl", "loss", "grad_norm"):
             assert fast[key] == pytest.approx(plain[key], rel=1e-3, abs=1e-5)
 

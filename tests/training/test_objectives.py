@@ -8,7 +8,7 @@ import torch
 
 import credit
 from credit import CreditError, Objective, Policy, Tokens
-from credit.core.signals import supply
+from credit.core.signals import compute_signals
 from tests.helpers import own_forward, saved_weights, tiny_model
 from tests.training.test_gradients import UPDATE_LEVERS, assert_plain_gradient, credit_for
 
@@ -62,7 +62,7 @@ def test_no_path_or_split_changes_the_gradient(objective):
     model, objective = tiny_model("llama"), Objective.build(objective)
     result = credit_for(model, "tempo | random_mask(keep=0.8)")
     rollouts = result.rollouts.with_signals(sampler_logprobs=result.rollouts.signals["ref_logprobs"])
-    rollouts = supply(rollouts, objective.needs, dict.fromkeys(("policy", "reference"), Policy(model)))
+    rollouts = compute_signals(rollouts, objective.needs, dict.fromkeys(("policy", "reference"), Policy(model)))
     for path in PATHS:
         assert_plain_gradient(
             model, dataclasses.replace(result, rollouts=rollouts), objective, plain=in_one_piece, **path

@@ -1,0 +1,5 @@
+"""The `credit` command."""
+
+from credit.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,196 @@
+"""What the `credit` command does."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import credit
+from credit.cli.arguments import make_parser
+from credit.core.errors import CreditError, require
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args, extra = parser.parse_known_args(argv)  # settings may follow the flags, too
+    if extra and ("words" not in args or any(word.startswith("-") for word in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)} (a setting is written key=value, without dashes)")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # responses hold characters that some terminals lack
+    try:
+        _COMMANDS[args.command](args, extra)
+    except (CreditError, OSError) as error:
+        if args.traceback:
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _leads() -> bool:
+    """Under a launcher, only the first process speaks."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _show_log() -> logging.Logger:
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    logger = logging.getLogger("credit")
+    logger.setLevel(logging.INFO if _leads() else logging.ERROR)
+    logger.handlers = [logging.StreamHandler()]
+    return logger
+
+
+def _split(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The bare words, and the settings."""
+    bare, settings = [], {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and key.replace("-", "_").isidentifier():
+            flag = key in ("out", "resume", "train", "runs", "add_to")
+            require(not flag, f"Write {key} as a flag: --{key.replace('_', '-')}.")
+            require(key not in settings, f"{key} is set twice. Keep one.")
+            settings[key] = value
+        else:
+            bare.append(word)
+    return bare, settings
+
+
+def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
+    """Call `credit.FUNCTION` with the command line's preset and settings, showing its log."""
+    words = [*args.words, *extra]
+    bare, settings = _split(words)
+    source = bare.pop(0) if bare and bare[0] == words[0] else None
+    for word in bare:
+        raise CreditError(f"Cannot read {word!r}. Write key=value, with quotes around a value that has spaces.")
+
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    with logging_redirect_tqdm([_show_log()]):
+        return getattr(credit, function)(source, out=args.out, resume=args.resume, **settings)
+
+
+def _train(args: argparse.Namespace, extra: list[str]) -> None:
+    run = _run("train", args, extra)
+    if not _leads():
+        return
+    if len(run.evaluations) > 1:
+        first, last = run.evaluations[0], run.evaluations[-1]
+        print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} at step {last['step']}.")
+    elif run.metrics:
+        first, last = (_figure(row["reward"]) for row in (run.metrics[0], run.metrics[-1]))
+        print(f"Training reward: {first} -> {last}. To measure it on other prompts, set held_out=N.")
+    print(f"The run is in {run.folder}, and the trained model in {run.folder / 'model'}.")
+    print(f"See its curves and where the credit went: {run.folder / 'report.html'}")
+
+
+def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
+    run = _run("train_dpo", args, extra)
+    for row in run.evaluations[-1:]:
+        print(f"Of {row['pairs']} held-out pairs, it ranks {row['accuracy']:.0%} rightly.")
+    print(f"The run is in {run.folder}. Use it with: credit train ... recipe=rto dpo={run.folder}")
+
+
+def _search(args: argparse.Namespace, extra: list[str]) -> None:
+    best = max(_run("search", args, extra), key=lambda row: row["score"])
+    print(f"Trial {best['trial']} was best, with {best['score']:.3f} held out: {best['weights']}")
+
+
+def _explain(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.cli.explain import explain
+
+    _show_log()
+    layout = {key: getattr(args, key) for key in ("prompt", "response", "reward", "group", "reward_weights", "chat")}
+    models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference")}
+    models |= {"policy": args.model, "reward": args.scorer}
+    print(explain(args.file, args.estimator or ["grpo"], args.out, args.show or [], args.tokenizer, layout, models))
+
+
+def _audit(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.views.tables import require_report_file
+
+    chains, settings = _split([*args.words, *extra])
+    require(chains, "Name an estimator to audit, as in: credit audit tempo")
+    require(args.task is None or "task" not in settings, "task is set twice. Keep one.")
+    for path in args.out or ():
+        require_report_file(path)
+    _show_log()
+    audit = credit.audit(chains, **{"task": args.task} | settings, train=args.train, runs=args.runs, add_to=args.add_to)
+    print(audit)
+    for path in args.out or ():
+        audit.save(path)
+
+
+def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    options = {key: getattr(args, key) for key in ("out", "workers", "threads", "ray", "dry_run")}
+    with logging_redirect_tqdm([_show_log()]):
+        sweep = credit.sweep(args.file, **options)
+    print(sweep if args.dry_run else f"{sweep!r}\nCompare them with: credit report {sweep.folder}")
+    require(
+        args.dry_run or not sweep.failed,
+        f"{len(sweep.failed)} of the runs failed. See why in {sweep.folder / '*.failed.txt'}; the same command tries "
+        "them again.",
+    )
+
+
+def _report(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.views.tables import require_report_file
+
+    for path in args.out or ():
+        require_report_file(path)
+    options = {key: getattr(args, key) for key in ("by", "baseline", "tune_seeds", "x", "lower_is_better")}
+    report = credit.load_sweep(args.folder).report(args.metric, **options)
+    print(report, *([report.curves] if sys.stdout.isatty() else []), sep="\n\n")
+    for path in args.out or ():
+        report.save(path)
+
+
+def _figures(args: argparse.Namespace, extra: list[str]) -> None:
+    places = (Path(credit.__file__).parent.parent, Path.cwd())
+    checkouts = [place for place in places if (place / "paper_figures/gallery.py").is_file()]
+    require(checkouts, "The figures' scripts and data are not installed with the package. Run this in a checkout.")
+    bare, settings = _split([*args.words, *extra])
+    for word in bare:
+        raise CreditError(f"Cannot read {word!r}. Write --recompute NAME, or a setting as key=value.")
+    sys.path.append(str(checkouts[0]))
+    _show_log()
+    swaps = {"model": args.model, "data": args.data, "small": args.small, "settings": settings}
+    print(f"See {import_module('paper_figures.gallery').make(args.recompute, args.out, args.runs, swaps)}")
+
+
+def _methods(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.cli.methods import methods
+    from credit.views.tables import markdown
+
+    found = methods(args.name, args.kind, args.needs, args.evidence)
+    require(found, "No method fits all of those. Drop a filter.")
+    if args.markdown:
+        rows = [[m.name, m.kind, m.summary.replace("`", ""), ", ".join(m.needs), m.paper, m.evidence] for m in found]
+        print(markdown([["Name", "Kind", "What it does", "Needs", "arXiv", "Evidence"], *rows], []).rstrip())
+    elif args.name:
+        print(*found, sep="\n\n")
+    else:
+        for method in found:
+            paper = f"arXiv {method.paper}; " if method.paper else ""
+            print(f"{method.name:<22}{method.kind:<10}{method.summary}\n{'':<32}{paper}{method.evidence}")
+
+
+def _figure(value: float | None) -> str:
+    return "unscored" if value is None else f"{value:.3f}"
+
+
+_COMMANDS = {
+    command.__name__.lstrip("_"): command
+    for command in (_train, _explain, _audit, _sweep, _report, _methods, _dpo, _search, _figures)
+}

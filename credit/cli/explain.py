@@ -1,0 +1,52 @@
+"""`credit explain`: from a file of rollouts to a drawing or a table of their credit."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from credit.api import estimate
+from credit.core.chain import Chain
+from credit.core.errors import CreditError, require
+from credit.core.rollouts import Rollouts
+from credit.core.signals import alias_signals
+from credit.interop.export import TABLES, require_writable
+from credit.views.comparison import compare
+
+_FLAGS = {"policy": "--model", "reward": "--scorer", "reference": "--reference", "dpo": "--dpo"}
+logger = logging.getLogger("credit")
+
+
+def explain(
+    file: str,
+    estimators: Sequence[str],
+    out: str | None,
+    shown: Sequence[str],
+    tokenizer: str | None,
+    layout: Mapping[str, Any],
+    models: Mapping[str, Any],
+) -> str:
+    """Returns what to print. `layout` holds the options of `Rollouts.load`."""
+    path = None if out is None else Path(out).expanduser()
+    as_table = path is not None and path.suffix.lower() in TABLES
+    if path is not None:
+        require_writable(path)
+        require(path.resolve() != Path(file).expanduser().resolve(), "--out is the input itself. Name another file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    require(len(estimators) == 1 or not as_table, f"{out} holds one estimator's credit. Give one, or write .html.")
+    require(not shown or (len(estimators) == 1 and not as_table), "--show draws what one estimator read. Drop it.")
+    chains = list(map(Chain, estimators))
+    rollouts = Rollouts.load(file, tokenizer or models["policy"], **layout)
+    logger.info("%r; %d without a verdict", rollouts, rollouts.rewards.isnan().sum())
+    given = {role: model for role, model in models.items() if model is not None}
+    for chain in chains:
+        for role in sorted(chain.roles(given, alias_signals(rollouts, chain.needs, given).signals) - given.keys()):
+            remedy = f"Name it with {_FLAGS[role]}." if role in _FLAGS else "Only a training run has one."
+            raise CreditError(f"{chain} reads the {role} model. {remedy}")
+    result: Any = compare(rollouts, estimators, **given) if len(chains) > 1 else estimate(rollouts, chains[0], **given)
+    if len(chains) == 1 and not as_table:
+        result = result.show(*shown)
+    if path is None:
+        return str(result)
+    result.save(path)
+    return f"Wrote {path}."

@@ -1,0 +1,9 @@
+"""The names of the columns of `Rollouts` that the library itself writes."""
+
+# Scores on parts of a response, as a reward function returned them.
+ANNOTATIONS = "annotations"
+
+# For an episode: what `reset` was given; "finished", "cut off" or "failed"; and the environment's error, if any.
+EPISODE_START = "episode_start"
+EPISODE_ENDING = "episode_ending"
+EPISODE_ERROR = "episode_error"

@@ -1,0 +1,175 @@
+"""The text that sampled token ids stand for, and where each token lies in it.
+
+Positions come from decoding the sampled ids. Encoding the text again need not give those ids back.
+"""
+
+import sys
+from array import array
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor
+
+from credit.core.errors import wrap_errors
+
+Span = tuple[int, int]
+
+_MAX_CONTEXT_TOKENS = 8
+_TEXTS_AT_ONCE = 1000
+_TOKENIZER_REMEDY = "Use the tokenizer of the model that wrote them."
+
+
+class Detokenizer:
+    """Decodes a batch's responses, without special tokens, as they read after their prompts.
+
+    Alone, the tokens of " great" may decode to "great", which would join the prompt's last word.
+
+    Args:
+        prompt_ids, prompt_lengths: [B, P] and [B].
+        prompts: the B prompts as they were given, if known. A response to chat messages continues no text.
+    """
+
+    def __init__(
+        self, tokenizer: Any, prompt_ids: Tensor, prompt_lengths: Tensor, prompts: Sequence[Any] | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._prompt_ids = prompt_ids.cpu()
+        self._prompt_lengths = prompt_lengths.tolist()
+        self._prompts = prompts
+        self._decoded: dict[tuple[int, ...], str] = {}
+        self._contexts: dict[int, tuple[int, ...]] = {}
+        self._usual_context: tuple[int, ...] = ()
+        self._usual_pieces: dict[int, str] = {}
+
+    def prompt(self, row: int) -> str:
+        return self._decode(self._prompt_of(row))
+
+    def text(self, row: int, ids: Sequence[int]) -> str:
+        context = self._context(row)
+        return self._decode([*context, *ids])[len(self._decode_cached(context)) :]
+
+    def spans(self, row: int, ids: Sequence[int]) -> tuple[str, list[Span]]:
+        """The text, and each token's characters in it. Together they cover it.
+
+        A special token has an empty span. Tokens that each hold part of a character share one span.
+        """
+        text = self.text(row, ids)
+        context = self._context(row)
+        spans: list[Span] = []
+        position = 0
+        pending: list[int] = []  # tokens that do not yet make up whole characters
+        for index, token in enumerate(ids):
+            spans.append((position, position))
+            if token in self._special_ids:
+                continue
+            pending.append(index)
+            pending_ids = tuple(ids[member] for member in pending)
+            piece = self._piece_after(context, pending_ids)
+            if not text.startswith(piece, position):
+                continue
+            for member in pending:
+                spans[member] = (position, position + len(piece))
+            position += len(piece)
+            context = pending_ids if piece else context + pending_ids
+            pending = []
+
+        # Whatever text is left goes to the unfinished tokens, or else to the last ordinary one.
+        ordinary = [index for index, token in enumerate(ids) if token not in self._special_ids]
+        for index in pending or ordinary[-1:]:
+            start, _ = spans[index]
+            spans[index] = (start, len(text))
+        return text, spans
+
+    def pieces(self, row: int, ids: Sequence[int]) -> list[str]:
+        """Each token's text, special ones by name. A character that several share stands under the first."""
+        special = self._special_ids
+        # Most tokens read the same after any other, so one decoding of each id usually does for the whole batch.
+        self._usual_context = self._usual_context or self._context(row)
+        pieces = [self._usual_pieces.get(token) or self._usual_piece(token) for token in ids]
+        joined = "".join(piece for piece, token in zip(pieces, ids, strict=True) if token not in special)
+        if joined == self.text(row, ids):
+            return pieces
+        text, spans = self.spans(row, ids)
+        cuts = accumulate((end for _, end in spans), max, initial=0)
+        for index, (start, end) in enumerate(pairwise(cuts)):
+            if ids[index] not in special:
+                pieces[index] = text[start:end]
+        return pieces
+
+    def _usual_piece(self, token: int) -> str:
+        piece = self._piece_after(self._usual_context, (token,))
+        if token in self._special_ids:
+            piece = self._tokenizer.convert_ids_to_tokens(token)
+        self._usual_pieces[token] = piece
+        return piece
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        added = {index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        return added | set(self._tokenizer.all_special_ids)
+
+    def _prompt_of(self, row: int) -> list[int]:
+        return self._prompt_ids[row, : self._prompt_lengths[row]].tolist()
+
+    def _context(self, row: int) -> tuple[int, ...]:
+        if row not in self._contexts:
+            self._contexts[row] = self._find_context(row)
+        return self._contexts[row]
+
+    def _find_context(self, row: int) -> tuple[int, ...]:
+        """The shortest end of the prompt that is whole characters."""
+        prompt = None if self._prompts is None else self._prompts[row]
+        if isinstance(prompt, list | tuple) and any(isinstance(message, Mapping) for message in prompt):
+            return ()
+        ids = tuple(self._prompt_of(row))
+        for size in range(1, _MAX_CONTEXT_TOKENS + 1):
+            text = self._decode_cached(ids[-size:])
+            if text and "\ufffd" not in text:
+                return ids[-size:]
+        return ()
+
+    def _piece_after(self, context: tuple[int, ...], ids: tuple[int, ...]) -> str:
+        return self._decode_cached(context + ids)[len(self._decode_cached(context)) :]
+
+    def _decode_cached(self, ids: tuple[int, ...]) -> str:
+        if ids not in self._decoded:
+            self._decoded[ids] = self._decode(list(ids))
+        return self._decoded[ids]
+
+    def _decode(self, ids: list[int]) -> str:
+        with wrap_errors("The tokenizer cannot decode these rollouts", _TOKENIZER_REMEDY):
+            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def encode_texts(tokenizer: Any, texts: Sequence[str]) -> tuple[list[Any], tuple[tuple[str, ...], ...] | None]:
+    """Each text's array of ids, and the text cut at their ends: as written, whatever the tokenizer normalises.
+
+    The second is None for a slow tokenizer, which gives no offsets.
+    """
+    has_offsets = tokenizer.is_fast
+    ids = []
+    pieces = []
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        chunk = list(texts[start : start + _TEXTS_AT_ONCE])
+        with wrap_errors("The tokenizer failed on the responses", _TOKENIZER_REMEDY):
+            encoded = tokenizer(
+                chunk,
+                add_special_tokens=False,
+                return_attention_mask=False,
+                return_offsets_mapping=has_offsets,
+                verbose=False,
+            )
+        ids += [array("q", row) for row in encoded["input_ids"]]  # a fifth of the memory of lists
+        if has_offsets:
+            pieces += [_cut_at(text, offsets) for text, offsets in zip(chunk, encoded["offset_mapping"], strict=True)]
+    return ids, tuple(pieces) if has_offsets else None
+
+
+def _cut_at(text: str, offsets: Sequence[Span]) -> tuple[str, ...]:
+    if not offsets:
+        return ()
+    ends = [end for _, end in offsets[:-1]]
+    cuts = [*accumulate(ends, max, initial=0), len(text)]
+    return tuple([sys.intern(text[start:end]) for start, end in pairwise(cuts)])

@@ -1,0 +1,109 @@
+"""Objectives: how advantages become a loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from credit.core.credit import Credit
+from credit.core.errors import require
+from credit.core.registry import Named, Registry
+from credit.core.signals import Signal
+
+Aggregation = Literal["token_mean", "sequence_mean", "constant", "sequence_sum"]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """N tokens of one optimiser step, flat. Only `logprobs` and `entropy` carry a gradient.
+
+    Attributes:
+        logprobs, entropy: [N], under the weights being trained.
+        old_logprobs: [N], under the weights that sampled the batch.
+        advantages: [N].
+        rows: [N], the response that each token belongs to.
+        constants: these tokens' part of what `Objective.constants` returned.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor
+    old_logprobs: Tensor
+    advantages: Tensor
+    rows: Tensor
+    constants: Mapping[str, Tensor]
+
+    @property
+    def ratio(self) -> Tensor:
+        return (self.logprobs - self.old_logprobs).clamp(-20, 20).exp()
+
+
+@dataclass(frozen=True)
+class Objective(Named):
+    """loss = sum over tokens of `weights` * `token_loss`. Subclass it as a frozen dataclass and define `token_loss`.
+
+    `weights`, `active` and `constants` see a whole optimiser step, so micro-batching cannot change the gradient.
+
+    Attributes:
+        aggregation: what the sum of token losses is divided by. "token_mean": the step's tokens. "sequence_mean":
+            each response's own tokens, then the responses. "constant": responses * `max_length`. "sequence_sum":
+            responses. A response with no token in the loss mask is not counted by "sequence_mean".
+        max_length: for "constant". The trainer sets it to `max_new_tokens` if it is left out.
+    """
+
+    registry = Registry("objective", "credit.estimators", "credit.objectives")
+    # False if a token's loss reads other tokens. It is then given whole responses, and the head takes four matmuls.
+    local: ClassVar[bool] = True
+    several_passes: ClassVar[bool] = False  # true if `passes` gives more than one
+    # True if `active` and `constants` read the signals current_logprobs and current_entropy, under the weights as they
+    # are at this optimiser step. That costs a forward pass, and lets them choose among all the step's tokens.
+    reads_current: ClassVar[bool] = False
+    same_on_policy: ClassVar[bool] = False  # true if, with one update a batch, it is no different from `clip`
+
+    aggregation: Aggregation = "token_mean"
+    max_length: int | None = None
+
+    @property
+    def needs(self) -> Sequence[str | Signal]:
+        return ()
+
+    def passes(self, credit: Credit) -> Sequence[Credit]:
+        """What to train on, in turn. Each gets all of a batch's epochs and minibatches."""
+        return [credit]
+
+    def weights(self, mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[B, T]: each token's share of the loss, given the step's loss mask."""
+        counted = mask.to(dtype)
+        if self.aggregation == "token_mean":
+            return counted / mask.sum().clamp(min=1)
+        if self.aggregation == "sequence_mean":
+            return counted / (mask.sum(-1, keepdim=True) * mask.any(-1).sum()).clamp(min=1)
+        if self.aggregation == "sequence_sum":
+            return counted / len(mask)
+        require(self.max_length and self.max_length > 0, "aggregation='constant' needs a positive max_length.")
+        return counted / (len(mask) * (self.max_length or 1))
+
+    def active(self, credit: Credit) -> Tensor:
+        """[B, T]: the tokens whose loss or gradient can be non-zero. The rest are never computed."""
+        return credit.loss_mask
+
+    def constants(self, credit: Credit) -> Mapping[str, Tensor]:
+        """Further [B, T] tensors that `token_loss` reads."""
+        return {}
+
+    def token_loss(self, tokens: Tokens) -> Tensor:
+        """[N] losses, to be minimised."""
+        raise NotImplementedError(f"{self.name} must define token_loss(self, tokens).")
+
+    def metrics(self, tokens: Tokens) -> Mapping[str, Tensor]:
+        """[N] values to log, each averaged over the tokens that were computed."""
+        return {}
+
+
+def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:
+    """PPO's value loss for each token: max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2) / 2."""
+    error = (values - targets).square()
+    if clip is not None:
+        error = error.maximum((values.clamp(old_values - clip, old_values + clip) - targets).square())
+    return error / 2

@@ -1,0 +1,175 @@
+"""What a stage may ask of the models that it is given. The built-in stages use nothing else.
+
+B is responses, T is tokens per response, and N is the actions of a batch: the true entries of its `action_mask`.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from credit.core.rollouts import Rollouts
+
+OracleMethod = Literal["auto", "exact", "states", "monte_carlo"]
+# (row of the batch, token ids of other responses) -> the reward that each would have earned in that row
+Rescore = Callable[[int, Sequence[Sequence[int]]], list[float]]
+
+
+class RewardModelBatch(NamedTuple):
+    """Right-padded texts in a reward model's own tokens. Each is [rows, L].
+
+    Attributes:
+        ids, mask: the model's input ids and attention mask.
+        response: true on the tokens that hold text of the response.
+    """
+
+    ids: Tensor
+    mask: Tensor
+    response: Tensor
+
+
+class RewardModelLike(Protocol):
+    """A sequence classifier that is used as a reward. It has its own tokenizer."""
+
+    @property
+    def model(self) -> Any:
+        """The transformers model."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """The reward model's tokenizer, which need not be the policy's."""
+
+    def scores(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """[rows]: the reward of each right-padded text. Differentiable."""
+
+    def attention(self, rollouts: Rollouts) -> Tensor:
+        """[B, T]: the last layer's attention on each response token, from the position that the head reads."""
+
+    def prefix_gains(self, rollouts: Rollouts) -> Tensor:
+        """[B, T]: how much each token changed the score. Only for the model that `RewardLike.causal_model` gives."""
+
+    def spread(self, rollouts: Rollouts, measure: Callable[[RewardModelBatch], Tensor]) -> Tensor:
+        """[B, T]: `measure`'s [rows, L] amounts, moved from the reward model's tokens to the policy's."""
+
+
+class RewardLike(Protocol):
+    """The model in the role `reward`: the weighted sum of a run's reward functions, reward models and environment."""
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether responses are episodes, which are scored by playing them."""
+
+    @property
+    def progress(self) -> bool:
+        """Whether the user wants progress bars for long work."""
+
+    def rescorer(self, rollouts: Rollouts) -> Rescore:
+        """A function `(row, edited responses) -> rewards`. It never scores the same text twice."""
+
+    def model(self, reader: str) -> tuple[RewardModelLike, float]:
+        """The one reward model in the sum, and its weight. If there is not just one, the error names `reader`."""
+
+    def causal_model(self) -> tuple[RewardModelLike, float] | None:
+        """The reward model and its weight, if it is the whole reward and scores every prefix in one pass."""
+
+    def count_calls(self, calls: int) -> None:
+        """Add to the metric `reward_calls`, for a stage that runs a reward model itself."""
+
+
+class TrainableModelLike(Protocol):
+    """A copy of the policy that a stage trains by itself, as PRIME does its reward model."""
+
+    def read(self, rollouts: Rollouts, temperature: float = 1.0) -> dict[str, Tensor]:
+        """`logprobs` and `entropy` of the responses, each [B, T]."""
+
+    def step(
+        self, rollouts: Rollouts, outputs: Mapping[str, Tensor], loss_of: Callable[[Mapping[str, Tensor]], Tensor]
+    ) -> dict[str, float]:
+        """One optimiser step on `loss_of(outputs)`, where `outputs` holds `logprobs` as `read` gives them now."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The trained weights and the optimiser's state."""
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` gave."""
+
+
+class PolicyLike(Protocol):
+    """A language model in any role: `policy`, `reference`, `dpo` and so on. `credit.Policy` is one."""
+
+    @property
+    def model(self) -> Any:
+        """The transformers model."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """None if the model came without one."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where its weights are."""
+
+    @property
+    def stop_ids(self) -> Tensor:
+        """The token ids that end a response."""
+
+    def sample(
+        self,
+        prompts: Any,
+        group_size: int = 8,
+        reward: Any = None,
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        greedy: bool = False,
+        chat: bool = False,
+        seed: int | None = None,
+        branching: Sequence[int] = (),
+        branch_tokens: int | None = None,
+    ) -> Rollouts:
+        """Generate `group_size` responses per prompt. In training they count in the metric `extra_samples`."""
+
+    def read(self, rollouts: Rollouts, temperature: float | None = None) -> dict[str, Tensor]:
+        """`logprobs` and `entropy` of the responses, each [B, T], by default at their sampling temperature."""
+
+    def read_head(self, rollouts: Rollouts) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The hidden states that predict the actions, [N, d]; and the LM head, from [n, d] to logits [n, V]."""
+
+    def read_attention(
+        self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]
+    ) -> dict[int, Tensor]:
+        """By row of the batch: `reduce` of each chosen layer's attention, concatenated along the first axis.
+
+        Args:
+            layers: given the number of layers, returns those to read.
+            reduce: gets one response's [heads, response length, prompt length + response length] attention weights.
+        """
+
+    def true_credit(
+        self,
+        reward: RewardLike,
+        rollouts: Rollouts,
+        method: OracleMethod,
+        samples: int,
+        seed: int,
+        max_new_tokens: int | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """[B, T] ground-truth credit, V(prefix + token) - V(prefix); and its standard errors, if it was sampled."""
+
+    def continued_rewards(
+        self,
+        reward: RewardLike,
+        rollouts: Rollouts,
+        wanted: Tensor,
+        samples: int,
+        seed: int,
+        max_new_tokens: int | None,
+    ) -> Tensor:
+        """[B, T, samples] on the CPU: the rewards of new continuations of the text before each `wanted` token."""
+
+    def frozen_copy(self) -> "PolicyLike":
+        """The model as it is now, unaffected by later training."""
+
+    def trainable_copy(self, lr: float, *, gradient_checkpointing: bool = False) -> TrainableModelLike:
+        """A copy with an AdamW optimiser of its own."""

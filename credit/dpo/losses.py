@@ -1,0 +1,172 @@
+"""Losses on pairs. In a [B, T] tensor, row 2 k is the chosen response of pair k, and row 2 k + 1 the rejected one."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from credit.core.errors import require, wrap_errors
+from credit.core.registry import Named, Registry
+
+
+def dpo_losses(margins: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """[pairs]: -(1 - e) log sigmoid(h) - e log sigmoid(-h), for margins h and smoothing e (arXiv 2305.18290)."""
+    return (1 - label_smoothing) * F.softplus(-margins) + label_smoothing * F.softplus(margins)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """`values` are [B, T] and 0 off the mask: `logprobs`, `ref_logprobs`, and whatever else the loss reads."""
+
+    values: Mapping[str, Tensor]
+    mask: Tensor
+    beta: float
+
+    @property
+    def log_ratios(self) -> Tensor:
+        return self.values["logprobs"] - self.values["ref_logprobs"]
+
+    @property
+    def chosen(self) -> Tensor:
+        """[B, 1]."""
+        return torch.arange(len(self.mask), device=self.mask.device)[:, None] % 2 == 0
+
+    def sums(self, per_token: Tensor) -> Tensor:
+        """[pairs, 2]."""
+        return per_token.where(self.mask, 0).sum(-1).view(-1, 2)
+
+    def margins(self, scores: Tensor) -> Tensor:
+        """[pairs]: beta times the chosen response's sum less the rejected one's."""
+        return -self.beta * self.sums(scores).diff()[:, 0]
+
+
+@dataclass(frozen=True)
+class PairLoss(Named):
+    """loss = -log sigmoid(beta (the chosen response's sum of `scores` - the rejected one's)) + `extra`.
+
+    Below, q = logprobs - ref_logprobs, and k = KL(reference || policy) over the vocabulary.
+    """
+
+    registry = Registry("loss", __name__, "credit.losses")
+    evidence: ClassVar[str] = "matches the authors' code"
+    reads_kl: ClassVar[bool] = False
+
+    def scores(self, pairs: Pairs) -> Tensor:
+        """[B, T]."""
+        return pairs.log_ratios
+
+    def extra(self, pairs: Pairs, margins: Tensor) -> Tensor | float:
+        """[pairs]."""
+        return 0.0
+
+    def losses(self, pairs: Pairs, label_smoothing: float = 0.0) -> Tensor:
+        margins = pairs.margins(self.scores(pairs))
+        return dpo_losses(margins, label_smoothing) + self.extra(pairs, margins)
+
+    def check(self) -> None:
+        for key, value in self.settings().items():
+            require(not isinstance(value, float) or value >= 0, f"{self.name}: {key} must be 0 or more.")
+
+
+@dataclass(frozen=True)
+class DPO(PairLoss, name="dpo"):
+    """score = q (arXiv 2305.18290)."""
+
+
+@dataclass(frozen=True)
+class TDPO(PairLoss, name="tdpo"):
+    """score = q + k; or in variant 2, q + alpha k with no gradient through the chosen side's k (arXiv 2404.11999)."""
+
+    reads_kl = True
+
+    variant: Literal[1, 2] = 2
+    alpha: float = 0.5
+
+    def scores(self, pairs: Pairs) -> Tensor:
+        kl = pairs.values["kl"]
+        return pairs.log_ratios + (kl if self.variant == 1 else self.alpha * kl.detach().where(pairs.chosen, kl))
+
+    def check(self) -> None:
+        super().check()
+        require(self.variant == 2 or self.alpha == TDPO.alpha, "tdpo: variant 1 has no alpha. Drop one of them.")
+
+
+@dataclass(frozen=True)
+class TGDPO(PairLoss, name="tgdpo"):
+    """score = (1 +- alpha g) q, plus on the chosen side, where g is a DPO model's token reward (arXiv 2506.14574)."""
+
+    alpha: float = 0.5
+
+    def scores(self, pairs: Pairs) -> Tensor:
+        guide = pairs.beta * (pairs.values["guide_logprobs"] - pairs.values["ref_logprobs"])
+        return (1 + self.alpha * guide.where(pairs.chosen, -guide)) * pairs.log_ratios
+
+
+@dataclass(frozen=True)
+class SparsePO(PairLoss, name="sparsepo"):
+    """score = reward_mask q + kl_mask k, with learnt masks; extra = an L1 charge on each (arXiv 2410.05102)."""
+
+    evidence = "the loss matches the authors' code; the masks follow it, but start at 1"
+    reads_kl = True
+
+    shared_mask: bool = True
+    l1_reward: float = 0.0
+    l1_kl: float = 0.0
+
+    def scores(self, pairs: Pairs) -> Tensor:
+        return pairs.values["reward_mask"] * pairs.log_ratios + pairs.values["kl_mask"] * pairs.values["kl"]
+
+    def extra(self, pairs: Pairs, margins: Tensor) -> Tensor:
+        return pairs.sums(self.l1_reward * pairs.values["reward_mask"] + self.l1_kl * pairs.values["kl_mask"]).sum(-1)
+
+
+@dataclass(frozen=True)
+class TREG(PairLoss, name="treg"):
+    """extra = -alpha beta sigmoid(-margin) sum of g logprobs, over both responses (arXiv 2412.02685).
+
+    g = sigmoid(the reference's log-probability after the request `better` - that after `worse`) - 1/2. The requests
+    are in our own words, and need a model that follows instructions.
+    """
+
+    evidence = "our reading of a summary"
+
+    alpha: float = 0.25
+    better: str = "{prompt}\n\nAn answer: {response}\n\nRewrite it to be more helpful, correct, coherent and concise."
+    worse: str = "{prompt}\n\nAn answer: {response}\n\nRewrite it to be unhelpful, wrong, incoherent and wordy."
+
+    def extra(self, pairs: Pairs, margins: Tensor) -> Tensor:
+        rewards = torch.sigmoid(pairs.values["better_logprobs"] - pairs.values["worse_logprobs"]) - 0.5
+        likelihood = pairs.beta * pairs.sums(rewards * pairs.values["logprobs"]).sum(-1)
+        return -self.alpha * torch.sigmoid(-margins.detach()) * likelihood
+
+
+@dataclass(frozen=True)
+class TABPO(PairLoss, name="tabpo"):
+    """extra = barrier times the mean -logprob of the chosen tokens whose probability is below tau (arXiv 2603.00025).
+
+    score = q, times `field_weight` on text that the regular expression `fields` matches. The defaults are our guesses.
+    """
+
+    evidence = "our reading of a summary"
+
+    tau: float = 0.5
+    barrier: float = 0.5
+    fields: str | None = None
+    field_weight: float = 2.0
+
+    def scores(self, pairs: Pairs) -> Tensor:
+        return pairs.log_ratios * (1 + (self.field_weight - 1) * pairs.values.get("in_field", 0))
+
+    def extra(self, pairs: Pairs, margins: Tensor) -> Tensor:
+        logprobs = pairs.values["logprobs"]
+        doubted = logprobs.exp() < self.tau
+        return -self.barrier * (pairs.sums(logprobs * doubted) / pairs.sums(doubted.long()).clamp(min=1))[:, 0]
+
+    def check(self) -> None:
+        super().check()
+        with wrap_errors("tabpo: fields is not a regular expression"):
+            re.compile(self.fields or "")

@@ -1,0 +1,128 @@
+"""What an environment is, and how one is called so that its faults cost only an episode."""
+
+import math
+import numbers
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from credit.core.errors import CreditError, require
+from credit.core.registry import load_object
+from credit.text.prompts import is_chat
+
+
+class Environment(Protocol):
+    """As in Gymnasium, with text. An observation may also be chat messages. `info["state"]` may name the state."""
+
+    def reset(self, *, seed: int, options: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+        """The first observation and its info. `options` is a row of the data. A group's episodes get the same two."""
+
+    def step(self, action: str) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
+        """The observation, the reward, whether the episode has ended, whether it was cut off, and the info."""
+
+
+class Step(NamedTuple):
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    state: str
+
+
+class EpisodeError(Exception):
+    """The environment raised, or took too long."""
+
+
+@dataclass
+class EnvRunner:
+    """An environment's class or factory, with the limits of play. `max_new_tokens` is for each turn."""
+
+    make: Any
+    max_turns: int
+    max_new_tokens: int
+    chat: bool
+    timeout: float | None
+    has_worked: bool = False
+
+    def __post_init__(self) -> None:
+        self.make = load_object(self.make) if isinstance(self.make, str) else self.make
+        require(
+            callable(self.make),
+            "Each episode needs its own environment. Give the class, or a function that makes one, and not an object.",
+        )
+        require(min(self.max_turns, self.max_new_tokens) >= 1, "max_turns and max_new_tokens must be at least 1.")
+        require(self.timeout is None or self.timeout > 0, "The environment's timeout must be above 0, or none.")
+
+    def reset(self, environment: Environment, start: Mapping[str, Any]) -> Step:
+        result = self.call(lambda: environment.reset(seed=start["seed"], options=dict(start["options"])))
+        require(_is_tuple(result, 2), f"reset returned {result!r:.80}. Return (observation, info), as in Gymnasium.")
+        require(result[0], "reset returned an empty observation, which leaves the model no prompt. Give it one.")
+        return _checked(result[0], 0.0, False, False, result[1])
+
+    def step(self, environment: Environment, action: str) -> Step:
+        result = self.call(lambda: environment.step(action))
+        require(
+            _is_tuple(result, 5),
+            f"step returned {result!r:.80}. Return (observation, reward, terminated, truncated, info).",
+        )
+        return _checked(*result)
+
+    def close(self, environment: Environment | None) -> None:
+        if close := getattr(environment, "close", None):
+            self.call(close)
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        try:
+            with _deadline(self.timeout):
+                return work()
+        except _Late:
+            raise EpisodeError(f"no answer within {self.timeout:g} seconds") from None
+        except Exception as error:
+            raise EpisodeError(f"{type(error).__name__}: {error}") from error
+
+    def automaton(self) -> Any:
+        """The rules as a finite automaton, if it is one of ours that has them."""
+        rules = getattr(self.make, "automaton", None)
+        return rules(self.max_turns, self.max_new_tokens) if rules else None
+
+
+def _checked(observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Step:
+    observation = "" if observation is None and terminated else observation
+    if not (isinstance(observation, str) or is_chat(observation)):
+        raise CreditError(f"The environment observed {observation!r:.80}. Give text, or a list of chat messages.")
+    reward = reward.item() if hasattr(reward, "item") else reward
+    if not (isinstance(reward, numbers.Real) and math.isfinite(reward)):
+        raise CreditError(f"The environment gave the reward {reward!r:.80}. Give a finite number.")
+    require(isinstance(info, Mapping), "The environment's info must be a dict. It may be empty.")
+    return Step(observation, float(reward), bool(terminated), bool(truncated), repr(info.get("state", observation)))
+
+
+def _is_tuple(value: Any, size: int) -> bool:
+    return isinstance(value, tuple) and len(value) == size
+
+
+class _Late(BaseException):
+    """Not an `Exception`, which the environment might catch and ignore."""
+
+
+def _raise(error: type[BaseException], *_: Any) -> None:
+    raise error
+
+
+@contextmanager
+def _deadline(seconds: float | None) -> Iterator[None]:
+    """By the alarm signal, which leaves the environment in its own thread but needs Unix and the main thread."""
+    if seconds is None or not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGALRM, partial(_raise, _Late))
+    earlier = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *earlier)
+        signal.signal(signal.SIGALRM, handler)

@@ -1,0 +1,134 @@
+"""`Rollouts` as Parquet: a row a response, a list column for each per-token tensor. See docs/formats.md."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.files import atomic
+from credit.core.ops import length_mask
+from credit.core.padding import unflatten
+from credit.core.rollouts import Rollouts
+
+FORMAT_VERSION = 1
+_METADATA_KEY = b"token-credit"
+
+
+def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
+    rollouts = rollouts.to("cpu")
+    lengths = rollouts.response_lengths
+    arrays = {
+        "prompt_ids": _to_lists(rollouts.prompt_ids, rollouts.prompt_lengths),
+        "response_ids": _to_lists(rollouts.response_ids, lengths),
+        "action_mask": _to_lists(rollouts.action_mask, lengths),
+        "reward": pa.array(rollouts.rewards.numpy(), from_pandas=True),
+        "group": pa.array(rollouts.groups.numpy()),
+        "truncated": pa.array(rollouts.truncated.numpy()),
+        "prompt_key": pa.array(rollouts.prompt_keys, pa.string()),
+    }
+
+    def store(name: str, array: pa.Array) -> str:
+        while name in arrays:  # a task may well have its own "reward" or "group"
+            name += "_"
+        arrays[name] = array
+        return name
+
+    spelt = rollouts.spelling is not None or rollouts.tokenizer is not None
+    tokens = store("tokens", pa.array(rollouts.tokens(), pa.large_list(pa.large_string()))) if spelt else None
+    signals, columns = {}, {}
+    for name, tensor in rollouts.signals.items():
+        signals[name] = {"column": store(name, _to_lists(tensor, lengths)), "shape": list(tensor.shape[2:])}
+    for name, values in rollouts.columns.items():
+        array, as_json = encode_column(name, values)
+        columns[name] = {"column": store(name, array), "json": as_json}
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "temperature": rollouts.temperature,
+        "retokenized": rollouts.retokenized,
+        "tokens": tokens,
+        "signals": signals,
+        "columns": columns,
+    }
+    require(not Path(path).is_dir(), f"{path} is a folder. Name a file, such as rollouts.parquet.")
+    with atomic(Path(path)) as draft:
+        pq.write_table(pa.table(arrays, metadata={_METADATA_KEY: json.dumps(metadata)}), draft)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `write_rollouts` wrote it, under whatever name."""
+    with suppress(pa.ArrowException, OSError, UnicodeError):
+        return _METADATA_KEY in (pq.read_schema(path).metadata or {})
+    return False
+
+
+def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
+    with wrap_errors(f"Cannot read {path} as rollouts", "Name a Parquet file that Rollouts.save wrote."):
+        table = pq.ParquetFile(path).read()
+        metadata = json.loads(table.schema.metadata[_METADATA_KEY])
+        require(
+            metadata["format_version"] <= FORMAT_VERSION,
+            f"{path} has format version {metadata['format_version']}. Upgrade token-credit to read it.",
+        )
+        prompt_ids, prompt_lengths = _from_lists(table["prompt_ids"])
+        response_ids, response_lengths = _from_lists(table["response_ids"])
+        return Rollouts(
+            prompt_ids=prompt_ids,
+            prompt_lengths=prompt_lengths,
+            response_ids=response_ids,
+            response_lengths=response_lengths,
+            action_mask=_from_lists(table["action_mask"])[0],
+            rewards=torch.tensor(table["reward"].to_numpy()),
+            groups=torch.tensor(table["group"].to_numpy()),
+            truncated=torch.tensor(table["truncated"].to_numpy()),
+            prompt_keys=tuple(table["prompt_key"].to_pylist()),
+            signals={
+                name: _from_lists(table[at["column"]], at["shape"])[0] for name, at in metadata["signals"].items()
+            },
+            columns={
+                name: tuple(json.loads(cell) if at["json"] else cell for cell in table[at["column"]].to_pylist())
+                for name, at in metadata["columns"].items()
+            },
+            temperature=metadata["temperature"],
+            retokenized=metadata["retokenized"],
+            spelling=tuple(map(tuple, table[metadata["tokens"]].to_pylist())) if metadata.get("tokens") else None,
+        )
+
+
+def encode_column(name: str, values: Sequence[Any]) -> tuple[pa.Array, bool]:
+    """The column in an Arrow type if that gives the same values back, else as JSON text; and whether it is JSON."""
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    with suppress(pa.ArrowException, TypeError, OverflowError, UnicodeError):
+        array = pa.array(values)
+        # Parquet has no type for a dict without keys.
+        if "struct<>" not in str(array.type) and array.to_pylist() == values:
+            return array, False
+    try:
+        return pa.array([json.dumps(value) for value in values], pa.string()), True
+    except (TypeError, ValueError) as error:
+        raise CreditError(
+            f"The column {name!r} cannot be saved ({error}). Use text, numbers, lists or dicts."
+        ) from None
+
+
+def _to_lists(padded: Tensor, lengths: Tensor) -> pa.Array:
+    flat = padded[length_mask(lengths, padded.shape[1])].flatten()
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)) * math.prod(padded.shape[2:])
+    return pa.LargeListArray.from_arrays(
+        offsets.numpy(), (flat.float() if flat.dtype == torch.bfloat16 else flat).numpy()
+    )
+
+
+def _from_lists(column: pa.ChunkedArray, shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    lists = column.combine_chunks()
+    lengths = torch.tensor(lists.value_lengths().to_numpy()).long() // math.prod(shape)
+    flat = torch.tensor(lists.flatten().to_numpy(zero_copy_only=False))
+    return unflatten(flat.view(int(lengths.sum()), *shape), lengths), lengths

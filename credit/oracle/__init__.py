@@ -1,0 +1,1 @@
+"""Ground-truth credit: exact for a reward that is a finite automaton, and by Monte Carlo for any other."""

@@ -1,0 +1,1 @@
+"""Scores responses with reward functions and reward models."""

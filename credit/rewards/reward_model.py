@@ -1,0 +1,245 @@
+"""A sequence classifier as a reward function, and what can be read from inside it."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from credit.core.detokenize import Span
+from credit.core.errors import require, unknown, wrap_errors
+from credit.core.rollouts import Rollouts
+from credit.models.attention import eager_attention, probe_inputs
+from credit.models.capabilities import agree, context_length, unwrapped
+from credit.models.loading import quietly
+from credit.text.alignment import align
+from credit.text.prompts import examples_of, is_chat, readable
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
+_REMEDY = "A reward is a function, file.py:name, or the hub name or folder of a sequence classifier."
+logger = logging.getLogger("credit")
+
+
+class Batch(NamedTuple):
+    """Right-padded rows in the scorer's own tokens. `response` is true on those that hold text of the response."""
+
+    ids: Tensor
+    mask: Tensor
+    response: Tensor
+
+
+class RewardModel:
+    """Scores the text of prompt and completion, with the classifier's own tokenizer.
+
+    A model with one output gives that output. Otherwise the reward is the probability of `label`, which for two
+    labels defaults to the second.
+
+    Args:
+        model: a hub name or a folder, loaded on CUDA if there is one; or a model object, which stays where it is.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any = None, *, label: str | None = None, device: torch.device | str | None = None
+    ) -> None:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        if isinstance(model, str | os.PathLike):
+            name, device = os.fspath(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
+            with wrap_errors(f"Cannot load the reward model {name!r}", _REMEDY), quietly(name):
+                model, loading = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
+            untrained = sorted(loading["missing_keys"])
+            require(
+                not untrained,
+                f"{name} has no trained weights for {untrained[:3]}, so it would score at random. {_REMEDY}",
+            )
+        kind = type(unwrapped(model)).__name__
+        require(hasattr(model, "config") and not model.can_generate(), f"{_REMEDY} This is a {kind}.")
+        name, tokenizer = model.name_or_path or kind, model.name_or_path if tokenizer is None else tokenizer
+        if isinstance(tokenizer, str | os.PathLike):
+            with wrap_errors(f"Cannot load the tokenizer of {name}", "Give it: credit.RewardModel(model, tokenizer)."):
+                tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        self.__name__ = os.path.basename(os.path.abspath(name)) if os.path.isdir(name) else name
+        self.model, self.tokenizer = (model.to(device) if device else model).eval(), tokenizer
+        self._limit = min(context_length(model), tokenizer.model_max_length)
+        self._pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+        labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
+        require(
+            label or len(labels) <= 2,
+            f"{name} has the labels {labels}. Choose one with reward_label=LABEL, or RewardModel's label=.",
+        )
+        if label and label not in labels:
+            raise unknown("reward_label", label, labels)
+        self._index = labels.index(label) if label else len(labels) - 1
+        logger.info("Reward: %s of %s", f"P({labels[self._index]})" if len(labels) > 1 else "the output", name)
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+        texts = [self._render(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        encoded, scores = self._encode(texts, prompts)["input_ids"], torch.zeros(len(texts), dtype=torch.float64)
+        for rows, ids, mask in self._batches(encoded):
+            scores[rows] = self.scores(ids, mask).double().cpu()
+        return scores.tolist()
+
+    def scores(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """[rows], differentiable."""
+        return self._reward_in(self.model.eval()(input_ids=ids, attention_mask=mask).logits)
+
+    def spread(self, rollouts: Rollouts, measure: Callable[[Batch], Tensor]) -> Tensor:
+        """[B, T]: an amount for each of the scorer's tokens, moved to the policy's by position in the text.
+
+        `measure` gives [rows, L]. Amounts on the prompt are dropped, and those after the response go to its last
+        action. Unscored responses get 0.
+        """
+        detokenizer, examples = rollouts.detokenizer(), examples_of(rollouts)
+        responses, actions = rollouts.unpad(rollouts.response_ids), rollouts.unpad(rollouts.action_mask)
+        wanted = (rollouts.action_mask.any(-1) & ~rollouts.rewards.isnan()).nonzero()[:, 0].tolist()
+        result = torch.zeros(rollouts.response_ids.shape)
+        if not wanted:
+            return result
+        texts, targets = zip(*(detokenizer.spans(row, responses[row]) for row in wanted), strict=True)
+        encoded, sources = self._locate([readable(examples[row]["prompt"], rollouts, row) for row in wanted], texts)
+        for rows, ids, mask in self._batches(encoded):
+            inside = torch.zeros_like(mask, dtype=torch.bool)
+            for place, index in enumerate(rows):
+                first = len(encoded[index]) - len(sources[index])
+                inside[place, first : first + sum(start < len(texts[index]) for start, _ in sources[index])] = True
+            for index, amounts in zip(rows, measure(Batch(ids, mask, inside)).tolist(), strict=True):
+                row, end = wanted[index], len(encoded[index])
+                aligned = align(amounts[end - len(sources[index]) : end], sources[index], targets[index], actions[row])
+                result[row, : len(aligned)] = torch.from_numpy(aligned)
+        return result
+
+    def attention(self, rollouts: Rollouts) -> Tensor:
+        """[B, T]: the last layer's attention on the response, averaged over heads, from where the head reads."""
+        with eager_attention(self.model.eval()) as attention:
+            pooling = self._pooling(attention.layers[-1])
+
+            def measure(batch: Batch) -> Tensor:
+                readers, rows = self._pooled_positions(batch, pooling), []
+                attention.visit(
+                    {"input_ids": batch.ids, "attention_mask": batch.mask},
+                    [len(attention.layers) - 1],
+                    lambda maps: rows.append(torch.einsum("bq,bqk->bk", readers, maps.float().mean(1))),
+                )
+                return rows[0].where(batch.response, 0)
+
+            return self.spread(rollouts, measure)
+
+    @cached_property
+    @torch.no_grad()
+    def scores_every_prefix(self) -> bool:
+        """Whether one pass gives the score of each prefix: a causal trunk, and a head applied at every position."""
+        ids = probe_inputs(self.model)["input_ids"]
+        everywhere = self._logits_everywhere(ids, torch.ones_like(ids))
+        alone = self.model(input_ids=ids[:, :3], attention_mask=torch.ones_like(ids[:, :3])).logits
+        return everywhere is not None and everywhere.ndim == 3 and agree(everywhere[:, 2], alone)
+
+    @torch.no_grad()
+    def prefix_gains(self, rollouts: Rollouts) -> Tensor:
+        """[B, T]: how much each token changed the score, if `scores_every_prefix`."""
+
+        def measure(batch: Batch) -> Tensor:
+            scores = self._reward_in(self._logits_everywhere(batch.ids, batch.mask))
+            pooled = self._pooled_positions(batch, "last").argmax(-1, keepdim=True)
+            gains = scores.diff(prepend=scores[:, :1])
+            return gains.where(torch.arange(gains.shape[1], device=gains.device) <= pooled, 0)
+
+        return self.spread(rollouts, measure)
+
+    def _reward_in(self, logits: Tensor) -> Tensor:
+        return (logits.float().softmax(-1) if logits.shape[-1] > 1 else logits.float())[..., self._index]
+
+    def _logits_everywhere(self, ids: Tensor, mask: Tensor) -> Any:
+        head, seen = getattr(unwrapped(self.model), "score", None), []
+        if not isinstance(head, torch.nn.Module):
+            return None
+        with head.register_forward_hook(lambda module, args, output: seen.append(output)):
+            self.model.eval()(input_ids=ids, attention_mask=mask)
+        return seen[-1]
+
+    def _pooling(self, last_layer: torch.nn.Module) -> str:
+        """Which positions reach the score from the last attention layer. Tried, since models do not declare it."""
+        outputs: list[Tensor] = []
+
+        def detach(module: torch.nn.Module, args: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            outputs.append(output[0].detach().requires_grad_())
+            return outputs[-1].clone(), *output[1:]
+
+        with torch.enable_grad(), last_layer.register_forward_hook(detach):
+            score = self.model(**probe_inputs(self.model)).logits[0, self._index]
+            reaches = torch.autograd.grad(score, outputs[-1])[0][0].flatten(1).any(-1).tolist()
+        kinds = {"first": reaches[0] and not any(reaches[1:]), "last": reaches[-1] and not any(reaches[:-1])}
+        found = [kind for kind, fits in (kinds | {"mean": all(reaches)}).items() if fits]
+        require(found, f"Cannot tell which token {self.__name__} scores from. Use shap or lime, which need not know.")
+        return found[0]
+
+    def _pooled_positions(self, batch: Batch, pooling: str) -> Tensor:
+        """[rows, L], each summing to 1."""
+        if pooling == "mean":
+            return batch.mask / batch.mask.sum(-1, keepdim=True)
+        positions = torch.arange(batch.ids.shape[1], device=batch.ids.device)
+        # A causal classifier reads the last token that is not its pad id, even if the text ends with that id.
+        last = (positions * (batch.mask if self._pad is None else batch.ids != self._pad)).amax(-1, keepdim=True)
+        return (positions == (last if pooling == "last" else 0 * last)).float()
+
+    def _batches(self, encoded: Sequence[list[int]]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """Rows of like length together. Without a pad id in its config, a causal classifier takes no batches."""
+        order, device = sorted(range(len(encoded)), key=lambda row: -len(encoded[row])), self.model.device
+        start = 0
+        while start < len(order):
+            width = len(encoded[order[start]])
+            size = 1 if self._pad is None else max(1, _BATCH_TOKENS.get(device.type, 1024) // width)
+            rows, start = order[start : start + size], start + size
+            ids = torch.tensor([encoded[row] + [self._pad] * (width - len(encoded[row])) for row in rows])
+            mask = torch.arange(width) < torch.tensor([len(encoded[row]) for row in rows])[:, None]
+            yield rows, ids.to(device), mask.long().to(device)
+
+    def _render(self, prompt: Any, completion: Any) -> str:
+        if not is_chat(prompt):
+            return prompt + completion
+        messages = [*prompt, *(completion if is_chat(completion) else [{"role": "assistant", "content": completion}])]
+        if not self.tokenizer.chat_template:
+            return "\n".join(message["content"] for message in messages)
+        return self.tokenizer.apply_chat_template(messages, tokenize=False)
+
+    def _encode(self, texts: Sequence[str], prompts: Sequence[Any], **options: Any) -> Any:
+        templated = {bool(is_chat(prompt) and self.tokenizer.chat_template) for prompt in prompts}
+        require(len(templated) == 1, f"{self.__name__} is given both text and chat prompts. Use one kind.")
+        # A chat template has written the special tokens itself.
+        encoded = self.tokenizer(list(texts), add_special_tokens=not templated.pop(), verbose=False, **options)
+        lengths = list(map(len, encoded["input_ids"]))
+        require(
+            max(lengths) <= self._limit,
+            f"A prompt with its response has {max(lengths)} tokens, but the reward model {self.__name__} reads at "
+            f"most {self._limit}. Lower max_new_tokens or shorten the prompts.",
+        )
+        require(min(lengths), f"{self.__name__} cannot score a text of no tokens. Give the responses their prompts.")
+        return encoded
+
+    def _locate(self, prompts: Sequence[Any], responses: Sequence[str]) -> tuple[list[list[int]], list[list[Span]]]:
+        """Each text's ids, and the span in the response of every token from the response's first to the text's last."""
+        require(self.tokenizer.is_fast, f"The tokenizer of {self.__name__} gives no offsets. Use shap or lime.")
+        texts = [self._render(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
+        encoded = self._encode(texts, prompts, return_offsets_mapping=True, return_special_tokens_mask=True)
+        located = []
+        for row, (prompt, response, text) in enumerate(zip(prompts, responses, texts, strict=True)):
+            opening = self._render(prompt, "\ue000").rfind("\ue000")
+            kept = response if text.startswith(response, opening) else response.strip()  # a template may trim it
+            require(
+                text.startswith(kept, opening),
+                f"The chat template of {self.__name__} rewrites the response {response!r:.60}, so its tokens cannot "
+                "be matched with the policy's. Use shap or lime, which need no matching.",
+            )
+            shift, spans = opening - response.find(kept), list[Span]()
+            offsets = zip(encoded["offset_mapping"][row], encoded["special_tokens_mask"][row], strict=True)
+            for index, ((start, end), added) in enumerate(offsets):
+                start = min(start, end - 1)  # some tokenizers give a run of spaces no width
+                if not added and start < opening + len(kept) and end > opening:
+                    spans.append((max(start, opening) - shift, min(end, opening + len(kept)) - shift))
+                elif spans or (index > 0 if added else start >= opening):
+                    spans.append((len(response), len(response)))
+            located.append(spans)
+        return encoded["input_ids"], located

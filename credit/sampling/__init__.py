@@ -1,0 +1,1 @@
+"""Generates responses: the `Sampler` protocol, and the built-in sampler."""

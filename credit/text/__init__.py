@@ -1,0 +1,1 @@
+"""Between text and token ids: prompts, character offsets, words and sentences, and annotations."""

@@ -1,0 +1,1 @@
+"""Functions and base classes that several stages share. No stage is registered here."""

@@ -1,0 +1,37 @@
+"""Ways to turn an outcome and a score for each token into token rewards."""
+
+import torch
+from torch import Tensor
+
+from credit.core.credit import Credit
+from credit.core.ops import on_last_token
+
+
+def proportions(scores: Tensor, mask: Tensor) -> Tensor:
+    """[B, T] weights that sum to 1 over each response. If its scores are all 0, the last token has it all."""
+    scores = scores.double().where(mask, 0)
+    totals = scores.sum(-1, keepdim=True)
+    return (scores / totals).where(totals > 0, on_last_token(torch.ones_like(totals[:, 0]), mask))
+
+
+def softmax_weights(scores: Tensor, mask: Tensor) -> Tensor:
+    return scores.double().where(mask, -torch.inf).softmax(-1).where(mask, 0)
+
+
+def with_remainder(rewards: Tensor, so_far: Credit) -> Tensor:
+    """`rewards`, with whatever they lack of the outcome on the last token."""
+    mask = so_far.rollouts.action_mask
+    rewards = rewards.double().where(mask, 0)
+    return rewards + on_last_token(so_far.outcomes - rewards.sum(-1), mask)
+
+
+def unit_sums(values: Tensor, units: Tensor) -> Tensor:
+    """[B, T]: the sum over each token's unit (see `number_units`). Tokens in none keep their own value."""
+    index = units.clamp(min=0)
+    sums = torch.zeros_like(values).scatter_add_(1, index, values.where(units >= 0, 0))
+    return sums.gather(1, index).where(units >= 0, values)
+
+
+def unit_means(values: Tensor, units: Tensor) -> Tensor:
+    """Each unit's total, divided evenly among its tokens."""
+    return unit_sums(values, units) / unit_sums(torch.ones_like(values), units)

@@ -1,0 +1,137 @@
+"""Runs that the tests make both alone and, through `python -m tests.distributed.cases`, in two processes."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import credit
+from tests.helpers import PROMPTS, Counting, python, share_of_even_ids, tiny_model, tiny_tokenizer
+
+
+@dataclass(frozen=True)
+class Drifting(credit.Baseline):
+    """Keeps a running mean, with noise, so that processes part unless they share their batches and random state."""
+
+    state: dict = field(default_factory=lambda: {"mean": torch.zeros(())}, repr=False, compare=False)
+
+    def apply(self, rollouts, so_far):
+        return so_far.totals - self.state["mean"] + 0.01 * torch.rand(())
+
+    def update(self, credit):
+        self.state["mean"] = (self.state["mean"] + credit.totals.mean().float().cpu()) / 2 + 0.01 * torch.rand(())
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state.update(state)
+
+
+def one_mixed_group(prompts, completion_ids, log_metric):
+    log_metric("rows", 1.0)
+    return [score * (prompt == "d") for prompt, score in zip(prompts, share_of_even_ids(completion_ids), strict=True)]
+
+
+def fails_on_the_second_process(completion_ids, trainer_state):
+    if os.environ.get("RANK") == "1" and trainer_state.global_step == 1:
+        raise OSError("the grader is down")
+    return share_of_even_ids(completion_ids)
+
+
+OURS = {
+    "grpo": {"eval_data": PROMPTS[:3], "kl_coef": 0.1},
+    "ppo": {"estimator": "kl_penalty | gae", "epochs": 2, "minibatches": 2},
+    "shared_critic": {"estimator": "gae", "critic": "shared", "aggregation": "sequence_mean"},
+    # With one prompt twice in a batch, rounding would choose between its equal entropies.
+    "entropy_forks": {"estimator": "entropy_forks", "data": [*PROMPTS, "n o"]},
+    "counterfactual": {"estimator": "counterfactual"},
+    "prime": {"estimator": "prime"},
+    "idle_process": {"reward": one_mixed_group, "prompts_per_step": 5},
+    "one_prompt": {"prompts_per_step": 1},
+    "stateful": {"estimator": Drifting},
+    "episodes": {"estimator": "poad", "environment": Counting, "max_turns": 3, "max_new_tokens": 3},
+    "lora": {"lora_rank": 2},
+    "current_weights": {"objective": "archer", "minibatches": 2, "kl_coef": 0.1, "data": [*PROMPTS, "n o"]},
+    "redrawing": {"reward": one_mixed_group, "dynamic_sampling": 3, "kl_coef": 0.1},
+}
+TRL = ["tempo", "ktae(threshold=0.5)", "entropy_forks", "thr(threshold=0.5)", "red | group_returns(gamma=0)", "prime"]
+
+
+def train_ours(model, out, **changes):
+    shape = {"steps": 2, "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8, "lr": 1e-3}
+    settings = {"model": model, "data": PROMPTS, "reward": share_of_even_ids, "device": "cpu", "progress": False}
+    with pytest.MonkeyPatch.context() as patch:
+        # At eps=1e-8, a gradient that cancels to 0 in one process and to 2e-9 in two moves its weight by lr / 6.
+        patch.setattr(torch.optim, "AdamW", partial(torch.optim.AdamW, eps=1e-4))
+        return credit.train(out=out, **shape | settings | changes)
+
+
+def trl_trainer(model, out, estimator=None, rewards=share_of_even_ids, options=None, **changes):
+    """Three groups of four a step, so that in two processes one straddles them. Without an estimator, stock TRL."""
+    import datasets
+    import trl
+
+    shape = {"num_generations": 4, "per_device_train_batch_size": 3, "max_completion_length": 8, "max_steps": 2}
+    shape["gradient_accumulation_steps"] = 4 // int(os.environ.get("WORLD_SIZE", 1))
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+    config = trl.GRPOConfig(str(out), **shape | quiet | {"learning_rate": 1e-3} | changes)
+    arguments = (str(model), rewards, config, datasets.Dataset.from_dict({"prompt": PROMPTS * 3, "level": [1] * 15}))
+    cls, own = (trl.GRPOTrainer, {}) if estimator is None else (credit.trl.GRPOTrainer, {"estimator": estimator})
+    return cls(*arguments, processing_class=tiny_tokenizer(), **own, **(options or {}))
+
+
+def weights_of(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def in_two_processes(*arguments):
+    done = python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *arguments, **ON_CPUS)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+ON_CPUS = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
+def main(which, model, folder):
+    """Each process leaves what it ended with in a file of its own."""
+    ends = {}
+    if which == "ours":
+        for name, changes in OURS.items():
+            stage = Drifting()
+            run = train_ours(model, folder / name, **changes | ({"estimator": stage} if name == "stateful" else {}))
+            ends[name] = [*weights_of(run.policy.model).tolist(), float(stage.state["mean"]), len(run.metrics)]
+        noisy = train_ours(model, folder / "noisy", reward=lambda prompts: torch.rand(len(prompts)), prompts_per_step=2)
+        ends["noisy"] = noisy.rollouts(1).rewards.tolist()
+        for name in ("resumed", "handed_over"):
+            train_ours(model, folder / name, estimator=Drifting, steps=1)
+        train_ours(model, folder / "resumed", estimator=Drifting, resume=True)
+        unlike = credit.Policy(tiny_model("llama"), tiny_tokenizer())
+        unlike.model.lm_head.weight.data += int(os.environ["RANK"])
+        refused = {
+            "failed": lambda: train_ours(model, folder / "failed", reward=fails_on_the_second_process),
+            "taken": lambda: train_ours(model, folder / "grpo"),
+            "unlike": lambda: train_ours(unlike, folder / "unlike"),
+            "dpo": lambda: credit.train_dpo("chain"),
+        }
+        for name, attempt in refused.items():
+            try:
+                attempt()
+            except credit.CreditError as error:
+                ends[name] = str(error)
+    else:
+        for number, estimator in enumerate([*TRL, None, "grpo(eps=1e-4)"]):
+            trainer = trl_trainer(model, folder / str(number), estimator)
+            trainer.train()
+            ends[str(estimator)] = weights_of(trainer.model).tolist()
+    (folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(ends))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(Path, sys.argv[2:]))

@@ -1,0 +1,85 @@
+"""Two real processes over gloo make the updates of one."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import credit
+from credit import CreditError
+from tests.distributed.cases import ON_CPUS, OURS, Drifting, in_two_processes, train_ours
+from tests.helpers import PROMPTS, ROOT, python, saved_weights
+
+
+def moments(folder):
+    """Adam's first moments are the gradients themselves, scale and all, which its weights would hide."""
+    return {key: value for key, value in load_file(folder / "checkpoint.safetensors").items() if "exp_avg/" in key}
+
+
+def test_two_processes(model_folder, tmp_path, caplog, subtests):
+    both = tmp_path / "both"
+    in_two_processes("-m", "tests.distributed.cases", "ours", model_folder, both)
+    first, second = (json.loads((both / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    for name, changes in OURS.items():
+        with subtests.test(name):
+            assert first[name] == second[name]
+            alone, shared = train_ours(model_folder, tmp_path / name, **changes), credit.load_run(both / name)
+            assert any(row["grad_norm"] for row in alone.metrics)
+            for step in (1, 2):
+                assert torch.equal(alone.rollouts(step).response_ids, shared.rollouts(step).response_ids)
+            torch.testing.assert_close(moments(shared.folder), moments(alone.folder), atol=2e-7, rtol=2e-4)
+            for ours, theirs in zip(
+                alone.metrics + alone.evaluations, shared.metrics + shared.evaluations, strict=True
+            ):
+                assert theirs | {"seconds": 0} == pytest.approx(ours | {"seconds": 0}, rel=1e-3, abs=1e-5)
+
+    assert len(set(first["noisy"])) == 8
+    with subtests.test("resuming"):
+        whole = saved_weights(both / "stateful/model")
+        torch.testing.assert_close(saved_weights(both / "resumed/model"), whole, rtol=0, atol=0)
+        train_ours(model_folder, both / "handed_over", estimator=Drifting, resume=True)
+        assert "had 2 processes and now has 1" in caplog.text
+        torch.testing.assert_close(moments(both / "handed_over"), moments(both / "stateful"), atol=2e-7, rtol=2e-4)
+
+    with subtests.test("failures reach every process"):
+        for name, message in {
+            "failed": "the grader is down",
+            "taken": "already exists",
+            "unlike": "different prompts or starting weights",
+            "dpo": "runs in one process",
+        }.items():
+            assert message in first[name]
+            assert message in second[name]
+        assert len(credit.load_run(both / "failed").metrics) == 1
+        assert (both / "failed/checkpoint.safetensors").exists()
+
+
+@pytest.mark.parametrize("variable", ["ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"])
+def test_sharding_is_refused_with_a_pointer_to_trl(variable, settings, tmp_path, monkeypatch):
+    monkeypatch.setenv(variable, "true")
+    with pytest.raises(CreditError, match=r"credit\.trl\.GRPOTrainer"):
+        credit.train(out=tmp_path / "run", **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_the_command_line_under_each_launcher(launcher, model_folder, tmp_path):
+    (tmp_path / "prompts.csv").write_text("\n".join(["prompt", *PROMPTS]))
+    words = [f"model={model_folder}", f"data={tmp_path / 'prompts.csv'}", "steps=2", "max_new_tokens=4"]
+    command = [
+        "-m",
+        "credit",
+        "train",
+        *words,
+        f"reward={ROOT}/tests/helpers.py:share_of_even_ids",
+        "--out",
+        tmp_path / "run",
+    ]
+    if launcher == "torchrun":
+        done = in_two_processes(*command)
+    else:
+        options = ["--multi_gpu", "--num_processes=2", "--main_process_port=0"]
+        done = python("-m", "accelerate.commands.launch", *options, *command, **ON_CPUS)
+    assert done.stdout.count("The run is in") == 1, done.stderr
+    assert "processes: 2" in (tmp_path / "run/config.yaml").read_text()
