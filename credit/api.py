@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from credit.core.chain import Chain, run_chain
+from credit.core.chain import Chain
 from credit.core.credit import Credit
 from credit.core.errors import require
+from credit.core.estimation import run_chain
 from credit.core.rollouts import Rollouts
 from credit.core.signals import alias_signals
 

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from credit.core.chain import Chain, run_chain
+from credit.core.chain import Chain
+from credit.core.concatenate import concatenate
 from credit.core.credit import Credit
 from credit.core.errors import CreditError, require
-from credit.core.from_tensors import concatenate
+from credit.core.estimation import run_chain
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
 

@@ -15,14 +15,16 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from credit.core.chain import Chain, as_list
+from credit.core.chain import Chain
 from credit.core.credit import Credit
 from credit.core.errors import CreditError, require, unknown, wrap_errors
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.recipes import with_own_objective
-from credit.core.rollouts import Rollouts, prompt_key
+from credit.core.rollouts import Rollouts
+from credit.core.row_values import prompt_key
 from credit.core.signals import compute_signals
+from credit.core.stages import as_list
 from credit.distributed import init_distributed
 from credit.interop.export import with_credit
 from credit.models.network import Network

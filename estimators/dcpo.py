@@ -9,7 +9,8 @@ from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.ops import centre, group_std
-from credit.core.rollouts import Rollouts, stable_number
+from credit.core.rollouts import Rollouts
+from credit.core.row_values import stable_number
 from credit.core.stages import Baseline
 
 

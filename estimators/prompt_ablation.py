@@ -15,10 +15,10 @@ from credit.core.errors import require
 from credit.core.ops import compact, length_mask, row_means, uncompact
 from credit.core.padding import pad_ids
 from credit.core.ppo import kl_estimate
-from credit.core.registry import load_object
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by, resolve
 from credit.core.stages import Modifier, Output, RewardStage
+from credit.core.user_code import load_object
 from credit.estimators.utils.logits import Head, on_actions
 from credit.estimators.utils.rng import prompt_uniform
 from credit.estimators.utils.selection import top_of_each_row

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from credit.api import estimate
-from credit.core.chain import Chain, as_list
+from credit.core.chain import Chain
 from credit.core.errors import CreditError, require
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
+from credit.core.stages import as_list
 
 WORDS = (" wait", " 1", " 2", " so", " but", ".", *(f" w{number}" for number in range(26)))
 _LONGEST, _VECTORS = 13, {"hidden": 3, "logits": len(WORDS)}

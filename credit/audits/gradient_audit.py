@@ -12,9 +12,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from credit.audits.cosines import batch_cosines, pooled_cosines, sketch
-from credit.core.chain import Chain, run_chain
+from credit.core.chain import Chain
 from credit.core.credit import Credit
 from credit.core.errors import require
+from credit.core.estimation import run_chain
 from credit.core.ppo import Clip
 from credit.core.rollouts import Rollouts
 from credit.core.signals import compute_signals

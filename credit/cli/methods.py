@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from credit.core.chain import Chain, as_list
+from credit.core.chain import Chain
 from credit.core.errors import unknown
 from credit.core.objective import Objective
 from credit.core.recipes import recipes
-from credit.core.stages import Stage
+from credit.core.stages import Stage, as_list
 
 # A method has the first level whose word is in its evidence, so that its weakest part decides.
 LEVELS = {"summary": "summary", "follows": "follow", "authors": "authors", "implementation": "match", "ours": ""}

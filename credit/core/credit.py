@@ -41,8 +41,13 @@ class Credit:
     def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> "Credit":
         """The credit of the chosen responses."""
         index = self.rollouts.row_numbers(rows)
-        tensors = {name: value[index] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return Credit(self.rollouts[index], **tensors, details={k: v[index] for k, v in self.details.items()})
+        tensors = {name: values[index] for name, values in self.tensors().items()}
+        details = {name: values[index] for name, values in self.details.items()}
+        return Credit(self.rollouts[index], **tensors, details=details)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The attributes that are tensors, by name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def show(self, *names: str, limit: float | None = None) -> "HeatMap":
         """The responses as text, coloured by the advantages or, one under another, by each of `names`.
@@ -62,25 +67,26 @@ class Credit:
         return by_position(self.rollouts, self.per_token(), names or ["advantages"], response)
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with a row a token, and a column for each of `per_token`."""
+        """A pandas DataFrame with a row per token, and a column for each of `per_token`."""
         from credit.views.tokens import token_frame
 
         return token_frame(self.rollouts, self.per_token())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a row a response as .parquet or .jsonl, or draw the advantages as .html, .pdf, .png or .svg."""
+        """Write a row per response as .parquet or .jsonl, or draw the advantages as .html, .pdf, .png or .svg."""
         from credit.interop.export import save_credit
 
         save_credit(self, path)
 
     def per_token(self) -> dict[str, Tensor]:
         """Every [B, T] value by name: its own, then the details, then those signals that have no such name."""
-        own = {"advantages": self.advantages, "token_rewards": self.token_rewards, "loss_mask": self.loss_mask}
-        own |= {} if self.value_targets is None else {"value_targets": self.value_targets}
+        named = {"advantages": self.advantages, "token_rewards": self.token_rewards, "loss_mask": self.loss_mask}
+        if self.value_targets is not None:
+            named["value_targets"] = self.value_targets
         for name, values in (*self.details.items(), *self.rollouts.signals.items()):
             if values.ndim == 2:
-                own.setdefault(name, values)
-        return own
+                named.setdefault(name, values)
+        return named
 
     def _repr_html_(self) -> str:
         return self.show()._repr_html_()

@@ -1,10 +1,10 @@
 """The error that bad input raises, and helpers for its messages."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-_MOST_LISTED = 20  # beyond this, a plain slip gets the suggestion alone
+_MOST_LISTED = 20  # beyond this, a clear typo gets the suggestion alone
 
 
 class CreditError(ValueError):
@@ -24,6 +24,13 @@ def unknown(what: str, name: object, known: Iterable[str]) -> CreditError:
     if len(known) > _MOST_LISTED and difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.8):
         return CreditError(f"Unknown {what} {name!r}.{hint}")
     return CreditError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known) or 'nothing'}.")
+
+
+def require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    """Raise `unknown` for the first of `names` that is not among `known`."""
+    unknown_names = [name for name in names if name not in known]
+    if unknown_names:
+        raise unknown(what, unknown_names[0], known)
 
 
 @contextmanager

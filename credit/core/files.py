@@ -23,7 +23,8 @@ def atomic(target: Path) -> Iterator[Path]:
     draft = drafts / target.name
     try:
         yield draft
-        for path in draft.rglob("*") if draft.is_dir() else [draft]:
+        written = draft.rglob("*") if draft.is_dir() else [draft]
+        for path in written:
             if path.is_file():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())

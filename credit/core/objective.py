@@ -10,6 +10,7 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.registry import Named, Registry
+from credit.core.settings import setting
 from credit.core.signals import Signal
 
 Aggregation = Literal["token_mean", "sequence_mean", "constant", "sequence_sum"]
@@ -59,10 +60,14 @@ class Objective(Named):
     # True if `active` and `constants` read the signals current_logprobs and current_entropy, under the weights as they
     # are at this optimiser step. That costs a forward pass, and lets them choose among all the step's tokens.
     reads_current: ClassVar[bool] = False
-    same_on_policy: ClassVar[bool] = False  # true if, with one update a batch, it is no different from `clip`
+    same_on_policy: ClassVar[bool] = False  # true if, with one update per batch, it is no different from `clip`
 
-    aggregation: Aggregation = "token_mean"
-    max_length: int | None = None
+    aggregation: Aggregation = setting(
+        "token_mean", "how token losses are averaged: token_mean, sequence_mean, constant or sequence_sum"
+    )
+    max_length: int | None = setting(
+        None, "the divisor per response under aggregation=constant; none is max_new_tokens"
+    )
 
     @property
     def needs(self) -> Sequence[str | Signal]:

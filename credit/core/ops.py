@@ -16,7 +16,8 @@ def last_index_plus_one(mask: Tensor) -> Tensor:
     """[B]: one past the last true position of each row, or 0. With gaps this is not `mask.sum(-1)`."""
     if mask.shape[1] == 0:
         return mask.sum(-1)
-    return (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device, dtype=torch.int32)).amax(-1).long()
+    counts = torch.arange(1, mask.shape[1] + 1, device=mask.device, dtype=torch.int32)
+    return (mask * counts).amax(-1).long()
 
 
 def last_true(mask: Tensor) -> Tensor:
@@ -29,10 +30,17 @@ def on_last_token(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(last_true(mask), values[:, None], 0)
 
 
+def group_index(groups: Tensor) -> Tensor:
+    """[B]: the groups numbered 0, 1, 2 and so on, in the order of their ids."""
+    _, index = groups.unique(return_inverse=True)
+    return index
+
+
 def group_reduce(values: Tensor, groups: Tensor, how: str) -> Tensor:
     """For each row of `values` ([B] or [B, T]), the "sum", "mean", "amin" or "amax" over its group's rows."""
-    index = groups.unique(return_inverse=True)[1].view(-1, *[1] * (values.ndim - 1)).expand_as(values)
-    return torch.zeros_like(values).scatter_reduce_(0, index, values, how, include_self=False).gather(0, index)
+    index = _broadcastable(group_index(groups), values).expand_as(values)
+    per_group = torch.zeros_like(values).scatter_reduce_(0, index, values, how, include_self=False)
+    return per_group.gather(0, index)
 
 
 def group_sizes(groups: Tensor) -> Tensor:
@@ -41,7 +49,7 @@ def group_sizes(groups: Tensor) -> Tensor:
 
 
 def tied(values: Tensor, groups: Tensor) -> Tensor:
-    """[B]: whether all the values of the row's group are equal. A group of one is tied."""
+    """[B]: whether the row's group is tied: it has zero variance. A group of one is tied."""
     return group_reduce(values, groups, "amin") == group_reduce(values, groups, "amax")
 
 
@@ -54,14 +62,15 @@ def centre(values: Tensor, groups: Tensor) -> Tensor:
 def group_std(values: Tensor, groups: Tensor) -> Tensor:
     """The sample standard deviation (divisor G - 1) of [B] or [B, T] over the row's group; 0 for a group of one."""
     squares = group_reduce(centre(values, groups).square(), groups, "sum")
-    return (squares / (group_sizes(groups) - 1).clamp(min=1).view(-1, *[1] * (values.ndim - 1))).sqrt()
+    divisors = (group_sizes(groups) - 1).clamp(min=1)
+    return (squares / _broadcastable(divisors, values)).sqrt()
 
 
 def divide_by_std(advantages: Tensor, values: Tensor, groups: Tensor, eps: float) -> Tensor:
     """`advantages` ([B] or [B, T]) over the group's standard deviation of `values`, plus `eps`."""
     scale = group_std(values, groups) + eps
     scale = scale.where(scale > 0, 1).to(advantages.dtype)
-    return advantages / scale.view(-1, *[1] * (advantages.ndim - 1))
+    return advantages / _broadcastable(scale, advantages)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
@@ -69,7 +78,8 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
     count = mask.sum()
     shifted = (values - values.where(mask, torch.inf).amin()).where(mask, 0)
     centred = (shifted - shifted.sum() / count.clamp(min=1)).where(mask, 0)
-    return centred * (centred.square().sum() / (count - 1).clamp(min=1) + 1e-8).rsqrt()
+    variance = centred.square().sum() / (count - 1).clamp(min=1)
+    return centred * (variance + 1e-8).rsqrt()
 
 
 def row_means(values: Tensor, mask: Tensor) -> Tensor:
@@ -79,9 +89,10 @@ def row_means(values: Tensor, mask: Tensor) -> Tensor:
 
 def token_zscores(values: Tensor, mask: Tensor, groups: Tensor, eps: float = 1e-6) -> Tensor:
     """[B, T] z-scores over each group's unmasked tokens, with the divisor n. Exactly 0 where they are all equal."""
-    flat, pools = values[mask].double(), groups[:, None].expand_as(mask)[mask]
-    centred = centre(flat, pools)
-    scale = group_reduce(centred.square(), pools, "mean").sqrt() + eps
+    flat = values[mask].double()
+    token_groups = groups[:, None].expand_as(mask)[mask]
+    centred = centre(flat, token_groups)
+    scale = group_reduce(centred.square(), token_groups, "mean").sqrt() + eps
     return flat.new_zeros(mask.shape).masked_scatter_(mask, centred / scale.where(scale > 0, 1))
 
 
@@ -92,7 +103,9 @@ def compact(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def uncompact(values: Tensor, mask: Tensor) -> Tensor:
-    return values.gather(1, (mask.cumsum(-1) - 1).clamp_(min=0)).where(mask, 0)
+    """Move the values at the front of each row back to its unmasked positions."""
+    slots = (mask.cumsum(-1) - 1).clamp_(min=0)
+    return values.gather(1, slots).where(mask, 0)
 
 
 def discounted_sums(values: Tensor, discount: float) -> Tensor:
@@ -120,4 +133,10 @@ def returns_to_go(rewards: Tensor, mask: Tensor, discount: float) -> Tensor:
 def lexical_ranks(*columns: Tensor) -> Tensor:
     """[B]: the rank of each row when the integer `columns` ([B] or [B, T]) are read in order. Equal rows share one."""
     rows = torch.column_stack([column.int() for column in columns])
-    return rows.unique(dim=0, return_inverse=True)[1]
+    _, ranks = rows.unique(dim=0, return_inverse=True)
+    return ranks
+
+
+def _broadcastable(per_row: Tensor, like: Tensor) -> Tensor:
+    """[B] as [B, 1, ...], with as many axes as `like`."""
+    return per_row.view(-1, *[1] * (like.ndim - 1))

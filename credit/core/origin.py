@@ -22,7 +22,8 @@ class Origin:
     from_reward: frozenset[str] = frozenset()
 
     def models(self) -> dict[str, Any]:
-        return {role: model for role, get in self.getters.items() if (model := get()) is not None}
+        models = {role: get() for role, get in self.getters.items()}
+        return {role: model for role, model in models.items() if model is not None}
 
     def with_model(self, role: str, model: Any) -> "Origin":
         return dataclasses.replace(self, getters={**self.getters, role: lambda: model})

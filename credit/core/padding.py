@@ -1,4 +1,4 @@
-"""Ragged lists, one a response, as right-padded tensors."""
+"""Ragged lists, one per response, as right-padded tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,9 @@ def pad_ids(name: str, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     require(all(hasattr(row, "__len__") and not isinstance(row, str) for row in rows), message)
     lengths = torch.tensor([len(row) for row in rows], dtype=torch.long)
     ids = pad_rows(name, rows, lengths)
-    require(ids.ndim == 2 and not (ids.numel() and (ids.is_floating_point() or ids.min() < 0)), message)
+    require(ids.ndim == 2, message)
+    if ids.numel():
+        require(not ids.is_floating_point() and ids.min() >= 0, message)
     return ids.long(), lengths
 
 
@@ -28,7 +30,8 @@ def pad_rows(name: str, rows: Sequence[Any], lengths: Tensor, width: int | None 
     for index, (row, length) in enumerate(zip(rows, lengths.tolist(), strict=True)):
         if not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0 or len(row) != length:
             raise CreditError(f"{name}[{index}] must have one value for each of that response's {length} tokens.")
-        arrays += [row] if length else []
+        if length:
+            arrays.append(row)
     try:
         flat = np.concatenate([as_array(row) for row in arrays]) if arrays else np.zeros(0)
         dtype = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}[flat.dtype.kind]
@@ -39,7 +42,9 @@ def pad_rows(name: str, rows: Sequence[Any], lengths: Tensor, width: int | None 
 
 def unflatten(flat: Tensor, lengths: Tensor, width: int | None = None) -> Tensor:
     """The rows' tokens, end to end, as a zero-padded [B, T, ...] tensor."""
-    mask = length_mask(lengths, max(lengths.tolist(), default=0) if width is None else width)
+    if width is None:
+        width = max(lengths.tolist(), default=0)
+    mask = length_mask(lengths, width)
     # NumPy's zeros cost nothing until written to, and most of a large batch is padding.
     padded = np.zeros((*mask.shape, *flat.shape[1:]), flat.numpy().dtype)
     padded[mask.numpy()] = flat.numpy()

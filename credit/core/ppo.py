@@ -1,4 +1,4 @@
-"""Objectives that are one weight a token, PPO's clip among them; and the KL estimates that they add."""
+"""Objectives that are one weight per token, PPO's clip among them; and the KL estimates that they add."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.objective import Objective, Tokens
+from credit.core.settings import setting
 from credit.core.signals import Signal
 
 KLEstimator = Literal["k1", "k2", "k3"]
@@ -19,23 +20,26 @@ _LARGEST_RATIO = 4.85e8  # just below e^20, where the ratio is capped and so has
 
 @dataclass(frozen=True, kw_only=True)
 class Weighted(Objective):
-    """An objective that is one `weight` a token: d loss / d logprob = -A weight. Most papers differ in nothing else.
+    """An objective that is one `weight` per token: d loss / d logprob = -A weight. Most papers differ in nothing else.
 
         loss = m (-A value) + kl_coef * KL(policy || reference) - entropy_coef * entropy
 
-    m corrects for a sampler that rounds differently from the trainer. With k = exp(old_logprobs - sampler_logprobs),
-    `mismatch` "token" is min(k, mismatch_cap); "sequence" is the same of a response's product of k; and "band" is k
-    from `mismatch_floor` to `mismatch_cap`, and otherwise 0. `mismatch_normalize` divides m by its mean.
+    m is truncated importance sampling, which corrects for a sampler that rounds differently from the trainer. With
+    k = exp(old_logprobs - sampler_logprobs), `mismatch` "token" is min(k, mismatch_cap); "sequence" is the same of a
+    response's product of k; and "band" is k from `mismatch_floor` to `mismatch_cap`, and otherwise 0.
+    `mismatch_normalize` divides m by its mean.
     """
 
-    kl_coef: float = 0.0
-    kl_estimator: KLEstimator = "k3"
-    kl_clamp: float | None = 10.0
-    entropy_coef: float = 0.0
-    mismatch: Literal["token", "sequence", "band"] | None = None
-    mismatch_cap: float = 2.0
-    mismatch_floor: float = 0.5
-    mismatch_normalize: bool = False
+    kl_coef: float = setting(0.0, "the weight in the loss of KL(policy || reference); TRL's beta")
+    kl_estimator: KLEstimator = setting("k3", "how that KL is estimated from the sampled token: k1, k2 or k3")
+    kl_clamp: float | None = setting(10.0, "the most that k3 can be for one token")
+    entropy_coef: float = setting(0.0, "the weight of the entropy bonus")
+    mismatch: Literal["token", "sequence", "band"] | None = setting(
+        None, "importance sampling for the gap between sampler and trainer: token, sequence or band"
+    )
+    mismatch_cap: float = setting(2.0, "the largest such importance weight")
+    mismatch_floor: float = setting(0.5, "under mismatch=band, the smallest such weight that is kept")
+    mismatch_normalize: bool = setting(False, "divide those weights by their mean")
 
     def weight(self, tokens: Tokens) -> Tensor:
         """[N]. It is given tokens without gradients."""
@@ -60,16 +64,27 @@ class Weighted(Objective):
 
     @property
     def needs(self) -> Sequence[str | Signal]:
-        return ["ref_logprobs"] * self.has_kl + ["logprobs", "sampler_logprobs"] * bool(self.mismatch)
+        needs = []
+        if self.has_kl:
+            needs.append("ref_logprobs")
+        if self.mismatch:
+            needs += ["logprobs", "sampler_logprobs"]
+        return needs
 
     def active(self, credit: Credit) -> Tensor:
-        return credit.loss_mask if self.has_kl or self.entropy_coef else credit.loss_mask & (credit.advantages != 0)
+        if self.has_kl or self.entropy_coef:
+            return credit.loss_mask
+        return credit.loss_mask & (credit.advantages != 0)
 
     def constants(self, credit: Credit) -> Mapping[str, Tensor]:
-        constants = {"mismatch": self._mismatch(credit)} if self.mismatch else {}
+        constants = {}
+        if self.mismatch:
+            constants["mismatch"] = self._importance_weights(credit)
         if self.has_kl:
             constants["ref_logprobs"] = credit.rollouts.signals["ref_logprobs"]
-            constants |= {} if (coefs := self.kl_coefs(credit)) is None else {"kl_coefs": coefs}
+            kl_coefs = self.kl_coefs(credit)
+            if kl_coefs is not None:
+                constants["kl_coefs"] = kl_coefs
         return constants
 
     def token_loss(self, tokens: Tokens) -> Tensor:
@@ -77,22 +92,33 @@ class Weighted(Objective):
         if self.has_kl:
             kl = kl_estimate(tokens.logprobs - tokens.constants["ref_logprobs"], self.kl_estimator, self.kl_clamp)
             loss = loss + tokens.constants.get("kl_coefs", self.kl_coef) * kl
-        return loss - self.entropy_coef * tokens.entropy if self.entropy_coef else loss
+        if self.entropy_coef:
+            loss = loss - self.entropy_coef * tokens.entropy
+        return loss
 
     def policy_loss(self, tokens: Tokens) -> Tensor:
-        still = dataclasses.replace(tokens, logprobs=tokens.logprobs.detach())
-        return -tokens.advantages * (self.value(still) + self.weight(still) * (tokens.logprobs - still.logprobs))
+        detached = dataclasses.replace(tokens, logprobs=tokens.logprobs.detach())
+        # This is 0, but has the gradient of the log-probability.
+        gradient_carrier = tokens.logprobs - detached.logprobs
+        return -tokens.advantages * (self.value(detached) + self.weight(detached) * gradient_carrier)
 
-    def _mismatch(self, credit: Credit) -> Tensor:
-        signals, counted = credit.rollouts.signals, credit.loss_mask
-        gaps = (signals["logprobs"] - signals["sampler_logprobs"]).where(credit.rollouts.action_mask, 0)
+    def _importance_weights(self, credit: Credit) -> Tensor:
+        """[B, T]: m of the class's formula."""
+        signals = credit.rollouts.signals
+        counted = credit.loss_mask
+        log_ratios = (signals["logprobs"] - signals["sampler_logprobs"]).where(credit.rollouts.action_mask, 0)
         if self.mismatch == "sequence":
-            gaps, counted = gaps.sum(-1, keepdim=True), counted.any(-1, keepdim=True)
-        ratios = gaps.clamp(-20, 20).exp()
-        within = (ratios >= self.mismatch_floor) & (ratios <= self.mismatch_cap)
-        ratios = ratios.where(within, 0) if self.mismatch == "band" else ratios.clamp(max=self.mismatch_cap)
+            log_ratios = log_ratios.sum(-1, keepdim=True)
+            counted = counted.any(-1, keepdim=True)
+        ratios = log_ratios.clamp(-20, 20).exp()
+        if self.mismatch == "band":
+            in_band = (ratios >= self.mismatch_floor) & (ratios <= self.mismatch_cap)
+            ratios = ratios.where(in_band, 0)
+        else:
+            ratios = ratios.clamp(max=self.mismatch_cap)
         if self.mismatch_normalize:
-            ratios = ratios / (ratios.where(counted, 0).sum() / counted.sum().clamp(min=1)).clamp(min=1e-8)
+            mean = ratios.where(counted, 0).sum() / counted.sum().clamp(min=1)
+            ratios = ratios / mean.clamp(min=1e-8)
         return ratios.expand_as(credit.loss_mask)
 
 
@@ -100,7 +126,9 @@ class Weighted(Objective):
 class Bounded(Weighted):
     """weight = the ratio r, or 0 once r has passed `bounds` in the direction of A, or `dual_clip` against it."""
 
-    dual_clip: float | None = field(default=None, kw_only=True)
+    dual_clip: float | None = field(
+        default=None, kw_only=True, metadata={"help": "the largest ratio that counts where the advantage is negative"}
+    )
 
     def bounds(self, tokens: Tokens) -> tuple[Any, Any]:
         """How far the ratio may fall and rise: two numbers, or two [N] tensors."""
@@ -117,9 +145,11 @@ class Bounded(Weighted):
         return self.clipped_ratio(tokens)
 
     def clipped_ratio(self, tokens: Tokens) -> Tensor:
-        ratio, (low, high) = self.ratio(tokens), self.bounds(tokens)
-        rewarded, punished = ratio.clamp(max=1 + high), ratio.clamp(min=1 - low).clamp(max=self.dual_clip or torch.inf)
-        return rewarded.where(tokens.advantages > 0, punished)
+        ratio = self.ratio(tokens)
+        low, high = self.bounds(tokens)
+        if_positive = ratio.clamp(max=1 + high)
+        if_negative = ratio.clamp(min=1 - low).clamp(max=self.dual_clip or torch.inf)
+        return if_positive.where(tokens.advantages > 0, if_negative)
 
     def check(self) -> None:
         super().check()
@@ -138,8 +168,8 @@ class Clip(Bounded, name="clip"):
         loss = max(-A r, -A clip(r, 1 - eps_low, 1 + eps_high)), at most -A dual_clip where A < 0
     """
 
-    eps_low: float = 0.2
-    eps_high: float = 0.2
+    eps_low: float = setting(0.2, "how far the probability ratio may fall before it is clipped")
+    eps_high: float = setting(0.2, "how far the probability ratio may rise before it is clipped")
 
     def bounds(self, tokens: Tokens) -> tuple[Any, Any]:
         return self.eps_low, self.eps_high

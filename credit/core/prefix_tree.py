@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from credit.core.ops import length_mask, lexical_ranks
+from credit.core.ops import group_index, length_mask, lexical_ranks
 
 
 def sort_by_prefix(tokens: Tensor, lengths: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,11 +16,14 @@ def sort_by_prefix(tokens: Tensor, lengths: Tensor, groups: Tensor) -> tuple[Ten
             row of a group has -1: it does not even share the root.
     """
     tokens = tokens.int().where(length_mask(lengths, tokens.shape[1]), -1)
-    order = lexical_ranks(groups.unique(return_inverse=True)[1], tokens).argsort(stable=True)
-    tokens, lengths, groups = tokens[order], lengths[order], groups[order]
+    order = lexical_ranks(group_index(groups), tokens).argsort(stable=True)
+    tokens = tokens[order]
+    lengths = lengths[order]
+    groups = groups[order]
     differs = F.pad(tokens[1:] != tokens[:-1], (0, 1), value=True)
     common = differs.view(torch.uint8).argmax(-1).minimum(lengths[1:])
-    return order, F.pad(common.where(groups[1:] == groups[:-1], -1), (1, 0), value=-1)
+    common = common.where(groups[1:] == groups[:-1], -1)
+    return order, F.pad(common, (1, 0), value=-1)
 
 
 def fork_depths(shared: Tensor) -> Tensor:
@@ -28,12 +31,14 @@ def fork_depths(shared: Tensor) -> Tensor:
 
     They rise, and the last is repeated to fill K, which is at most the size of the largest group.
     """
+    # Each group gets its own range of integers, so that one sorted list holds the fork depths of all groups.
     span = int(shared.max()) + 2
-    start = ((shared < 0).cumsum(0) - 1) * span
-    forks = (start + shared + 1).unique()
-    first, last = torch.searchsorted(forks, start), torch.searchsorted(forks, start + span) - 1
+    group_offset = ((shared < 0).cumsum(0) - 1) * span
+    forks = (group_offset + shared + 1).unique()
+    first = torch.searchsorted(forks, group_offset)
+    last = torch.searchsorted(forks, group_offset + span) - 1
     levels = torch.arange(int((last - first).max()) + 1, device=shared.device)
-    return forks[(first + levels[:, None]).minimum(last)] - start
+    return forks[(first + levels[:, None]).minimum(last)] - group_offset
 
 
 def prefix_nodes(shared: Tensor, depths: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from credit.core.parsing import parse
 from credit.core.ppo import Clip
-from credit.core.registry import parse
 from credit.core.stages import Stage
 
 
@@ -22,11 +22,13 @@ class Recipe:
 
 
 def recipes() -> Mapping[str, Recipe]:
+    """By name. Like the built-in stages, they are a plug-in that loads on first use."""
     return import_module("credit.estimators.recipes").RECIPES
 
 
 def with_own_objective(chain: str) -> list[str]:
     """The recipes named in a chain that change the objective, and would lose that as an estimator alone."""
-    keys, stages = {"objective", *Clip().settings()}, Stage.registry.classes()
+    objective_keys = {"objective", *Clip().settings()}
+    stages = Stage.registry.classes()
     names = [name for name, _ in parse(chain) if name in recipes() and name not in stages]
-    return [name for name in names if recipes()[name].settings.keys() & keys]
+    return [name for name in names if recipes()[name].settings.keys() & objective_keys]

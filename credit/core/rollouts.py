@@ -1,9 +1,7 @@
 """`Rollouts`: an immutable batch of sampled responses."""
 
 import dataclasses
-import hashlib
 import math
-import numbers
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,15 +13,17 @@ from torch import Tensor
 
 from credit.core.detokenize import Detokenizer, encode_texts
 from credit.core.errors import CreditError, require
+from credit.core.from_tensors import fields_from_tensors
 from credit.core.ops import length_mask, on_last_token
 from credit.core.origin import Origin
-from credit.core.padding import as_array, pad_ids, pad_rows, require_rows
+from credit.core.padding import pad_ids, pad_rows, require_rows
+from credit.core.row_values import number_groups, prompt_key, reward_tensor
 
 if TYPE_CHECKING:
     from credit.views.heatmap import HeatMap
     from credit.views.tree import Tree
 
-# Names that always mean one number a token, so that a wrong length is an error and not a column of lists.
+# Names that always mean one number per token, so that a wrong length is an error and not a column of lists.
 _PER_TOKEN = {
     "logprobs",
     "sampler_logprobs",
@@ -88,7 +88,7 @@ class Rollouts:
         object.__setattr__(self, "signals", FrozenDict(self.signals))
         object.__setattr__(self, "columns", FrozenDict({name: tuple(rows) for name, rows in self.columns.items()}))
         shape = self.response_ids.shape
-        for name, rows in {**self._tensors(), "prompt_keys": self.prompt_keys, **self.columns}.items():
+        for name, rows in {**self.tensors(), "prompt_keys": self.prompt_keys, **self.columns}.items():
             require_rows(name, rows, shape[0])
         for name, tensor in {"action_mask": self.action_mask, **self.signals}.items():
             require(tensor.shape[:2] == shape, f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}.")
@@ -107,7 +107,7 @@ class Rollouts:
         temperature: float = 1.0,
         **signals: Sequence[Any],
     ) -> Self:
-        """Build a batch from ragged lists with one entry a response.
+        """Build a batch from ragged lists with one entry per response.
 
         A further argument becomes a signal if it holds a number (or an array) for every token, else a column.
         """
@@ -125,6 +125,9 @@ class Rollouts:
             require(((written == 0) | (written == 1)).all(), "action_mask may hold only 0 and 1.")
             mask = written.bool()
         labels = [group.item() if isinstance(group, Tensor | np.generic) else group for group in groups]
+        if truncated is None:
+            truncated = [False] * count
+        prompt_keys = map(str, labels) if prompts is None else map(prompt_key, prompts)
         rollouts = cls(
             prompt_ids=prompt_ids,
             prompt_lengths=prompt_lengths,
@@ -133,11 +136,12 @@ class Rollouts:
             action_mask=mask,
             rewards=reward_tensor(rewards),
             groups=number_groups(labels),
-            truncated=torch.tensor([False] * count if truncated is None else [bool(cut) for cut in truncated]),
-            prompt_keys=tuple(map(str, labels) if prompts is None else map(prompt_key, prompts)),
+            truncated=torch.tensor([bool(cut) for cut in truncated]),
+            prompt_keys=tuple(prompt_keys),
             temperature=temperature,
         )
-        per_token, per_response = {}, {}
+        per_token = {}
+        per_response = {}
         for name, rows in signals.items():
             try:
                 per_token[name] = pad_rows(name, rows, lengths)
@@ -188,9 +192,8 @@ class Rollouts:
             groups: a tensor, an array or a list of B hashable values.
             prompts, prompt_mask: [B, P], padded on either side. Only an estimator that reads a model needs them.
         """
-        from credit.core.from_tensors import from_tensors
-
-        return from_tensors(responses, mask, rewards, groups, prompts, prompt_mask, temperature, signals)
+        fields, signals = fields_from_tensors(responses, mask, rewards, groups, prompts, prompt_mask, signals)
+        return Rollouts(**fields, temperature=temperature).with_signals(**signals)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the batch as Parquet, atomically."""
@@ -211,7 +214,7 @@ class Rollouts:
         reward_weights: Sequence[float] = (),
         chat: bool = False,
     ) -> "Rollouts":
-        """Read a file that `save` wrote; a dump of TRL or verl, or a folder of them; or a table with a row a response.
+        """Read a file that `save` wrote; a dump of TRL or verl, or a folder of them; or a table with a row per response.
 
         Args:
             tokenizer: an object, a hub name or a folder. Text needs one, and comes back marked `retokenized`.
@@ -268,23 +271,24 @@ class Rollouts:
         return self.origin.tokenizer
 
     def to(self, device: torch.device | str) -> Self:
-        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self._tensors().items()}
-        return dataclasses.replace(self, **moved, signals={k: v.to(device) for k, v in self.signals.items()})
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        signals = {name: tensor.to(device) for name, tensor in self.signals.items()}
+        return dataclasses.replace(self, **moved, signals=signals)
 
     def with_signals(self, /, **signals: Tensor | Sequence[Sequence[float]]) -> Self:
         """A copy with further per-token values, each a [B, T, ...] tensor or ragged lists."""
-        tensors = {
-            name: (rows if isinstance(rows, Tensor) else pad_rows(name, rows, self.response_lengths, self._width))
-            .detach()
-            .to(self.device)
-            for name, rows in signals.items()
-        }
+        tensors = {}
+        for name, rows in signals.items():
+            padded = rows if isinstance(rows, Tensor) else pad_rows(name, rows, self.response_lengths, self._width)
+            tensors[name] = padded.detach().to(self.device)
         return dataclasses.replace(self, signals={**self.signals, **tensors})
 
     def with_columns(self, /, **columns: Sequence[Any]) -> Self:
         """A copy with further per-response values."""
-        rows = {k: tuple(v.tolist() if isinstance(v, Tensor | np.ndarray) else v) for k, v in columns.items()}
-        return dataclasses.replace(self, columns={**self.columns, **rows})
+        plain = {}
+        for name, values in columns.items():
+            plain[name] = tuple(values.tolist() if isinstance(values, Tensor | np.ndarray) else values)
+        return dataclasses.replace(self, columns={**self.columns, **plain})
 
     def with_rewards(self, rewards: Sequence[float | None]) -> Self:
         """A copy with other rewards. It forgets what gave the old ones, and the signals computed from that."""
@@ -300,12 +304,17 @@ class Rollouts:
         """[B, T] float32: the signal `turn_rewards`, if any, and the rest of each outcome on the last action."""
         if "turn_rewards" not in self.signals:
             return on_last_token(outcomes.float(), self.action_mask)
-        paid = self.signals["turn_rewards"].double().where(self.action_mask, 0)
-        return (paid + on_last_token(outcomes - paid.sum(-1), self.action_mask)).float()
+        turn_rewards = self.signals["turn_rewards"].double().where(self.action_mask, 0)
+        rest = outcomes - turn_rewards.sum(-1)
+        return (turn_rewards + on_last_token(rest, self.action_mask)).float()
 
     def unpad(self, per_token: Tensor) -> list[list[Any]]:
-        """A [B, T] tensor as one list a response, without padding."""
+        """A [B, T] tensor as one list per response, without padding."""
         return [row[:n] for row, n in zip(per_token.tolist(), self.response_lengths.tolist(), strict=True)]
+
+    def prompt_of(self, row: int) -> list[int]:
+        """A row's prompt ids, without padding."""
+        return self.prompt_ids[row, : self.prompt_lengths[row]].tolist()
 
     def row_numbers(self, rows: int | slice | Sequence[int] | Tensor) -> Tensor:
         """The rows that an index, a slice, a list or a mask picks."""
@@ -319,7 +328,7 @@ class Rollouts:
         """The chosen rows with all their signals and columns. The padded widths stay as they are."""
         index = self.row_numbers(rows)
         picked = index.tolist()
-        tensors: dict[str, Any] = {name: tensor[index] for name, tensor in self._tensors().items()}
+        tensors: dict[str, Any] = {name: tensor[index] for name, tensor in self.tensors().items()}
         return dataclasses.replace(
             self,
             **tensors,
@@ -340,39 +349,6 @@ class Rollouts:
     def _width(self) -> int:
         return self.response_ids.shape[1]
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
+        """The attributes that are tensors, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-
-def prompt_key(ids: Sequence[int]) -> str:
-    return hashlib.blake2b(as_array(ids).astype("<i8").tobytes(), digest_size=8).hexdigest()
-
-
-def stable_number(text: str) -> int:
-    """A hash that fits int64, and is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
-
-
-def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
-    """[B] float64, with NaN for None."""
-    values = []
-    for row, reward in enumerate(rewards):
-        reward = reward.item() if isinstance(reward, Tensor | np.generic | np.ndarray) and not reward.ndim else reward
-        if not (reward is None or (isinstance(reward, numbers.Real) and not math.isinf(reward))):
-            raise CreditError(
-                f"The reward of response {row} is {reward!r}. Give a finite number, or None for no verdict."
-            )
-        values.append(math.nan if reward is None else float(reward))
-    return torch.tensor(values, dtype=torch.float64)
-
-
-def number_groups(labels: list[Any]) -> Tensor:
-    if all(isinstance(label, numbers.Integral) and abs(int(label)) < 2**63 for label in labels):
-        return torch.tensor([int(label) for label in labels])
-    require(
-        all(isinstance(label, Hashable) and label is not None and label == label for label in labels),
-        "Every response needs a group: an integer, a string or another hashable value, and not None or NaN.",
-    )
-    # Numbered in sorted order, so that the order of the rows changes nothing.
-    number = {label: index for index, label in enumerate(sorted(set(labels), key=repr))}
-    return torch.tensor([number[label] for label in labels])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.parsing import spell_term
 from credit.core.rollouts import Rollouts
 
 
@@ -38,7 +39,9 @@ class Signal:
 
     def role(self, models: Collection[str]) -> str | None:
         """Which of `models` computes it."""
-        return self.model if self.model in models else self.otherwise or self.model
+        if self.model in models:
+            return self.model
+        return self.otherwise or self.model
 
 
 def read_by(reader: Any, quantity: str, model: str) -> Signal:
@@ -47,9 +50,12 @@ def read_by(reader: Any, quantity: str, model: str) -> Signal:
     Settings other than the defaults join the name, as in "shap(budget=64)", so that a stored signal never stands in
     for one that was computed differently.
     """
-    values = [(field, getattr(reader, field.name)) for field in dataclasses.fields(reader)]
-    changed = ", ".join(f"{field.name}={value!r}" for field, value in values if value != field.default)
-    return Signal(f"{quantity}({changed})" if changed else quantity, quantity, model, reader=reader)
+    changed = {}
+    for field in dataclasses.fields(reader):
+        value = getattr(reader, field.name)
+        if value != field.default:
+            changed[field.name] = value
+    return Signal(spell_term(quantity, changed), quantity, model, reader=reader)
 
 
 STANDARD = {
@@ -69,8 +75,10 @@ def resolve(needs: Iterable[str | Signal]) -> list[Signal]:
     signals: dict[str, Signal] = {}
     for need in needs:
         signal = STANDARD.get(need, Signal(need, model=None)) if isinstance(need, str) else need
+        earlier = signals.setdefault(signal.name, signal)
+        standard = STANDARD.get(signal.name, signal)
         require(
-            STANDARD.get(signal.name, signal) == signals.setdefault(signal.name, signal) == signal,
+            signal == earlier and signal == standard,
             f"Two different signals are both called {signal.name!r}. A signal with its own model, temperature "
             "or context needs its own name.",
         )
@@ -78,62 +86,67 @@ def resolve(needs: Iterable[str | Signal]) -> list[Signal]:
 
 
 def require_available(
-    reader: str, needs: Iterable[str | Signal], held: Collection[str], models: Collection[str]
+    reader: str, needs: Iterable[str | Signal], present: Collection[str], models: Collection[str]
 ) -> None:
-    """Raise unless each signal is held or can be computed by one of `models`."""
+    """Raise unless each signal is `present` in the rollouts or can be computed by one of `models`."""
     for signal in resolve(needs):
-        if signal.name not in held and (role := signal.role(models)) not in models:
-            keyword = f"{signal.name}=..." if signal.name.isidentifier() else f"**{{{signal.name!r}: ...}}"
-            remedy = (
-                f", or pass {role}=MODEL to credit.estimate to compute it."
-                if role
-                else ". In training, declare how to compute it: needs=[credit.Signal(...)]."
-            )
-            raise CreditError(
-                f"{reader} needs the signal {signal.name!r}, which the rollouts lack. Supply one value for each token, "
-                f"as in Rollouts.from_lists(..., {keyword}) or rollouts.with_signals({keyword}){remedy}"
-            )
+        role = signal.role(models)
+        if signal.name in present or role in models:
+            continue
+        keyword = f"{signal.name}=..." if signal.name.isidentifier() else f"**{{{signal.name!r}: ...}}"
+        if role:
+            remedy = f", or pass {role}=MODEL to credit.estimate to compute it."
+        else:
+            remedy = ". In training, declare how to compute it: needs=[credit.Signal(...)]."
+        raise CreditError(
+            f"{reader} needs the signal {signal.name!r}, which the rollouts lack. Supply one value for each token, "
+            f"as in Rollouts.from_lists(..., {keyword}) or rollouts.with_signals({keyword}){remedy}"
+        )
 
 
 def alias_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: Collection[str]) -> Rollouts:
-    """The rollouts with each needed signal that is a held standard one under another name."""
-    # A held signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
-    held = {
-        (signal.model, signal.quantity, _conditions(signal, rollouts)): rollouts.signals[name]
-        for name, signal in STANDARD.items()
-        if name in rollouts.signals and signal.model
-    }
-    borrowed = {
-        signal.name: held[key]
-        for signal in resolve(needs)
-        if signal.name not in rollouts.signals
-        and (key := (signal.role(models), signal.quantity, _conditions(signal, rollouts))) in held
-    }
-    return rollouts.with_signals(**borrowed) if borrowed else rollouts
+    """The rollouts with each needed signal that is a standard one, which they already have, under another name."""
+    # A stored signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
+    stored = {}
+    for name, signal in STANDARD.items():
+        if name in rollouts.signals and signal.model:
+            stored[signal.model, signal.quantity, _conditions(signal, rollouts)] = rollouts.signals[name]
+    aliases = {}
+    for signal in resolve(needs):
+        if signal.name in rollouts.signals:
+            continue
+        key: Any = (signal.role(models), signal.quantity, _conditions(signal, rollouts))
+        if key in stored:
+            aliases[signal.name] = stored[key]
+    return rollouts.with_signals(**aliases) if aliases else rollouts
 
 
 def compute_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
     """The rollouts with every needed signal, making each distinct forward pass at most once."""
-    needs = resolve(needs)
-    rollouts = alias_signals(rollouts, needs, models)
-    passes: dict[tuple[Any, ...], Mapping[str, Tensor]] = {}
-    supplied = {}
-    for signal in needs:
-        if signal.name in rollouts.signals:
-            continue
+    signals = resolve(needs)
+    rollouts = alias_signals(rollouts, signals, models)
+    missing = [signal for signal in signals if signal.name not in rollouts.signals]
+    if not missing:
+        return rollouts
+
+    outputs_by_pass: dict[tuple[Any, ...], Mapping[str, Tensor]] = {}
+    computed = {}
+    for signal in missing:
         model = models[str(signal.role(models))]
-        if (source := (id(model), _conditions(signal, rollouts))) not in passes:
-            passes[source] = _read(signal, model, rollouts)
-        outputs = passes[source]
+        forward_pass = (id(model), _conditions(signal, rollouts))
+        if forward_pass not in outputs_by_pass:
+            outputs_by_pass[forward_pass] = _read(signal, model, rollouts)
+        outputs = outputs_by_pass[forward_pass]
         require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
-        supplied[signal.name] = outputs[signal.quantity]
-    if explaining := {signal.name for signal in needs if signal.model == "reward" and signal.name in supplied}:
-        origin = dataclasses.replace(rollouts.origin, from_reward=rollouts.origin.from_reward | explaining)
-        rollouts = dataclasses.replace(rollouts, origin=origin)
-    return rollouts.with_signals(**supplied) if supplied else rollouts
+        computed[signal.name] = outputs[signal.quantity]
+
+    from_reward = rollouts.origin.from_reward | {signal.name for signal in missing if signal.model == "reward"}
+    origin = dataclasses.replace(rollouts.origin, from_reward=from_reward)
+    return dataclasses.replace(rollouts, origin=origin).with_signals(**computed)
 
 
 def _conditions(signal: Signal, rollouts: Rollouts) -> tuple[Any, ...]:
+    """What decides a forward pass, beside the model."""
     return signal.temperature or rollouts.temperature, signal.context, signal.reader
 
 
@@ -143,4 +156,6 @@ def _read(signal: Signal, model: Any, rollouts: Rollouts) -> Mapping[str, Tensor
     with wrap_errors(f"Computing the signal {signal.name!r} failed"):
         shown = signal.context(rollouts) if signal.context else rollouts
         temperature = signal.temperature or rollouts.temperature
-        return signal.reader(model, shown, temperature) if signal.reader else model.read(shown, temperature)
+        if signal.reader:
+            return signal.reader(model, shown, temperature)
+        return model.read(shown, temperature)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import Tensor
 
 from credit.core.credit import Credit
-from credit.core.errors import require, unknown
+from credit.core.errors import require, require_known
 from credit.core.registry import Named, Registry
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
@@ -42,7 +42,7 @@ class Stage(Named):
     kind: ClassVar[str]
     paper: ClassVar[str] = ""
     evidence: ClassVar[str] = ""
-    logged: ClassVar[Sequence[str]] = ()  # details with one value a response, whose sums the trainer logs
+    logged: ClassVar[Sequence[str]] = ()  # details with one value per response, whose sums the trainer logs
 
     @property
     def needs(self) -> Sequence[str | Signal]:
@@ -56,7 +56,10 @@ class Stage(Named):
 
     @property
     def needs_models(self) -> Sequence[str]:
-        """The models that `apply` takes as keywords, by role: for what depends on more than one response."""
+        """The models that `apply` takes as keywords, by role: for what depends on more than one response.
+
+        The role `reward` is a `credit.RewardLike`, and a language model in any role is a `credit.PolicyLike`.
+        """
         return ()
 
     @property
@@ -81,7 +84,7 @@ class Stage(Named):
         return {}
 
     def update(self, credit: Credit) -> None:
-        """Learn from a batch. The trainer calls this once a step, after estimating."""
+        """Learn from a batch. The trainer calls this once per step, after estimating."""
 
     def state_dict(self) -> Mapping[str, Tensor]:
         """What `update` has learnt, for the checkpoint."""
@@ -154,30 +157,19 @@ def stage(kind: str, *, name: str | None = None, **declarations: Any) -> Callabl
         declarations: what a class would declare: `needs`, `needs_models`, `redistributes` and so on.
     """
     require(isinstance(kind, str), "Say which kind of stage it is, as in @credit.stage('modifier').")
-    if kind not in KINDS:
-        raise unknown("kind of stage", kind, KINDS)
+    require_known("kind of stage", [kind], KINDS)
     base = KINDS[kind]
-    declarable = [key for key in dir(base) if key[0] != "_" and key not in ("kind", "registry", *dir(Named))]
-    for key in declarations.keys() - declarable:
-        raise unknown(f"declaration for a {kind} stage:", key, declarable)
+    reserved = {"kind", "registry", *dir(Named)}
+    declarable = [key for key in dir(base) if not key.startswith("_") and key not in reserved]
+    require_known(f"declaration for a {kind} stage:", declarations, declarable)
 
     def decorate(function: Callable[..., Any]) -> Stage:
-        roles = declarations.get("needs_models", ())
-        roles = [roles] if isinstance(roles, str) else roles
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in roles]
-        require(
-            len(parameters) >= 2 and all(p.default is not p.empty for p in parameters[2:]),
-            f"{function.__name__} must take (rollouts, so_far), and then only settings that have defaults.",
-        )
-        for parameter in parameters[2:]:
-            require(not hasattr(base, parameter.name), f"A setting cannot be called {parameter.name!r}. Rename it.")
-
         def apply(self: Stage, rollouts: Rollouts, so_far: Credit, **models: Any) -> Tensor | Output:
             return function(rollouts, so_far, **self.settings(), **models)
 
         cls: Any = dataclasses.make_dataclass(
             name or function.__name__,
-            [(p.name, Any if p.annotation is p.empty else p.annotation, p.default) for p in parameters[2:]],
+            _setting_fields(function, base, roles=as_list(declarations.get("needs_models", ()))),
             bases=(base,),
             namespace={"apply": apply, "__doc__": function.__doc__, **declarations},
             frozen=True,
@@ -187,3 +179,26 @@ def stage(kind: str, *, name: str | None = None, **declarations: Any) -> Callabl
         return cls()
 
     return decorate
+
+
+def as_list(declared: Any) -> Sequence[Any]:
+    """A stage may declare one name or signal in place of a list."""
+    return [declared] if isinstance(declared, str | Signal) else declared
+
+
+def _setting_fields(
+    function: Callable[..., Any], base: type[Stage], roles: Sequence[str]
+) -> list[tuple[str, Any, Any]]:
+    """The name, type and default of each parameter after (rollouts, so_far) that is not a model."""
+    parameters = [parameter for name, parameter in inspect.signature(function).parameters.items() if name not in roles]
+    settings = parameters[2:]
+    require(
+        len(parameters) >= 2 and all(setting.default is not setting.empty for setting in settings),
+        f"{function.__name__} must take (rollouts, so_far), and then only settings that have defaults.",
+    )
+    fields = []
+    for setting in settings:
+        require(not hasattr(base, setting.name), f"A setting cannot be called {setting.name!r}. Rename it.")
+        annotation = Any if setting.annotation is setting.empty else setting.annotation
+        fields.append((setting.name, annotation, setting.default))
+    return fields

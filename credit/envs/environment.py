@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from credit.core.errors import CreditError, require
-from credit.core.registry import load_object
+from credit.core.user_code import load_object
 from credit.text.prompts import is_chat
 
 

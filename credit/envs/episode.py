@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from credit.core.errors import require, wrap_errors
-from credit.core.rollouts import stable_number
+from credit.core.row_values import stable_number
 from credit.envs.environment import Environment, EnvRunner, EpisodeError
 from credit.text.prompts import encode
 

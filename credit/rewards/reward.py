@@ -16,8 +16,9 @@ import torch
 
 from credit.core.columns import ANNOTATIONS
 from credit.core.errors import CreditError, require, wrap_errors
-from credit.core.registry import load_object
-from credit.core.rollouts import Rollouts, reward_tensor
+from credit.core.rollouts import Rollouts
+from credit.core.row_values import reward_tensor
+from credit.core.user_code import load_object
 from credit.envs.environment import EnvRunner
 from credit.envs.episode import START
 from credit.envs.replay import replayed_rewards

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from credit.core.ops import length_mask
 from credit.core.padding import pad_ids
-from credit.core.rollouts import Rollouts, prompt_key
+from credit.core.rollouts import Rollouts
+from credit.core.row_values import prompt_key
 from credit.sampling.generate import Samples, decode
 from credit.sampling.recording import as_sampled, random_numbers, require_finite
 from credit.sampling.tree import Branching

@@ -12,7 +12,7 @@ import yaml
 
 from credit.core.chain import Chain
 from credit.core.errors import require, unknown
-from credit.core.registry import parse, spell_term
+from credit.core.parsing import parse, spell_term
 from credit.core.settings import coerce_fields
 from credit.distributed import require_single_process
 from credit.estimators import Mix

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.files import lock_dir, remove
-from credit.core.registry import load_object
+from credit.core.user_code import load_object
 from credit.distributed import require_single_process
 from credit.sweeps import workers as executors
 from credit.sweeps.grid import Point, describe, expand

@@ -32,19 +32,33 @@ def token_offsets(rollouts: Rollouts) -> Iterator[TokenOffsets]:
     )
     texts = rollouts.columns.get("completion", [None] * len(rollouts))
     for row, (text, pieces) in enumerate(zip(texts, rollouts.tokens(), strict=True)):
-        text, position, spans = text if isinstance(text, str) else "".join(pieces), 0, list[tuple[int, int]]()
-        for piece in pieces:
-            if not piece and spans:
-                spans.append(spans[-1])
-                continue
-            # Decoded alone, a response may lack a token's leading space; and it lacks the special tokens.
-            found = next((each for each in (piece, piece.removeprefix(" ")) if text.startswith(each, position)), "")
-            core = found.strip() or found
-            start, position = position + found.index(core), position + len(found)
-            spans.append((start, start + len(core)))
-        require(
-            not text[position:].strip(),
-            f"The tokens of response {row} do not spell its completion from {text[position:]!r:.40} on, so its "
-            "characters cannot be placed. Use the tokenizer that wrote it, and leave the text as it was.",
-        )
-        yield TokenOffsets(text, *np.array(spans, dtype=np.int64).reshape(-1, 2).T)
+        yield _locate_pieces(text if isinstance(text, str) else "".join(pieces), pieces, row)
+
+
+def _locate_pieces(text: str, pieces: list[str], row: int) -> TokenOffsets:
+    spans: list[tuple[int, int]] = []
+    position = 0
+    for piece in pieces:
+        if not piece and spans:
+            spans.append(spans[-1])
+            continue
+        matched = _as_written(piece, text, position)
+        stripped = matched.strip() or matched
+        start = position + matched.index(stripped)
+        spans.append((start, start + len(stripped)))
+        position += len(matched)
+    require(
+        not text[position:].strip(),
+        f"The tokens of response {row} do not spell its completion from {text[position:]!r:.40} on, so its "
+        "characters cannot be placed. Use the tokenizer that wrote it, and leave the text as it was.",
+    )
+    starts, ends = np.array(spans, dtype=np.int64).reshape(-1, 2).T
+    return TokenOffsets(text, starts, ends)
+
+
+def _as_written(piece: str, text: str, position: int) -> str:
+    """Decoded alone, a response may lack a token's leading space; and it lacks the special tokens."""
+    for candidate in (piece, piece.removeprefix(" ")):
+        if text.startswith(candidate, position):
+            return candidate
+    return ""

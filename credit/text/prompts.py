@@ -12,69 +12,75 @@ Example = dict[str, Any]
 
 
 def as_examples(prompts: Any, prompt_column: str = "prompt", source: str = "the data") -> list[Example]:
-    """One dict a prompt, all with the same keys, from a list of prompts or of dicts, a `Dataset` or a DataFrame."""
-    if hasattr(prompts, "iloc") and prompts.ndim == 2:
-        prompts = prompts.to_dict("records")
+    """One dict per prompt, all with the same keys, from a list of prompts or of dicts, a `Dataset` or a DataFrame."""
+    prompts = _as_records(prompts)
     require(
-        isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping),
+        _is_table(prompts),
         f"Prompts must be a list or a datasets.Dataset (one split of it), not a {type(prompts).__name__}.",
     )
     rows = [row if isinstance(row, Mapping) else {prompt_column: row} for row in prompts]
     require(rows, f"There are no prompts in {source}.")
     names = list(dict.fromkeys(name for row in rows for name in row))
-    found = find_column(prompt_column, names)
-    if found is None:
+    column = find_column(prompt_column, names)
+    if column is None:
         raise CreditError(
             f"There is no column {prompt_column!r} in {source}, only {names}. "
             "Name the one that holds the prompts with prompt_column=NAME."
         )
-    examples = [{**{str(name): row.get(name) for name in names}, "prompt": row.get(found)} for row in rows]
-    for number, example in enumerate(examples, 1):
-        example["prompt"] = prompt = _plain(example["prompt"])
+    examples = []
+    for number, row in enumerate(rows, 1):
+        prompt = _plain(row.get(column))
         require(
             (isinstance(prompt, str) and prompt) or is_chat(prompt) or _is_ids(prompt),
             f"Prompt {number} of {source} is {prompt!r:.80}. A prompt is text that is not empty, "
             "a list of {'role': ..., 'content': ...} messages, or a list of token ids.",
         )
+        cells = {str(name): row.get(name) for name in names}
+        examples.append(cells | {"prompt": prompt})
     return examples
 
 
 def as_starts(starts: Any, prompt_column: str = "prompt", source: str = "the data") -> list[Example]:
     """As `as_examples`, for an environment: rows need no prompt, and a number or a range stands for those seeds."""
-    if isinstance(starts, int | range):
-        starts = [{"seed": seed} for seed in (range(starts) if isinstance(starts, int) else starts)]
-    rows = starts.to_dict("records") if hasattr(starts, "iloc") and starts.ndim == 2 else starts
-    if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping):
-        rows = [
-            {prompt_column: repr(row), **row}
-            if isinstance(row, Mapping) and not find_column(prompt_column, row)
-            else row
-            for row in rows
-        ]
+    if isinstance(starts, int):
+        starts = range(starts)
+    if isinstance(starts, range):
+        starts = [{"seed": seed} for seed in starts]
+    rows = _as_records(starts)
+    if _is_table(rows):
+        rows = [_with_prompt(row, prompt_column) for row in rows]
     return as_examples(rows, prompt_column, source)
+
+
+def as_columns(examples: Sequence[Example]) -> dict[str, list[Any]]:
+    """The data as columns of `Rollouts`, where `completion` means the sampled text. `examples_of` undoes it."""
+    columns = {}
+    for name in examples[0]:
+        column = "data_completion" if name == "completion" else name
+        columns[column] = [example[name] for example in examples]
+    return columns
 
 
 def examples_of(rollouts: Rollouts) -> list[Example]:
     """The data that each response answered, from the batch's columns. Without a prompt there, its ids are decoded."""
-    columns = {name: values for name, values in rollouts.columns.items() if name != "completion"}
-    columns = {"completion" if name == "data_completion" else name: values for name, values in columns.items()}
-    examples = [{name: values[row] for name, values in columns.items()} for row in range(len(rollouts))]
-    detokenizer = None if rollouts.tokenizer is None else rollouts.detokenizer()
-    for row, example in enumerate(examples):
-        if "prompt" not in example:
-            ids = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]]
-            example["prompt"] = detokenizer.prompt(row) if detokenizer else ids.tolist()
-    return examples
+    columns: dict[str, Sequence[Any]] = {}
+    for name, values in rollouts.columns.items():
+        if name != "completion":
+            columns["completion" if name == "data_completion" else name] = values
+    rows = range(len(rollouts))
+    if "prompt" not in columns:
+        prompt_of = rollouts.prompt_of if rollouts.tokenizer is None else rollouts.detokenizer().prompt
+        columns["prompt"] = [prompt_of(row) for row in rows]
+    return [{name: values[row] for name, values in columns.items()} for row in rows]
 
 
 def readable(prompt: Any, rollouts: Rollouts, row: int) -> Any:
     """The prompt as text or messages, for a model with a tokenizer of its own. Text sent as a chat is a message."""
     if _is_ids(prompt):
         return rollouts.detokenizer().prompt(row)
-    if isinstance(prompt, str) and rollouts.tokenizer.chat_template:
-        ids = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]].tolist()
-        if ids == _encode_one(prompt, rollouts.tokenizer, chat=True):
-            return [{"role": "user", "content": prompt}]
+    could_be_chat = isinstance(prompt, str) and rollouts.tokenizer.chat_template
+    if could_be_chat and rollouts.prompt_of(row) == _encode_one(prompt, rollouts.tokenizer, chat=True):
+        return [{"role": "user", "content": prompt}]
     return prompt
 
 
@@ -99,7 +105,9 @@ def encode_response(prompt: Any, response: Any, tokenizer: Any, chat: bool) -> l
     if not is_chat(response):
         with wrap_errors(f"The tokenizer failed on {response!r:.60}"):
             ids = tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids + [tokenizer.eos_token_id] * (tokenizer.eos_token_id not in (None, *ids[-1:]))
+        eos = tokenizer.eos_token_id
+        lacks_eos = eos is not None and ids[-1:] != [eos]
+        return [*ids, eos] if lacks_eos else ids
     require(
         [message["role"] for message in response] == ["assistant"],
         f"The response {response!r:.60} is not one assistant message, so text that the model did not write would be "
@@ -112,7 +120,7 @@ def encode_response(prompt: Any, response: Any, tokenizer: Any, chat: bool) -> l
         whole = tokenizer.apply_chat_template([*messages, *response], tokenize=False)
     require(whole.startswith(opening), "The chat template rewrites the prompt once it is answered. Give plain text.")
     ids = tokenizer(whole[len(opening) :], add_special_tokens=False, verbose=False)["input_ids"]
-    stops = [place for place, token in enumerate(ids) if token == tokenizer.eos_token_id]
+    stops = [position for position, token in enumerate(ids) if token == tokenizer.eos_token_id]
     return ids[: stops[-1] + 1] if stops else ids  # a template may add a line break that no model samples
 
 
@@ -130,6 +138,23 @@ def _encode_one(prompt: Any, tokenizer: Any, chat: bool) -> list[int]:
     with wrap_errors(f"The chat template failed on {messages!r:.80}"):
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]  # the template has written them
+
+
+def _as_records(table: Any) -> Any:
+    """A pandas DataFrame as a list of dicts. Anything else stays as it is."""
+    is_data_frame = hasattr(table, "iloc") and table.ndim == 2
+    return table.to_dict("records") if is_data_frame else table
+
+
+def _is_table(rows: Any) -> bool:
+    return isinstance(rows, Iterable) and not isinstance(rows, str | Mapping)
+
+
+def _with_prompt(row: Any, prompt_column: str) -> Any:
+    """A row that has no prompt gets its own repr as one, by which rows are told apart."""
+    if isinstance(row, Mapping) and not find_column(prompt_column, row):
+        return {prompt_column: repr(row), **row}
+    return row
 
 
 def _plain(prompt: Any) -> Any:

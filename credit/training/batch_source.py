@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from credit.core.from_tensors import concatenate
+from credit.core.concatenate import concatenate
 from credit.core.ops import tied
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from credit.core.chain import as_list
 from credit.core.columns import ANNOTATIONS
 from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, compute_signals, require_available, resolve
+from credit.core.stages import as_list
 from credit.distributed import DistContext, is_sharded
 from credit.envs.rollout import play
 from credit.models.critic import Critic

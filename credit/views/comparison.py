@@ -11,9 +11,10 @@ from markupsafe import Markup
 from torch import Tensor
 
 from credit.api import ready_for
-from credit.core.chain import Chain, run_chain
+from credit.core.chain import Chain
 from credit.core.credit import Credit
 from credit.core.errors import require
+from credit.core.estimation import run_chain
 from credit.core.rollouts import Rollouts
 from credit.views.heatmap import HeatMap, Layer, scale_of
 from credit.views.view import printable, render

@@ -214,7 +214,7 @@ assert all(getattr(credit, name) for name in credit.__all__)
 
 
 def test_a_bare_word_may_be_one_that_python_reserves():
-    from credit.core.registry import parse
+    from credit.core.parsing import parse
 
     assert parse("a(x=global, y='=in,', z = from , w=None)") == [
         ("a", {"x": "global", "y": "=in,", "z": "from", "w": None})
