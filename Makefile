@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+# Files whose dates say when the package was installed: alone, and with the tools that develop it.
+PACKAGE := .venv/.package
 INSTALLED := .venv/.installed
 # Two test processes of one thread each beat one process of two threads on small models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test test-all lint
+.PHONY: run test-fast test test-all lint
 
-run: $(INSTALLED)
-	$(BIN)/credit train chain estimator=tempo
+run: $(PACKAGE)
+	$(BIN)/credit train arithmetic estimator=tempo
+
+test-fast: $(INSTALLED)
+	$(PYTEST) -m "not slow and not integration"
 
 test: $(INSTALLED)
 	$(PYTEST)
@@ -21,7 +27,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+$(PACKAGE): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP_INSTALL) -e .
+	touch $@
+
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,bench]"
-	touch $@
+	$(PIP_INSTALL) -e ".[dev,bench]"
+	touch $@ $(PACKAGE)

@@ -7,28 +7,29 @@ from credit.version import __version__
 
 # Names load on first use, so that `import credit` and `credit --help` do not wait for torch.
 _EXPORTS = {
+    "credit.api": ["advantages", "estimate"],
     "credit.audits.audit": ["audit"],
     "credit.audits.contract": ["check_stage"],
     "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
+    "credit.core.credit": ["Credit"],
     "credit.core.errors": ["CreditError"],
     "credit.core.objective": ["Objective", "Tokens"],
     "credit.core.ppo": ["Clip", "Weighted"],
-    "credit.core.credit": ["Credit"],
+    "credit.core.protocols": ["PolicyLike", "RewardLike", "RewardModelLike", "TrainableModelLike"],
     "credit.core.rollouts": ["Rollouts"],
     "credit.core.signals": ["Signal"],
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
+    "credit.dpo.train": ["train_dpo"],
     "credit.envs.environment": ["Environment"],
     "credit.policy": ["Policy"],
     "credit.rewards.reward_model": ["RewardModel"],
-    "credit.api": ["advantages", "estimate"],
     "credit.sweeps.results": ["load_sweep"],
+    "credit.sweeps.search": ["search"],
     "credit.sweeps.sweep": ["sweep"],
     "credit.tasks": ["Task"],
-    "credit.dpo.train": ["train_dpo"],
-    "credit.training.loop": ["train"],
     "credit.training.run": ["Run", "load_run"],
-    "credit.sweeps.search": ["search"],
+    "credit.training.train": ["train"],
     "credit.views.comparison": ["compare"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from credit.core.errors import CreditError
     from credit.core.objective import Objective, Tokens
     from credit.core.ppo import Clip, Weighted
+    from credit.core.protocols import PolicyLike, RewardLike, RewardModelLike, TrainableModelLike
     from credit.core.rollouts import Rollouts
     from credit.core.signals import Signal
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
@@ -55,8 +57,8 @@ if TYPE_CHECKING:
     from credit.sweeps.search import search
     from credit.sweeps.sweep import sweep
     from credit.tasks import Task
-    from credit.training.loop import train
     from credit.training.run import Run, load_run
+    from credit.training.train import train
     from credit.views.comparison import compare
 
 

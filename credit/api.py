@@ -11,6 +11,10 @@ from credit.core.errors import require
 from credit.core.estimation import run_chain
 from credit.core.rollouts import Rollouts
 from credit.core.signals import alias_signals
+from credit.models.loading import load_tokenizer
+from credit.roles import Host, check_chain, load_models, policy_tokenizer
+
+_ESTIMATE = Host()
 
 
 def estimate(rollouts: Rollouts, estimator: Any = "grpo", *, tokenizer: Any = None, **models: Any) -> Credit:
@@ -35,26 +39,37 @@ def advantages(
     The first four arguments are those of `Rollouts.from_tensors`. Of the others, tensors and `temperature` go there
     too, and the rest to `estimate`. Tokens that the estimator takes out of the loss get 0.
     """
-    own = {key: more.pop(key) for key, value in list(more.items()) if isinstance(value, Tensor) or key == "temperature"}
-    return estimate(Rollouts.from_tensors(responses, mask, rewards, groups, **own), estimator, **more).advantages
+    batch_arguments = {key: value for key, value in more.items() if isinstance(value, Tensor) or key == "temperature"}
+    estimate_arguments = {key: value for key, value in more.items() if key not in batch_arguments}
+    rollouts = Rollouts.from_tensors(responses, mask, rewards, groups, **batch_arguments)
+    return estimate(rollouts, estimator, **estimate_arguments).advantages
 
 
 def ready_for(
     chains: Sequence[Chain], rollouts: Rollouts, tokenizer: Any, given: Mapping[str, Any]
 ) -> tuple[Rollouts, dict[str, Any]]:
-    """The batch and the models that `chains` read, loaded once, after checking that none lacks anything."""
+    """The batch with its tokenizer, and the models that `chains` read, loaded once after checking every chain."""
     require(isinstance(rollouts, Rollouts), f"Give credit.Rollouts first, not a {type(rollouts).__name__}.")
-    models = {role: model for role, model in given.items() if model is not None}
-
-    def roles() -> set[str]:
-        return {role for chain in chains for role in chain.roles(models, rollouts.signals)}
-
-    if roles() - models.keys():
-        models = rollouts.origin.models() | models
+    given = {role: model for role, model in given.items() if model is not None}
+    if _roles_read(chains, rollouts, given) - given.keys():
+        given = rollouts.origin.models() | given
     for chain in chains:
-        chain.check(alias_signals(rollouts, chain.needs, models).signals, rollouts.columns, models)
-    if not roles() and tokenizer is None and (rollouts.tokenizer is not None or not models):
-        return rollouts, {}
-    from credit.roles import prepare  # brings in transformers, which most estimators do without
+        signals = alias_signals(rollouts, chain.needs, given).signals
+        check_chain(_ESTIMATE, chain, given=given, signals=signals, columns=rollouts.columns)
 
-    return prepare(rollouts, roles(), models, tokenizer)
+    roles = _roles_read(chains, rollouts, given)
+    tokenizer = rollouts.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
+    if tokenizer is None and "policy" not in roles:
+        tokenizer = policy_tokenizer(given)
+    models = load_models(
+        {role: model for role, model in given.items() if role in roles}, device=rollouts.device, tokenizer=tokenizer
+    )
+    if tokenizer is None:
+        tokenizer = policy_tokenizer(models)
+    if tokenizer is not rollouts.tokenizer:
+        rollouts = rollouts.with_tokenizer(tokenizer)
+    return rollouts, models
+
+
+def _roles_read(chains: Sequence[Chain], rollouts: Rollouts, given: Mapping[str, Any]) -> set[str]:
+    return {role for chain in chains for role in chain.roles(given, rollouts.signals)}

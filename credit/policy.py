@@ -1,66 +1,79 @@
 """`Policy`: a causal language model that samples responses and scores them."""
 
 import copy
+import dataclasses
 import os
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from credit.core.costs import CostMeter, Costs
 from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.protocols import OracleMethod, RewardLike
 from credit.core.rollouts import Rollouts
 from credit.envs.environment import EnvRunner
-from credit.envs.rollout import play
-from credit.models import capabilities
+from credit.envs.rollout import generate_episodes
 from credit.models.attention import response_attention
+from credit.models.capabilities import require_causal
 from credit.models.implicit import ImplicitRewardModel
-from credit.models.loading import load_tokenizer, model_in, quietly
+from credit.models.limits import require_prompts_fit, require_rollouts_fit
+from credit.models.loading import default_device, load_causal_lm, load_tokenizer
 from credit.models.network import Network
-from credit.oracle.true_credit import continued_rewards, true_credit
+from credit.oracle.monte_carlo import continued_rewards
+from credit.oracle.true_credit import true_credit
 from credit.rewards.reward import Reward
-from credit.sampling.builtin import respond
-from credit.sampling.generate import draw
+from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.generate import sample_token
+from credit.sampling.recording import unscored_rollouts, with_sampler_signals, with_text
+from credit.sampling.sampler import Sampler, SamplingParams
 from credit.text.prompts import Example, as_examples, as_starts, encode, examples_of
+
+
+class Generated(NamedTuple):
+    """Rollouts that no reward function has seen yet, the example that each row answers, and what they cost."""
+
+    rollouts: Rollouts
+    examples: list[Example]
+    costs: Costs
 
 
 class Policy:
     """A Hugging Face causal LM with its tokenizer. The model is kept in eval mode, so dropout never applies.
 
+    Stages see it as a `credit.PolicyLike`, which describes the methods that they use.
+
     Attributes:
         sample_batch: the most responses decoded at once.
-        sampled: how many `responses` and `tokens` it and its frozen copies have sampled.
+        cost_meter: is charged for what it and its frozen copies generate on a stage's behalf.
     """
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        capabilities.require_causal(model.eval())
-        self.network, self.tokenizer, self.sample_batch = Network(model), tokenizer, 512
-        self.sampled = Counter[str]()
+        require_causal(model.eval())
+        self.network = Network(model)
+        self.tokenizer = tokenizer
+        self.sample_batch = 512
+        self.cost_meter = CostMeter()
 
     @classmethod
     def load(
         cls, model: Any, tokenizer: Any = None, *, device: torch.device | str | None = None, dtype: Any = torch.float32
     ) -> "Policy":
         """Load by hub name, folder or run folder, on CUDA if there is one; or wrap a model object where it is."""
-        from transformers import AutoModelForCausalLM
-
         if isinstance(model, str | os.PathLike):
-            name, device = os.fspath(model_in(model)), device or ("cuda" if torch.cuda.is_available() else "cpu")
-            with (
-                wrap_errors(f"Cannot load the model {name!r}", "Give the hub name or the folder of a causal LM."),
-                quietly(name),
-            ):
-                model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
-            missing = sorted(loading["missing_keys"])
-            require(not missing, f"{name} has no weights for {missing[:3]}. Give a trained causal LM.")
+            model = load_causal_lm(model, dtype)
+            device = device or default_device()
         require(
             hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None,
             f"model must be a hub name, a folder or a transformers causal LM, not a {type(model).__name__}.",
         )
-        tokenizer = load_tokenizer((model.name_or_path or None) if tokenizer is None else tokenizer)
-        with wrap_errors(f"Cannot use the device {device!r}", "Choose cpu, cuda or cuda:N."):
-            model = model.to(device) if device else model
+        if tokenizer is None and model.name_or_path:
+            tokenizer = model.name_or_path
+        tokenizer = load_tokenizer(tokenizer)
+        if device:
+            with wrap_errors(f"Cannot use the device {device!r}", "Choose cpu, cuda or cuda:N."):
+                model = model.to(device)
         return cls(model, tokenizer)
 
     @property
@@ -73,9 +86,12 @@ class Policy:
 
     @property
     def stop_ids(self) -> Tensor:
-        named = [getattr(owner, "eos_token_id", None) for owner in (self.tokenizer, self.model.generation_config)]
-        stops = {stop for ids in named if ids is not None for stop in ([ids] if isinstance(ids, int) else ids)}
-        return torch.tensor(sorted(stops), dtype=torch.long, device=self.device)
+        stop_ids: set[int] = set()
+        for source in (self.tokenizer, self.model.generation_config):
+            eos = getattr(source, "eos_token_id", None)
+            if eos is not None:
+                stop_ids.update([eos] if isinstance(eos, int) else eos)
+        return torch.tensor(sorted(stop_ids), dtype=torch.long, device=self.device)
 
     def sample(
         self,
@@ -107,10 +123,20 @@ class Policy:
         if reward is not None:
             reward = reward if isinstance(reward, Reward) else Reward(reward, device=self.device)
             reward.check(examples[0])
-        options: dict[str, Any] = {"temperature": temperature, "greedy": greedy, "chat": chat, "seed": seed}
-        options |= {"max_new_tokens": max_new_tokens, "branching": branching, "branch_tokens": branch_tokens}
-        rollouts = respond(self, examples, group_size, **options)
-        return rollouts if reward is None else reward.score(rollouts, [examples[n] for n in rollouts.groups.tolist()])
+        params = SamplingParams(
+            group_size=group_size,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            greedy=greedy,
+            seed=seed,
+            branching=branching,
+            branch_tokens=branch_tokens,
+        )
+        generated = self.generate_responses(self.builtin_sampler(), examples, params, range(len(examples)), chat=chat)
+        self.cost_meter.charge(generated.costs)
+        if reward is None:
+            return generated.rollouts
+        return reward.score(generated.rollouts, generated.examples).rollouts
 
     def play(
         self,
@@ -127,63 +153,126 @@ class Policy:
         seed: int | None = None,
         timeout: float | None = 60.0,
     ) -> Rollouts:
-        """Play `group_size` episodes from each start, a row an episode. See docs/environments.md.
+        """Play `group_size` episodes from each start, a row per episode. See docs/environments.md.
 
         Args:
             environment: a class with `reset` and `step`, a function that makes one, or "file.py:name".
             starts: rows of data, each given to `reset` as `options`; or how many seeds to start from.
             reward: functions as for `sample`, which score whole episodes on top of the environment's rewards.
-            max_new_tokens: for each turn.
+            max_new_tokens: per turn.
             timeout: the seconds after which a call to the environment counts as failed.
         """
         require(group_size >= 1 and temperature > 0, "group_size must be at least 1, and temperature above 0.")
-        arena, examples = EnvRunner(environment, max_turns, max_new_tokens, chat, timeout), as_starts(starts)
-        reward = Reward(reward, device=self.device, arena=arena)
+        runner = EnvRunner(environment, max_turns, max_new_tokens, chat, timeout)
+        examples = as_starts(starts)
+        reward = Reward(reward, device=self.device, env_runner=runner)
         reward.check(examples[0])
-        episodes = play(self, arena, examples, group_size, temperature=temperature, greedy=greedy, seed=seed)
-        return reward.score(episodes, examples_of(episodes))
+        params = SamplingParams(
+            group_size=group_size, max_new_tokens=max_new_tokens, temperature=temperature, greedy=greedy, seed=seed
+        )
+        generated = self.generate_episodes(runner, examples, params, range(len(examples)))
+        self.cost_meter.charge(generated.costs)
+        return reward.score(generated.rollouts, generated.examples).rollouts
+
+    def choose(
+        self, logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The next token of the responses `rows`, its log-probability and the entropy. Override for another sampler."""
+        return sample_token(logits, uniform, temperature)
+
+    # What `sample` and `play` share with the trainer.
+
+    def builtin_sampler(self) -> BuiltinSampler:
+        return BuiltinSampler(
+            network=self.network,
+            tokenizer=self.tokenizer,
+            stop_ids=self.stop_ids,
+            batch_size=self.sample_batch,
+            choose=self.choose,
+        )
+
+    def encode(self, examples: Sequence[Example], max_new_tokens: int, chat: bool) -> list[list[int]]:
+        """Each prompt's token ids, having checked that it leaves room for a response."""
+        prompts = [example["prompt"] for example in examples]
+        prompt_ids = encode(prompts, self.tokenizer, chat)
+        require_prompts_fit(self.model, prompt_ids, max_new_tokens, prompts)
+        return prompt_ids
+
+    def generate_responses(
+        self, sampler: Sampler, examples: Sequence[Example], params: SamplingParams, shard: range, *, chat: bool
+    ) -> Generated:
+        """A group of responses to each example whose index is in `shard`. That index is the group's id."""
+        prompt_ids = self.encode(examples, params.max_new_tokens, chat)
+        samples = sampler.generate(prompt_ids, params, shard)
+        answered = [examples[index] for index in samples.prompt_indices.tolist()]
+        rollouts = unscored_rollouts(samples, prompt_ids, params.temperature).to(self.device)
+        rollouts = with_sampler_signals(
+            rollouts, samples.logprobs, samples.entropy, matches_trainer=sampler.matches_trainer
+        )
+        rollouts = with_text(rollouts, answered, self.tokenizer, params.max_new_tokens)
+        return Generated(self._as_origin_of(rollouts), answered, samples.costs)
+
+    def generate_episodes(
+        self, runner: EnvRunner, examples: Sequence[Example], params: SamplingParams, shard: range
+    ) -> Generated:
+        """As `generate_responses`, in an environment, whose rewards the rollouts hold."""
+        rollouts, costs = generate_episodes(self.builtin_sampler(), runner, examples, params, shard)
+        return Generated(self._as_origin_of(rollouts), examples_of(rollouts), costs)
+
+    # What stages use. `PolicyLike` has the shapes.
 
     def read(self, rollouts: Rollouts, temperature: float | None = None) -> dict[str, Tensor]:
         """`logprobs` and `entropy` of the responses, each [B, T], by default at their sampling temperature."""
-        here = rollouts.to(self.device)
-        self._require_readable(here)
-        outputs = self.network.read(here, temperature or here.temperature)
+        outputs = self.network.compute_logprobs(self._on_device(rollouts), temperature or rollouts.temperature)
         return {name: values.to(rollouts.device) for name, values in outputs.items()}
 
-    @torch.no_grad()
     def read_head(self, rollouts: Rollouts) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """What enters the head for each action, [N, d] in the order of `action_mask`; and the head, to logits."""
-        here, network = rollouts.to(self.device), self.network
-        self._require_readable(here)
-        head = network.head or capabilities.linear_head(self.model)
-        if head is None:
-            raise CreditError(f"The head of {self!r} is not one linear layer. Supply the signals hidden and logits.")
-        places = here.action_mask.flatten().cumsum(0).view_as(here.action_mask) - 1
-        hidden = head.layer.weight.new_zeros(int(here.action_mask.sum()), head.layer.in_features)
-        for batch in network.micro_batches(here, here.action_mask):
-            hidden[batch.pick(places)] = network.hidden_states(batch).to(hidden.dtype)
-        return hidden, head.logits
+        """The hidden states that predict the actions, and the LM head."""
+        return self.network.read_head(self._on_device(rollouts))
 
     def read_attention(
         self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]
     ) -> dict[int, Tensor]:
-        """See `attention.response_attention`. `layers` chooses from the number that the model has."""
-        here = rollouts.to(self.device)
-        self._require_readable(here)
-        require(here.prompt_lengths.min() > 0, "A model can only read responses that have prompts. Pass prompts=.")
-        return dict(response_attention(self.network, here, layers, reduce))
+        """By row of the batch: `reduce` of each chosen layer's attention."""
+        rollouts = self._on_device(rollouts)
+        require(rollouts.prompt_lengths.min() > 0, "A model can only read responses that have prompts. Pass prompts=.")
+        return dict(response_attention(self.network, rollouts, layers, reduce))
 
-    def true_credit(self, reward: Reward, rollouts: Rollouts, *settings: Any) -> tuple[Tensor, Tensor | None]:
-        """See `truth.true_credit`."""
-        self._require_readable(rollouts)
+    def true_credit(
+        self,
+        reward: RewardLike,
+        rollouts: Rollouts,
+        method: OracleMethod,
+        samples: int,
+        seed: int,
+        max_new_tokens: int | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Ground-truth credit; and its standard errors, if it was sampled."""
+        require_rollouts_fit(self.model, rollouts)
+        sampler = self.builtin_sampler()
         with self.network.autocast():
-            return true_credit(self, reward, rollouts, *settings)
+            result = true_credit(sampler, _as_reward(reward), rollouts, method, samples, seed, max_new_tokens)
+        self.cost_meter.charge(result.costs)
+        return result.credit, result.standard_errors
 
-    def continued_rewards(self, reward: Reward, rollouts: Rollouts, *settings: Any) -> Tensor:
-        """See `truth.continued_rewards`."""
-        self._require_readable(rollouts)
+    def continued_rewards(
+        self,
+        reward: RewardLike,
+        rollouts: Rollouts,
+        wanted: Tensor,
+        samples: int,
+        seed: int,
+        max_new_tokens: int | None,
+    ) -> Tensor:
+        """The rewards of new continuations of the text before each `wanted` token."""
+        require_rollouts_fit(self.model, rollouts)
+        sampler = self.builtin_sampler()
         with self.network.autocast():
-            return continued_rewards(self, reward, rollouts, *settings)
+            rewards, costs = continued_rewards(
+                sampler, _as_reward(reward), rollouts, wanted, samples, seed, max_new_tokens
+            )
+        self.cost_meter.charge(costs)
+        return rewards
 
     def frozen_copy(self) -> "Policy":
         frozen = copy.copy(self)
@@ -198,40 +287,27 @@ class Policy:
         """A few values of each weight: enough to tell a model from itself after an update."""
         return torch.cat([weight.detach().flatten()[:2].float() for weight in self.model.parameters()])
 
-    def encode(self, examples: Sequence[Example], max_new_tokens: int, chat: bool) -> list[list[int]]:
-        """Each prompt's token ids, having checked that it leaves room for a response."""
-        encoded = encode([example["prompt"] for example in examples], self.tokenizer, chat)
-        limit, vocabulary = capabilities.context_length(self.model), self._vocabulary
-        for number, (ids, example) in enumerate(zip(encoded, examples, strict=True), 1):
-            if not ids or len(ids) + max_new_tokens > limit or min(ids) < 0 or max(ids) >= vocabulary:
-                which = f"Prompt {number} ({example['prompt']!r:.60})"
-                require(ids, f"{which} has no tokens. Remove it.")
-                require(
-                    len(ids) + max_new_tokens <= limit,
-                    f"{which} is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} exceed the "
-                    f"model's context of {limit}. Shorten or remove it, or lower max_new_tokens.",
-                )
-                raise CreditError(f"{which} has ids outside the model's {vocabulary}. Use the model's own tokenizer.")
-        return encoded
-
-    def choose(
-        self, logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The next token of the responses `rows`, its log-probability and the entropy. Override for another sampler."""
-        return draw(logits, uniform, temperature)
-
     def __repr__(self) -> str:
         return f"Policy({self.model.name_or_path or type(self.model).__name__}, {self.device})"
 
-    @property
-    def _vocabulary(self) -> int:
-        return self.model.get_input_embeddings().weight.shape[0]
+    def _on_device(self, rollouts: Rollouts) -> Rollouts:
+        """The rollouts on the model's device, having checked that it can read them."""
+        rollouts = rollouts.to(self.device)
+        require_rollouts_fit(self.model, rollouts)
+        return rollouts
 
-    def _require_readable(self, rollouts: Rollouts) -> None:
-        longest = int((rollouts.prompt_lengths + rollouts.response_lengths).max())
-        limit = capabilities.context_length(self.model)
-        require(longest <= limit, f"A prompt and response of {longest} tokens exceed the model's context of {limit}.")
-        require(
-            all((ids < self._vocabulary).all() for ids in (rollouts.prompt_ids, rollouts.response_ids)),
-            f"The rollouts hold ids beyond this model's {self._vocabulary}. Use a model with their tokenizer.",
-        )
+    def _as_origin_of(self, rollouts: Rollouts) -> Rollouts:
+        """The rollouts, remembering this policy for as long as its weights are those that sampled them."""
+        weights = self.weight_sample().cpu()
+
+        def while_unchanged() -> Policy | None:
+            return self if torch.equal(weights, self.weight_sample().cpu()) else None
+
+        origin = dataclasses.replace(rollouts.origin, getters={"policy": while_unchanged})
+        return dataclasses.replace(rollouts, origin=origin)
+
+
+def _as_reward(reward: RewardLike) -> Reward:
+    if not isinstance(reward, Reward):
+        raise CreditError("Pass the reward that the stage was given. Declare needs_models=['policy', 'reward'].")
+    return reward

@@ -1,68 +1,165 @@
-"""Loads the models that stages read, by role, and checks that they fit together."""
+"""Models by role. A role is the name under which a stage asks for a model: `policy`, `reference`, `reward` and so on.
+
+Everything that runs a chain takes the same steps: `check_chain` finds the roles that it reads and loads nothing,
+`load_models` loads the user's, and a trainer then calls `start_stages`.
+"""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from credit.core.errors import require
-from credit.core.rollouts import Rollouts
+from credit.core.chain import Chain
+from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.signals import Signal
 from credit.models.loading import load_tokenizer
-from credit.policy import Policy
-from credit.rewards.reward import Reward
 
 LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm")
 # The key in a DPO model's config.json under which `credit dpo` keeps the fingerprint of its reference.
 DPO_RECORD = "token_credit_dpo"
 
 
-def prepare(
-    rollouts: Rollouts, read: Collection[str], models: Mapping[str, Any], tokenizer: Any
-) -> tuple[Rollouts, dict[str, Any]]:
-    """The batch with its tokenizer, and those of `models` whose roles are `read`, loaded and checked."""
-    loaded = load_models({role: model for role, model in models.items() if role in read}, rollouts.device)
-    if tokenizer is None and rollouts.tokenizer is None:
-        policy = loaded.get("policy", models.get("policy"))
-        tokenizer = policy if isinstance(policy, str | os.PathLike) else getattr(policy, "tokenizer", None)
-    if tokenizer is not None:
-        rollouts = rollouts.with_tokenizer(load_tokenizer(tokenizer))
-    require_compatible(loaded, rollouts.tokenizer)
-    return rollouts, loaded
+@dataclass(frozen=True)
+class Host:
+    """What runs a chain: `credit.estimate`, `credit explain`, our trainer (which the audit uses too) or TRL's.
+
+    Attributes:
+        provides: the roles that it fills by itself.
+        trains: whether it starts the stages, which may then make models. It also refuses a model that nothing reads.
+        remedies: by role, what to tell a user who has not given that model.
+        default_remedy: the same for other roles, with {role} for the role. None leaves the message to `Chain.check`.
+    """
+
+    provides: Sequence[str] = ()
+    trains: bool = False
+    remedies: Mapping[str, str] = field(default_factory=dict)
+    default_remedy: str | None = None
+
+    def available_roles(self, chain: Chain, given: Collection[str]) -> list[str]:
+        return [*self.provides, *given, *(chain.makes_models if self.trains else ())]
 
 
-def load_models(models: Mapping[str, Any], device: torch.device | None = None) -> dict[str, Any]:
-    """Names, folders, transformers models and reward functions as the objects that stages read."""
-    loaded = dict(models)
-    for role, model in models.items():
-        named = isinstance(model, str | os.PathLike)
-        if role == "reward" and not isinstance(model, Reward):
-            loaded[role] = Reward(model)
-        elif role in LANGUAGE_MODELS and (named or hasattr(model, "get_output_embeddings")):
-            loaded[role] = Policy.load(model, device=device if named and device != torch.device("cpu") else None)
-    return loaded
+def check_chain(
+    host: Host,
+    chain: Chain,
+    *,
+    given: Collection[str],
+    signals: Collection[str],
+    columns: Collection[str],
+    other_needs: Sequence[Signal] = (),
+) -> set[str]:
+    """The roles of the models that will be read, having checked that the chain lacks nothing.
 
-
-def require_compatible(models: Mapping[str, Any], tokenizer: Any) -> None:
-    """Language models read the batch's ids, so they must share its vocabulary; and DPO's ratio needs its own base."""
-    for role, model in models.items():
-        own = model.tokenizer if isinstance(model, Policy) else None
-        if own is not None and tokenizer is not None and own is not tokenizer:
-            theirs, ours = ({index: word for word, index in each.get_vocab().items()} for each in (own, tokenizer))
-            require(
-                all(theirs.get(index, word) == word for index, word in ours.items()),
-                f"The {role} model has another tokenizer than the rollouts, so it would misread their ids. Use one "
-                "with the same vocabulary.",
-            )
-    dpo, base = models.get("dpo"), models.get("dpo_reference", models.get("reference"))
-    if isinstance(dpo, Policy) and isinstance(base, Policy) and (record := getattr(dpo.model.config, DPO_RECORD, None)):
-        require(
-            same_weights(record["reference_weights"], base.weight_sample()),
-            f"The DPO model was trained from {record['reference']}, which is not the reference here, and its reward is "
-            "its ratio to that model. Name it with dpo_reference=.",
+    Args:
+        given: the roles of the models that the user gave.
+        signals, columns: those that the rollouts will have.
+        other_needs: signals that are needed beside the chain's, such as the objective's.
+    """
+    available = host.available_roles(chain, given)
+    roles = chain.roles(available, signals)
+    for role in sorted(roles - set(available)):
+        remedy = host.remedies.get(role, host.default_remedy)
+        if remedy is not None:
+            raise CreditError(f"{chain} reads the {role} model. {remedy.replace('{role}', role)}")
+    for signal in other_needs:
+        other_role = signal.role(available)
+        if other_role:
+            roles.add(other_role)
+    unread = sorted(set(given) - roles)
+    if host.trains and unread:
+        raise CreditError(
+            f"The model {unread[0]} is set, but nothing reads it. Drop it, or choose an estimator that does: see "
+            "`credit methods --needs ROLE`."
         )
+    chain.check(signals, columns, available)
+    return roles
 
 
-def same_weights(recorded: list[float], sample: torch.Tensor) -> bool:
-    """Whether they agree to within the rounding of a half-precision copy."""
-    return len(recorded) == len(sample) and torch.allclose(torch.tensor(recorded), sample.cpu(), rtol=2**-8, atol=1e-7)
+def load_models(
+    given: Mapping[str, Any], *, device: torch.device, tokenizer: Any = None, reference: Any = None
+) -> dict[str, Any]:
+    """Names, folders, transformers models and reward functions as the objects that stages read, checked to fit.
+
+    Args:
+        device: for the models that are given by name. If it is the CPU, they go to a GPU if there is one.
+        tokenizer: that of the rollouts, by default the policy's. Every language model must have its vocabulary.
+        reference: the policy that will be the reference, unless `given` has one.
+    """
+    models = {role: _load_model(role, model, device) for role, model in given.items()}
+    if tokenizer is None:
+        tokenizer = policy_tokenizer(models)
+    for role, model in models.items():
+        _require_same_vocabulary(role, model, tokenizer)
+    _require_dpo_reference(models.get("dpo"), models.get("dpo_reference", models.get("reference", reference)))
+    return models
+
+
+def policy_tokenizer(models: Mapping[str, Any]) -> Any:
+    """The tokenizer of the policy among `models`, or None. Of a policy given by name, only the tokenizer is loaded."""
+    policy = models.get("policy")
+    return load_tokenizer(policy) if isinstance(policy, str | os.PathLike) else getattr(policy, "tokenizer", None)
+
+
+def start_stages(
+    chain: Chain, roles: Collection[str], models: Mapping[str, Any], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`models` with the reference, if it is among `roles` and was not given, and with the stages' own models."""
+    models = dict(models)
+    if "reference" in roles and "reference" not in models:
+        models["reference"] = models["policy"].frozen_copy()
+    for stage in chain.stages:
+        with wrap_errors(f"The stage {stage.name} failed to start"):
+            models |= stage.start(models, settings)
+    return models
+
+
+def _load_model(role: str, model: Any, device: torch.device) -> Any:
+    # These bring in transformers, which most estimators do without.
+    from credit.policy import Policy
+    from credit.rewards.reward import Reward
+
+    if role == "reward":
+        return model if isinstance(model, Reward) else Reward(model)
+    if role not in LANGUAGE_MODELS:
+        return model
+    if isinstance(model, str | os.PathLike):
+        return Policy.load(model, device=None if device == torch.device("cpu") else device)
+    return Policy.load(model) if hasattr(model, "get_output_embeddings") else model
+
+
+def _is_policy(model: Any) -> bool:
+    from credit.policy import Policy
+
+    return isinstance(model, Policy)
+
+
+def _require_same_vocabulary(role: str, model: Any, tokenizer: Any) -> None:
+    if tokenizer is None or not _is_policy(model) or model.tokenizer is None or model.tokenizer is tokenizer:
+        return
+    model_tokens = {index: token for token, index in model.tokenizer.get_vocab().items()}
+    batch_tokens = {index: token for token, index in tokenizer.get_vocab().items()}
+    require(
+        all(model_tokens.get(index, token) == token for index, token in batch_tokens.items()),
+        f"The {role} model has another tokenizer than the rollouts, so it would misread their ids. Use one "
+        "with the same vocabulary.",
+    )
+
+
+def _require_dpo_reference(dpo: Any, reference: Any) -> None:
+    """A DPO model's reward is its log-ratio to the very model that it was trained from."""
+    if dpo is None or not (_is_policy(dpo) and _is_policy(reference)):
+        return
+    record = getattr(dpo.model.config, DPO_RECORD, None)
+    if not record:
+        return
+    recorded = torch.tensor(record["reference_weights"])
+    weights = reference.weight_sample().cpu()
+    # To within the rounding of a half-precision copy.
+    same = len(recorded) == len(weights) and torch.allclose(recorded, weights, rtol=2**-8, atol=1e-7)
+    require(
+        same,
+        f"The DPO model was trained from {record['reference']}, which is not the reference here, and its reward is "
+        "its ratio to that model. Name it with dpo_reference=.",
+    )

@@ -5,10 +5,10 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -17,21 +17,21 @@ from torch import Tensor
 
 from credit.core.chain import Chain
 from credit.core.credit import Credit
-from credit.core.errors import CreditError, require, unknown, wrap_errors
+from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.recipes import with_own_objective
 from credit.core.rollouts import Rollouts
 from credit.core.row_values import prompt_key
 from credit.core.signals import compute_signals
-from credit.core.stages import as_list
 from credit.distributed import init_distributed
 from credit.interop.export import with_credit
 from credit.models.network import Network
 from credit.policy import Policy
 from credit.rewards.reward import Reward
 from credit.rewards.reward_model import RewardModel
-from credit.roles import load_models, require_compatible
+from credit.roles import Host, check_chain, load_models, start_stages
+from credit.text.prompts import as_columns
 
 with wrap_errors("credit.trl needs TRL", 'Install it: pip install "token-credit[trl]"'):
     import trl
@@ -41,16 +41,43 @@ TESTED_WITH = ("1.20",)
 STATE = "credit_stages.safetensors"
 logger = logging.getLogger("credit")
 
-_ONE_A_ROW = "assumes one advantage a response, and would blur the credit of its tokens"
+_ONE_PER_ROW = "assumes one advantage per response, and would blur the credit of its tokens"
 _REPLACED = "shapes TRL's own advantages, which the estimator replaces"
-# For each option: whether a value is refused, why, and what to do.
-_REFUSED: dict[str, tuple[Any, str, str]] = {
-    "importance_sampling_level": (lambda value: value != "token", _ONE_A_ROW, "Use 'token'."),
-    "loss_type": (lambda value: value == "vespo", _ONE_A_ROW, "Use another, such as 'dapo'."),
-    "off_policy_mask_threshold": (lambda value: value is not None, _ONE_A_ROW, "Leave it out."),
-    "scale_rewards": (lambda value: value != "group", _REPLACED, "Leave it out, and use dr_grpo or reinforce_pp."),
-    "multi_objective_aggregation": (lambda value: value != "sum_then_normalize", _REPLACED, "Leave it out."),
+_POLICY_SIGNALS = ("logprobs", "entropy", "sampler_logprobs")
+_TRL = Host(
+    provides=("policy", "reference", "reward"),
+    trains=True,
+    remedies={"critic": "It needs a critic, which TRL does not train. Use credit.train."},
+    default_remedy="Pass it: models={'{role}': ...}.",
+)
+
+
+class _Refusal(NamedTuple):
+    """When an option of `GRPOConfig` is refused, why, and what to do."""
+
+    applies_to: Callable[[Any], bool]
+    reason: str
+    remedy: str
+
+
+_REFUSALS = {
+    "importance_sampling_level": _Refusal(lambda value: value != "token", _ONE_PER_ROW, "Use 'token'."),
+    "loss_type": _Refusal(lambda value: value == "vespo", _ONE_PER_ROW, "Use another, such as 'dapo'."),
+    "off_policy_mask_threshold": _Refusal(lambda value: value is not None, _ONE_PER_ROW, "Leave it out."),
+    "scale_rewards": _Refusal(
+        lambda value: value != "group", _REPLACED, "Leave it out, and use dr_grpo or reinforce_pp."
+    ),
+    "multi_objective_aggregation": _Refusal(lambda value: value != "sum_then_normalize", _REPLACED, "Leave it out."),
 }
+
+
+class _Scoring(NamedTuple):
+    """What TRL's last scoring saw on this rank; and its `scores` for all ranks, [responses, reward functions]."""
+
+    examples: list[dict[str, Any]]
+    prompts: list[Any]
+    completion_ids: list[list[int]]
+    scores: Tensor
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -76,168 +103,213 @@ class GRPOTrainer(trl.GRPOTrainer):
                 "estimator='grpo(eps=1e-4)' trains as TRL's own trainer does.",
                 stacklevel=2,
             )
-        self.chain, self._rollouts_every, models = Chain(estimator), rollouts_every, dict(models or {})
         require(rollouts_every >= 0, "rollouts_every must be 0 or more.")
+        self.chain = Chain(estimator)
+        self._rollouts_every = rollouts_every
+        given_models = dict(models or {})
         _refuse_options(inspect.signature(trl.GRPOTrainer).bind(*args, **kwargs).arguments.get("args"))
-        _refuse_estimator(estimator, self.chain, models)
+        _refuse_estimator(estimator, self.chain, given_models)
         super().__init__(*args, **kwargs)
-        self._team, self._scored = init_distributed(), tuple[Any, ...]()
+
+        self._dist = init_distributed()
         self._reward_checked = False
+        self._reads_policy = any(need.name in _POLICY_SIGNALS for need in self.chain.needs)
+        # These come from TRL's own passes, which work on sharded weights too.
+        self._signals_from_trl = set(_POLICY_SIGNALS)
+        if self.beta and "reference" not in given_models:
+            self._signals_from_trl.add("ref_logprobs")
         with self._evaluating():
-            self._models = self._load_models(models)
+            self._models = self._load_models(given_models)
 
     def _load_models(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Log-probabilities and entropy come from TRL's own passes. Anything else needs the weights whole."""
-        args, models = self.args, load_models(given, self.accelerator.device)
-        self._from_trl = {"logprobs", "entropy", "sampler_logprobs"}
-        self._from_trl |= {"ref_logprobs"} if self.beta and "reference" not in given else set()
-        made = [role for stage in self.chain.stages for role in stage.makes_models]
-        roles = self.chain.roles(["policy", "reference", "reward", *made, *given], self._from_trl)
-        self._reads_policy = any(need.name in ("logprobs", "entropy", "sampler_logprobs") for need in self.chain.needs)
-        if (roles & {"policy", "reference", *made}) - given.keys():
-            zero = self.accelerator.state.deepspeed_plugin
-            require(
-                not (self.is_fsdp_enabled or (zero and zero.zero_stage == 3)),
-                f"{self.chain} reads more of a model than its log-probabilities, which FSDP and ZeRO-3 rule out. Keep "
-                "the weights whole, or choose another estimator. For a reference, set beta.",
-            )
-            policy = models["policy"] = Policy(self.accelerator.unwrap_model(self.model), self._tokenizer)
-            policy.network = Network(policy.model, "bf16" if args.bf16 else "fp32")
-            if "reference" in roles - given.keys():
-                models["reference"] = policy.frozen_copy()
-        require_compatible(models, self._tokenizer)
+        roles = self.chain.roles(_TRL.available_roles(self.chain, given), self._signals_from_trl)
+        models: dict[str, Any] = {}
+        roles_from_policy = {"policy", "reference", *self.chain.makes_models} - given.keys()
+        if roles & roles_from_policy:
+            models["policy"] = self._whole_policy()
+        reference = models.get("policy") if "reference" in roles else None
+        models |= load_models(given, device=self.accelerator.device, tokenizer=self._tokenizer, reference=reference)
         if "reward" in roles:
-            pairs = zip(self.reward_funcs, self.reward_processing_classes, strict=True)
-            sources = [RewardModel(each, own) if isinstance(each, torch.nn.Module) else each for each, own in pairs]
-            models["reward"] = Reward(sources, self.reward_weights.tolist())
-            models["reward"].progress = not args.disable_tqdm
+            models["reward"] = self._as_reward()
         settings = {
-            "lr": args.learning_rate,
+            "lr": self.args.learning_rate,
             "group_size": self.num_generations,
-            "seed": args.seed,
-            "steps": args.max_steps,
-        }
-        settings |= {
+            "seed": self.args.seed,
+            "steps": self.args.max_steps,
             "max_new_tokens": self.max_completion_length,
-            "gradient_checkpointing": args.gradient_checkpointing,
+            "temperature": self.temperature,
+            "gradient_checkpointing": self.args.gradient_checkpointing,
         }
-        for stage in self.chain.stages:
-            with wrap_errors(f"The stage {stage.name} failed to start"):
-                models |= stage.start(models, settings)
-        return models
+        return start_stages(self.chain, roles, models, settings)
+
+    def _whole_policy(self) -> Policy:
+        """For stages that read more than TRL's passes give."""
+        deepspeed = self.accelerator.state.deepspeed_plugin
+        require(
+            not (self.is_fsdp_enabled or (deepspeed and deepspeed.zero_stage == 3)),
+            f"{self.chain} reads more of a model than its log-probabilities, which FSDP and ZeRO-3 rule out. Keep "
+            "the weights whole, or choose another estimator. For a reference, set beta.",
+        )
+        policy = Policy(self.accelerator.unwrap_model(self.model), self._tokenizer)
+        policy.network = Network(policy.model, "bf16" if self.args.bf16 else "fp32")
+        return policy
+
+    def _as_reward(self) -> Reward:
+        sources = []
+        for function, tokenizer in zip(self.reward_funcs, self.reward_processing_classes, strict=True):
+            sources.append(RewardModel(function, tokenizer) if isinstance(function, torch.nn.Module) else function)
+        reward = Reward(sources, self.reward_weights.tolist())
+        reward.progress = not self.args.disable_tqdm
+        return reward
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        self._scored = inputs, prompts, completion_ids_list, scores
+        self._scoring = _Scoring(inputs, prompts, completion_ids_list, scores)
         return scores
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        batch, training = super()._generate_and_score_completions(inputs), self.model.training
+        batch = super()._generate_and_score_completions(inputs)
+        training = self.model.training
+        group_size = self.num_generations if training else self.num_generations_eval
         count, width = batch["completion_ids"].shape
-        rows = slice(self._team.rank * count, (self._team.rank + 1) * count)
+        rank_rows = slice(self._dist.rank * count, (self._dist.rank + 1) * count)
+
         with self._evaluating():
-            own = self._as_rollouts(batch, rows, self.num_generations if training else self.num_generations_eval)
-            whole = self._team.gather(lambda: self._supply(own), own.origin, own.device)
-            credit = self._team.estimate(whole, self.chain, self._models)
-            unscored = whole.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
+            share = self._as_rollouts(batch, rank_rows, group_size)
+            with self._dist.fail_together():
+                share = self._compute_signals(share)
+            rollouts = self._dist.gather_rollouts(share, share.origin, share.device)
+            credit = self._dist.estimate_on_main(rollouts, self.chain, self._models)
+            unscored = rollouts.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
             credit = dataclasses.replace(credit, loss_mask=credit.loss_mask | unscored)
             if training:
-                self._learn_and_keep(credit)
+                self._save_rollouts(credit)
+                with self._dist.synced_rng():
+                    self.chain.update(credit)
+
+        batch["advantages"] = credit.advantages[rank_rows, :width]
         # completion_mask is also the attention mask, so a loss mask goes where tool output's does.
-        batch["advantages"], batch["tool_mask"] = credit.advantages[rows, :width], credit.loss_mask[rows, :width].long()
+        batch["tool_mask"] = credit.loss_mask[rank_rows, :width].long()
         batch["num_items_in_batch"] = credit.loss_mask.sum()
+        self._replace_logged_advantages(credit)
+        return batch
+
+    def _replace_logged_advantages(self, credit: Credit) -> None:
+        """TRL has just logged its own, one per response. The mean of each response's takes their place."""
         logged = self._logs["advantages"]
-        for _ in range(min(len(whole), len(logged))):
+        for _ in range(min(len(credit.rollouts), len(logged))):
             logged.pop()
         logged.extend((credit.advantages.sum(-1) / credit.loss_mask.sum(-1).clamp(min=1)).tolist())
-        return batch
 
     def _compute_loss(self, model: Any, inputs: Any) -> Tensor:
         # TRL cuts a micro-batch's padding from every tensor but this one.
         advantages = inputs["advantages"][:, : inputs["completion_ids"].shape[1]]
         return super()._compute_loss(model, {**inputs, "advantages": advantages})
 
-    def _as_rollouts(self, batch: Mapping[str, Any], rows: slice, group_size: int) -> Rollouts:
-        """This process's rows, with the signals that TRL can give."""
-        inputs, prompts, completions, scores = self._scored
+    def _as_rollouts(self, batch: Mapping[str, Any], rank_rows: slice, group_size: int) -> Rollouts:
+        """This rank's rows, with the signals that TRL can give."""
+        scoring = self._scoring
         require(
             "pixel_values" not in batch or not (self._reads_policy or "policy" in self._models),
             f"{self.chain} reads the policy, which it would do without the images. Choose another estimator.",
         )
-        scores, device = scores[rows].double(), scores.device
+        scores = scoring.scores[rank_rows].double()
         rewards = (scores * self.reward_weights.to(scores)).nansum(1).masked_fill(scores.isnan().all(1), torch.nan)
-        signals = {"ref_logprobs": batch.get("ref_per_token_logps")}
-        if self._reads_policy:
-            signals["logprobs"], signals["entropy"] = self._read_policy(batch)
-            signals["sampler_logprobs"] = batch.get("sampling_per_token_logps", signals["logprobs"])
         rollouts = Rollouts.from_tensors(
-            batch["completion_ids"],
-            batch["completion_mask"] * batch.get("tool_mask", 1),
-            rewards,
-            torch.arange(rows.start, rows.stop) // group_size,
-            batch["prompt_ids"],
-            batch["prompt_mask"],
+            responses=batch["completion_ids"],
+            mask=batch["completion_mask"] * batch.get("tool_mask", 1),
+            rewards=rewards,
+            groups=torch.arange(rank_rows.start, rank_rows.stop) // group_size,
+            prompts=batch["prompt_ids"],
+            prompt_mask=batch["prompt_mask"],
             temperature=self.temperature,
-            **{name: each.float() for name, each in signals.items() if each is not None and name in self._from_trl},
+            **self._trl_signals(batch),
         )
-        lengths = torch.tensor(list(map(len, completions)), device=device)
-        prompt_ids = zip(rollouts.prompt_ids.cpu(), rollouts.prompt_lengths.tolist(), strict=True)
-        columns = {name: [row[name] for row in inputs] for name in inputs[0] if name not in ("image", "images")}
-        columns = {"data_completion" if name == "completion" else name: each for name, each in columns.items()}
-        columns |= {
-            "prompt": prompts,
-            "completion": self._tokenizer.batch_decode(completions, skip_special_tokens=True),
-        }
-        return dataclasses.replace(
+
+        # TRL may mask a whole response, so its tokens and length are taken from the ids and not from the mask.
+        lengths = torch.tensor([len(ids) for ids in scoring.completion_ids], device=scores.device)
+        truncated = [ids[-1] not in self.eos_token_ids for ids in scoring.completion_ids]
+        prompts = zip(rollouts.prompt_ids.cpu(), rollouts.prompt_lengths.tolist(), strict=True)
+        rollouts = dataclasses.replace(
             rollouts,
             response_ids=batch["completion_ids"].where(length_mask(lengths, rollouts.action_mask.shape[1]), 0),
             response_lengths=lengths,
-            truncated=torch.tensor([ids[-1] not in self.eos_token_ids for ids in completions], device=device),
-            prompt_keys=tuple(prompt_key(ids[:length]) for ids, length in prompt_ids),
+            truncated=torch.tensor(truncated, device=scores.device),
+            prompt_keys=tuple(prompt_key(ids[:length]) for ids, length in prompts),
             origin=Origin(self._tokenizer, max_new_tokens=self.max_completion_length),
-        ).with_columns(**columns)
+        )
+        columns = {
+            name: cells for name, cells in as_columns(scoring.examples).items() if name not in ("image", "images")
+        }
+        columns["prompt"] = scoring.prompts
+        columns["completion"] = self._tokenizer.batch_decode(scoring.completion_ids, skip_special_tokens=True)
+        return rollouts.with_columns(**columns)
+
+    def _trl_signals(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        signals = {}
+        if "ref_logprobs" in self._signals_from_trl and "ref_per_token_logps" in batch:
+            signals["ref_logprobs"] = batch["ref_per_token_logps"]
+        if self._reads_policy:
+            logprobs, entropy = self._read_policy(batch)
+            signals["logprobs"] = logprobs
+            signals["entropy"] = entropy
+            signals["sampler_logprobs"] = batch.get("sampling_per_token_logps", logprobs)
+        return {name: values.float() for name, values in signals.items() if values is not None}
 
     @torch.no_grad()
     def _read_policy(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-        ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
-        options = {"compute_entropy": True, "sampling_mask": batch.get("sampling_mask")}
-        size, width = self.args.per_device_train_batch_size, batch["completion_ids"].shape[1]
-        return self._get_per_token_logps_and_entropies(self.model, ids, mask, width, size, **options)[:2]
+        logprobs, entropy, *_ = self._get_per_token_logps_and_entropies(
+            self.model,
+            torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
+            torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
+            batch["completion_ids"].shape[1],
+            self.args.per_device_train_batch_size,
+            compute_entropy=True,
+            sampling_mask=batch.get("sampling_mask"),
+        )
+        return logprobs, entropy
 
-    def _supply(self, rollouts: Rollouts) -> Rollouts:
+    def _compute_signals(self, rollouts: Rollouts) -> Rollouts:
         self.chain.check(rollouts.signals, rollouts.columns, self._models)
-        if reward := self._models.get("reward"):
+        reward = self._models.get("reward")
+        if reward:
             reward.trainer_state = self.state
-            if not self._reward_checked and not math.isnan(theirs := float(rollouts.rewards[0])):
-                (ours,) = reward.rescorer(rollouts)(0, rollouts.unpad(rollouts.response_ids)[:1])
-                if not math.isclose(ours, theirs, rel_tol=0.02, abs_tol=0.02):
-                    logger.warning(
-                        "Scored again for the estimator, a response earns %.3g, where TRL gave it %.3g. The reward may "
-                        "be random, or a reward model may be shown other special tokens.",
-                        *(ours, theirs),
-                    )
-                self._reward_checked = True
+            self._check_reward_once(reward, rollouts)
         return compute_signals(rollouts, self.chain.needs, self._models)
 
-    def _learn_and_keep(self, credit: Credit) -> None:
-        number = 1 + self._step // (self.args.steps_per_generation * self.num_iterations)
-        if self._team.leads and self._rollouts_every and (number == 1 or number % self._rollouts_every == 0):
-            with_credit(credit).save(Path(self.args.output_dir, "rollouts", f"step-{number:06d}.parquet"))
-        with self._team.in_step():
-            self.chain.update(credit)
+    def _check_reward_once(self, reward: Reward, rollouts: Rollouts) -> None:
+        """Warn if our way of calling the reward scores a response differently from TRL's."""
+        from_trl = float(rollouts.rewards[0])
+        if self._reward_checked or math.isnan(from_trl):
+            return
+        (rescored,) = reward.rescorer(rollouts)(0, rollouts.unpad(rollouts.response_ids)[:1])
+        if not math.isclose(rescored, from_trl, rel_tol=0.02, abs_tol=0.02):
+            logger.warning(
+                f"Scored again for the estimator, a response earns {rescored:.3g}, where TRL gave it {from_trl:.3g}. "
+                "The reward may be random, or a reward model may be shown other special tokens."
+            )
+        self._reward_checked = True
+
+    def _save_rollouts(self, credit: Credit) -> None:
+        batch_number = 1 + self._step // (self.args.steps_per_generation * self.num_iterations)
+        every = self._rollouts_every
+        if self._dist.is_main and every and (batch_number == 1 or batch_number % every == 0):
+            with_credit(credit).save(Path(self.args.output_dir, "rollouts", f"step-{batch_number:06d}.parquet"))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if (state := self.chain.state_dict()) and self.args.should_save:
+        state = self.chain.state_dict()
+        if state and self.args.should_save:
             folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             save_file(
-                {name: each.contiguous() for name, each in state.items()}, folder / STATE, {"format_version": "1"}
+                {name: value.contiguous() for name, value in state.items()}, folder / STATE, {"format_version": "1"}
             )
         super()._save_checkpoint(model, trial)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None and (file := Path(checkpoint, STATE)).exists():
+        file = None if checkpoint is None else Path(checkpoint, STATE)
+        if file is not None and file.exists():
             with safe_open(file, "pt") as stored:
                 require(stored.metadata()["format_version"] == "1", f"Upgrade token-credit to read {file}.")
             self.chain.load_state_dict(load_file(file), self.accelerator.device)
@@ -255,29 +327,20 @@ class GRPOTrainer(trl.GRPOTrainer):
 
 
 def _refuse_options(config: Any) -> None:
-    for key, (refused, why, remedy) in _REFUSED.items():
-        if hasattr(config, key) and refused(value := getattr(config, key)):
-            raise CreditError(f"GRPOConfig({key}={value!r}) {why}. {remedy}")
+    for key, refusal in _REFUSALS.items():
+        if hasattr(config, key) and refusal.applies_to(getattr(config, key)):
+            raise CreditError(f"GRPOConfig({key}={getattr(config, key)!r}) {refusal.reason}. {refusal.remedy}")
 
 
 def _refuse_estimator(estimator: Any, chain: Chain, given: Mapping[str, Any]) -> None:
-    for name in with_own_objective(estimator) if isinstance(estimator, str) else ():
+    recipes = with_own_objective(estimator) if isinstance(estimator, str) else []
+    if recipes:
         raise CreditError(
-            f"The recipe {name} has its own objective, and TRL's loss would run instead. Use credit.train, or write "
-            "out its chain and set the nearest options of GRPOConfig."
+            f"The recipe {recipes[0]} has its own objective, and TRL's loss would run instead. Use credit.train, or "
+            "write out its chain and set the nearest options of GRPOConfig."
         )
-    at_hand = [
-        "policy",
-        "reference",
-        "reward",
-        *given,
-        *(role for stage in chain.stages for role in stage.makes_models),
-    ]
-    roles = chain.roles(at_hand)
-    require("critic" not in roles, f"{chain} needs a critic, which TRL does not train. Use credit.train.")
-    for role in given.keys() - (roles - {"policy", "reward"}):
-        raise unknown("model to give:", role, roles - {"policy", "reward"})
-    for role in roles - set(at_hand):
-        raise CreditError(f"{chain} reads a {role} model. Pass it: models={{{role!r}: ...}}.")
-    columns = [column for stage in chain.stages for column in as_list(stage.needs_columns)]
-    chain.check(["sampler_logprobs"], columns, at_hand)
+    require(
+        given.keys().isdisjoint(("policy", "reward")),
+        "The policy and the reward are TRL's own arguments, model and reward_funcs. Drop them from models=.",
+    )
+    check_chain(_TRL, chain, given=given, signals=["sampler_logprobs"], columns=chain.needs_columns)

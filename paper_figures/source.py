@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 import credit
-from credit.training.build import load_examples
-from credit.training.config import make_plan, read_settings
+from credit.training.config_file import read_settings
+from credit.training.data import load_examples
+from credit.training.plan import make_plan
 from paper_figures.common import Data
 
 SWEEPS = Path(__file__).parent.parent / "experiments/figures"

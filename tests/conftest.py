@@ -1,16 +1,25 @@
+import hashlib
 import os
 import shutil
-import tempfile
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parent.parent
+WARM_STARTS = ROOT / ".warm_start_cache"
+
 
 def pytest_configure(config):
-    # One warm-start cache for this process and those that it starts, apart from the user's.
-    if "CREDIT_TEST_CACHE" not in os.environ:
-        os.environ["CREDIT_TEST_CACHE"] = folder = tempfile.mkdtemp(prefix="credit-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder))
-    os.environ["CREDIT_CACHE"] = os.environ["CREDIT_TEST_CACHE"]
+    """The warm starts are kept between test runs, apart from the user's, until the tasks or the libraries change."""
+    digest = hashlib.sha256(f"{version('torch')} {version('transformers')}".encode())
+    for source in sorted((ROOT / "credit/tasks").glob("*.py")):
+        digest.update(source.read_bytes())
+    cache = WARM_STARTS / digest.hexdigest()[:16]
+    for outdated in WARM_STARTS.glob("*"):
+        if outdated != cache:
+            shutil.rmtree(outdated, ignore_errors=True)
+    os.environ["CREDIT_CACHE"] = str(cache)
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,13 @@ from credit import Objective, Task, estimators
 from credit.cli.arguments import make_parser
 from credit.cli.methods import methods
 from credit.core.recipes import recipes
+from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
-from credit.dpo.train import DPOConfig
 from credit.models.speedups import SPEEDUPS
-from credit.sweeps.search import SearchConfig
-from credit.training.config import Config, make_plan
-from credit.training.setup import check_roles
+from credit.sweeps.search_config import SearchConfig
+from credit.training.build import check_roles
+from credit.training.config import Config
+from credit.training.plan import make_plan
 from tests.helpers import ROOT
 
 

@@ -12,12 +12,12 @@ from credit.audits.results import Audit
 from credit.audits.sample_efficiency import SampleEfficiency
 from credit.cli.arguments import make_parser
 from credit.core.recipes import recipes
+from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
-from credit.dpo.train import DPOConfig
 from credit.kernels import head
 from credit.sweeps.report import Report
 from credit.sweeps.results import Sweep
-from credit.sweeps.search import SearchConfig
+from credit.sweeps.search_config import SearchConfig
 from credit.training.config import Config
 from credit.views.comparison import Comparison
 from credit.views.heatmap import HeatMap
@@ -31,6 +31,11 @@ MEMBERS = {
     credit.Objective: "needs passes weights active constants token_loss metrics check "
     "local reads_current several_passes",
     credit.Policy: "load sample play read choose model device",
+    credit.PolicyLike: "model tokenizer device stop_ids sample read read_head read_attention true_credit "
+    "continued_rewards frozen_copy trainable_copy",
+    credit.RewardLike: "has_environment progress rescorer model causal_model count_calls",
+    credit.RewardModelLike: "model tokenizer scores attention prefix_gains spread",
+    credit.TrainableModelLike: "read step state_dict load_state_dict",
     credit.RewardModel: "__call__",
     credit.Rollouts: "from_lists from_texts from_tensors load save tokens show tree to unpad device tokenizer "
     "with_signals with_columns with_rewards with_tokenizer",
@@ -63,7 +68,8 @@ def defaults(cls):
 def surface():
     from credit.trl import GRPOTrainer
 
-    opaque = (credit.CreditError, credit.Environment, credit.Run, credit.Stage)
+    protocols = (credit.PolicyLike, credit.RewardLike, credit.RewardModelLike, credit.TrainableModelLike)
+    opaque = (credit.CreditError, credit.Environment, credit.Run, credit.Stage, *protocols)
     for name in credit.__all__:
         value = getattr(credit, name)
         yield f"credit.{name}{'' if value in opaque else called(value)}"
@@ -74,8 +80,9 @@ def surface():
     yield f"credit.trl.GRPOTrainer{called(GRPOTrainer.__init__)}"
     yield from (f"credit.estimators.{name} is {getattr(estimators, name).name}" for name in estimators.__all__)
     for base in (credit.Stage, credit.Objective, PairLoss, credit.Task):
-        own = {name: cls for name, cls in base.registry.classes().items() if cls.__module__.startswith("credit.")}
-        yield from (f"{base.registry.what} {name}({defaults(cls)})" for name, cls in own.items())
+        registry = base.registry
+        yield from (f"{registry.what} {name}({defaults(cls)})" for name, cls in registry.built_in_classes().items())
+        yield from (f"{registry.what} {alias} is {name}" for alias, name in registry.aliases.items())
     yield from (f"recipe {name}" for name in recipes())
     for command, cls in (
         ("train", Config),

@@ -126,14 +126,14 @@ def test_a_reward_model_is_explained(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("estimator", "changes", "message"),
     [
-        ("tempo", {"importance_sampling_level": "sequence"}, "one advantage a response"),
-        ("tempo", {"loss_type": "vespo"}, "one advantage a response"),
-        ("tempo", {"off_policy_mask_threshold": 0.5}, "one advantage a response"),
+        ("tempo", {"importance_sampling_level": "sequence"}, "one advantage per response"),
+        ("tempo", {"loss_type": "vespo"}, "one advantage per response"),
+        ("tempo", {"off_policy_mask_threshold": 0.5}, "one advantage per response"),
         ("tempo", {"scale_rewards": "none"}, "dr_grpo"),
         ("tempo", {"multi_objective_aggregation": "normalize_then_sum"}, "estimator replaces"),
         ("gae", {}, "needs a critic"),
         ("dpo_reward", {}, "models={'dpo'"),
-        ("tempo", {"options": {"models": {"dpo": "x"}}}, "model to give"),
+        ("tempo", {"options": {"models": {"dpo": "x"}}}, "nothing reads it"),
         ("shap | grpo", {}, "undoes shap"),
         ("with_objective", {}, "its own objective"),
     ],

@@ -16,8 +16,9 @@ from credit.core.errors import CreditError, require, unknown
 from credit.core.recipes import with_own_objective
 from credit.core.settings import coerce_fields
 from credit.distributed import require_single_process
-from credit.training.config import Plan, given_settings, make_plan
-from credit.training.setup import check_roles
+from credit.training.build import check_roles
+from credit.training.config_file import given_settings
+from credit.training.plan import Plan, make_plan
 from credit.views.comparison import named
 
 CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")

@@ -13,7 +13,7 @@ from credit.core.settings import coerce_fields
 from credit.sweeps.grid import expand
 from credit.sweeps.intervals import mean_interval, with_ends
 from credit.sweeps.sweep import check_inputs, sweep
-from credit.training.config import make_plan
+from credit.training.plan import make_plan
 from credit.training.run import Run
 
 # Tuning goes in rounds, each with its share of max_responses and the most rates that stay in.

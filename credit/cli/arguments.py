@@ -4,12 +4,14 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from credit.cli.settings_help import command_help
+from credit.core.errors import CreditError
 from credit.version import __version__
 
 Add = Callable[..., Any]
 _EXAMPLES = {
     "train": """examples:
-  credit train chain estimator=tempo
+  credit train arithmetic estimator=tempo
   credit train sentiment estimator="kl_penalty | gae" steps=50 --out runs/ppo
   credit train model=NAME data=prompts.jsonl reward=my.py:score
   credit train --resume --out runs/ppo steps=100
@@ -36,6 +38,18 @@ _EXAMPLES = {
 }
 
 
+class _HelpWithSettings(argparse.Action):
+    """The usual help, and then the settings of the command `const`."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        print(parser.format_help())
+        try:
+            print(command_help(self.const, namespace.words or []))
+        except CreditError as error:
+            parser.exit(1, f"error: {error}\n")
+        parser.exit()
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="credit", description="Token-level credit assignment for language models.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -51,18 +65,28 @@ def make_parser() -> argparse.ArgumentParser:
         ("search", "choose the weights of the estimator mix by Bayesian optimisation", _run),
         ("figures", "redraw the papers' figures, in a checkout", _figures),
     ):
-        command = commands.add_parser(name, help=summary, description=summary, epilog=_EXAMPLES.get(name))
-        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=_EXAMPLES.get(name),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=False,
+        )
+        if declare is _run:
+            command.add_argument("-h", "--help", action=_HelpWithSettings, nargs=0, const=name, help="show this help")
+        else:
+            command.add_argument("-h", "--help", action="help", help="show this help")
         declare(command.add_argument)
         command.add_argument("--traceback", action="store_true", help="show where an error in your own code arose")
     return parser
 
 
 def _run(add: Add) -> None:
-    presets = "chain, lookup, maze, sentiment, gsm8k, another preset or a YAML file; then settings (docs/settings.md)"
+    presets = "arithmetic (or chain), lookup, maze, sentiment, gsm8k, another preset or a YAML file; then settings"
     add("words", nargs="*", metavar="PRESET_OR_FILE key=value", help=presets)
     add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
-    add("--resume", action="store_true", help="go on with the run in DIR")
+    add("--resume", action="store_true", help="continue the run in DIR")
 
 
 def _explain(add: Add) -> None:
@@ -71,12 +95,10 @@ def _explain(add: Add) -> None:
     add("--estimator", metavar="CHAIN", action="append", help="default: grpo; give it again to compare several")
     add("--out", metavar="PATH", help=".html, .parquet, .jsonl, .pdf, .png or .svg (default: the terminal)")
     add("--show", metavar="NAME", action="append", help="a signal or a detail to draw in place of the advantages")
-    for column in ("prompt", "response", "reward", "group"):
-        add(
-            f"--{column}",
-            metavar="COLUMN",
-            help=f"the column that holds the {column}" + "; a,b sums two" * (column == "reward"),
-        )
+    add("--prompt", metavar="COLUMN", help="the column that holds the prompt")
+    add("--response", metavar="COLUMN", help="the column that holds the response")
+    add("--reward", metavar="COLUMN", help="the column that holds the reward; a,b sums two")
+    add("--group", metavar="COLUMN", help="the column that holds the group")
     add("--reward-weights", metavar="W", type=float, nargs="+", default=(), help="for several reward columns")
     add("--chat", action="store_true", help="put text prompts through the chat template")
     add("--tokenizer", metavar="NAME", help="if not the model's")

@@ -12,6 +12,7 @@ from typing import Any
 
 import credit
 from credit.cli.arguments import make_parser
+from credit.cli.words import preset_and_settings, split_words
 from credit.core.errors import CreditError, require
 
 
@@ -35,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _leads() -> bool:
-    """Under a launcher, only the first process speaks."""
+def _is_main_process() -> bool:
+    """Under a launcher, only rank 0 prints."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -45,33 +46,14 @@ def _show_log() -> logging.Logger:
 
     disable_progress_bar()
     logger = logging.getLogger("credit")
-    logger.setLevel(logging.INFO if _leads() else logging.ERROR)
+    logger.setLevel(logging.INFO if _is_main_process() else logging.ERROR)
     logger.handlers = [logging.StreamHandler()]
     return logger
 
 
-def _split(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """The bare words, and the settings."""
-    bare, settings = [], {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        if equals and key.replace("-", "_").isidentifier():
-            flag = key in ("out", "resume", "train", "runs", "add_to")
-            require(not flag, f"Write {key} as a flag: --{key.replace('_', '-')}.")
-            require(key not in settings, f"{key} is set twice. Keep one.")
-            settings[key] = value
-        else:
-            bare.append(word)
-    return bare, settings
-
-
 def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
     """Call `credit.FUNCTION` with the command line's preset and settings, showing its log."""
-    words = [*args.words, *extra]
-    bare, settings = _split(words)
-    source = bare.pop(0) if bare and bare[0] == words[0] else None
-    for word in bare:
-        raise CreditError(f"Cannot read {word!r}. Write key=value, with quotes around a value that has spaces.")
+    source, settings = preset_and_settings([*args.words, *extra])
 
     from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -81,13 +63,15 @@ def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
 
 def _train(args: argparse.Namespace, extra: list[str]) -> None:
     run = _run("train", args, extra)
-    if not _leads():
+    if not _is_main_process():
         return
     if len(run.evaluations) > 1:
-        first, last = run.evaluations[0], run.evaluations[-1]
+        first = run.evaluations[0]
+        last = run.evaluations[-1]
         print(f"Held-out reward: {_figure(first['reward'])} -> {_figure(last['reward'])} at step {last['step']}.")
     elif run.metrics:
-        first, last = (_figure(row["reward"]) for row in (run.metrics[0], run.metrics[-1]))
+        first = _figure(run.metrics[0]["reward"])
+        last = _figure(run.metrics[-1]["reward"])
         print(f"Training reward: {first} -> {last}. To measure it on other prompts, set held_out=N.")
     print(f"The run is in {run.folder}, and the trained model in {run.folder / 'model'}.")
     print(f"See its curves and where the credit went: {run.folder / 'report.html'}")
@@ -95,8 +79,9 @@ def _train(args: argparse.Namespace, extra: list[str]) -> None:
 
 def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
     run = _run("train_dpo", args, extra)
-    for row in run.evaluations[-1:]:
-        print(f"Of {row['pairs']} held-out pairs, it ranks {row['accuracy']:.0%} rightly.")
+    if run.evaluations:
+        last = run.evaluations[-1]
+        print(f"Of {last['pairs']} held-out pairs, it ranks {last['accuracy']:.0%} correctly.")
     print(f"The run is in {run.folder}. Use it with: credit train ... recipe=rto dpo={run.folder}")
 
 
@@ -118,13 +103,14 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
 def _audit(args: argparse.Namespace, extra: list[str]) -> None:
     from credit.views.tables import require_report_file
 
-    chains, settings = _split([*args.words, *extra])
+    chains, settings = split_words([*args.words, *extra])
     require(chains, "Name an estimator to audit, as in: credit audit tempo")
     require(args.task is None or "task" not in settings, "task is set twice. Keep one.")
     for path in args.out or ():
         require_report_file(path)
     _show_log()
-    audit = credit.audit(chains, **{"task": args.task} | settings, train=args.train, runs=args.runs, add_to=args.add_to)
+    settings.setdefault("task", args.task)
+    audit = credit.audit(chains, **settings, train=args.train, runs=args.runs, add_to=args.add_to)
     print(audit)
     for path in args.out or ():
         audit.save(path)
@@ -151,22 +137,25 @@ def _report(args: argparse.Namespace, extra: list[str]) -> None:
         require_report_file(path)
     options = {key: getattr(args, key) for key in ("by", "baseline", "tune_seeds", "x", "lower_is_better")}
     report = credit.load_sweep(args.folder).report(args.metric, **options)
-    print(report, *([report.curves] if sys.stdout.isatty() else []), sep="\n\n")
+    print(report)
+    if sys.stdout.isatty():
+        print(f"\n{report.curves}")
     for path in args.out or ():
         report.save(path)
 
 
 def _figures(args: argparse.Namespace, extra: list[str]) -> None:
-    places = (Path(credit.__file__).parent.parent, Path.cwd())
-    checkouts = [place for place in places if (place / "paper_figures/gallery.py").is_file()]
+    folders = (Path(credit.__file__).parent.parent, Path.cwd())
+    checkouts = [folder for folder in folders if (folder / "paper_figures/gallery.py").is_file()]
     require(checkouts, "The figures' scripts and data are not installed with the package. Run this in a checkout.")
-    bare, settings = _split([*args.words, *extra])
-    for word in bare:
-        raise CreditError(f"Cannot read {word!r}. Write --recompute NAME, or a setting as key=value.")
+    bare_words, settings = split_words([*args.words, *extra])
+    if bare_words:
+        raise CreditError(f"Cannot read {bare_words[0]!r}. Write --recompute NAME, or a setting as key=value.")
     sys.path.append(str(checkouts[0]))
     _show_log()
     swaps = {"model": args.model, "data": args.data, "small": args.small, "settings": settings}
-    print(f"See {import_module('paper_figures.gallery').make(args.recompute, args.out, args.runs, swaps)}")
+    gallery = import_module("paper_figures.gallery").make(args.recompute, args.out, args.runs, swaps)
+    print(f"See {gallery}")
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:
@@ -191,6 +180,13 @@ def _figure(value: float | None) -> str:
 
 
 _COMMANDS = {
-    command.__name__.lstrip("_"): command
-    for command in (_train, _explain, _audit, _sweep, _report, _methods, _dpo, _search, _figures)
+    "train": _train,
+    "explain": _explain,
+    "audit": _audit,
+    "sweep": _sweep,
+    "report": _report,
+    "methods": _methods,
+    "dpo": _dpo,
+    "search": _search,
+    "figures": _figures,
 }

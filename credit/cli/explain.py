@@ -7,13 +7,22 @@ from typing import Any
 
 from credit.api import estimate
 from credit.core.chain import Chain
-from credit.core.errors import CreditError, require
+from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.core.signals import alias_signals
 from credit.interop.export import TABLES, require_writable
+from credit.roles import Host, check_chain
 from credit.views.comparison import compare
 
-_FLAGS = {"policy": "--model", "reward": "--scorer", "reference": "--reference", "dpo": "--dpo"}
+_EXPLAIN = Host(
+    remedies={
+        "policy": "Name it with --model.",
+        "reward": "Name it with --scorer.",
+        "reference": "Name it with --reference.",
+        "dpo": "Name it with --dpo.",
+    },
+    default_remedy="Only a training run has one.",
+)
 logger = logging.getLogger("credit")
 
 
@@ -40,12 +49,15 @@ def explain(
     logger.info("%r; %d without a verdict", rollouts, rollouts.rewards.isnan().sum())
     given = {role: model for role, model in models.items() if model is not None}
     for chain in chains:
-        for role in sorted(chain.roles(given, alias_signals(rollouts, chain.needs, given).signals) - given.keys()):
-            remedy = f"Name it with {_FLAGS[role]}." if role in _FLAGS else "Only a training run has one."
-            raise CreditError(f"{chain} reads the {role} model. {remedy}")
-    result: Any = compare(rollouts, estimators, **given) if len(chains) > 1 else estimate(rollouts, chains[0], **given)
-    if len(chains) == 1 and not as_table:
-        result = result.show(*shown)
+        signals = alias_signals(rollouts, chain.needs, given).signals
+        check_chain(_EXPLAIN, chain, given=given, signals=signals, columns=rollouts.columns)
+
+    result: Any
+    if len(chains) > 1:
+        result = compare(rollouts, estimators, **given)
+    else:
+        credit = estimate(rollouts, chains[0], **given)
+        result = credit if as_table else credit.show(*shown)
     if path is None:
         return str(result)
     result.save(path)

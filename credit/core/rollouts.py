@@ -214,7 +214,7 @@ class Rollouts:
         reward_weights: Sequence[float] = (),
         chat: bool = False,
     ) -> "Rollouts":
-        """Read a file that `save` wrote; a dump of TRL or verl, or a folder of them; or a table with a row per response.
+        """Read a file that `save` wrote; a dump of TRL or verl, or a folder of them; or a table of responses.
 
         Args:
             tokenizer: an object, a hub name or a folder. Text needs one, and comes back marked `retokenized`.

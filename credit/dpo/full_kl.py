@@ -11,38 +11,45 @@ from credit.models.packing import MicroBatch
 _CHUNK_LOGITS = 2**24
 
 
-class Divergence:
-    """Gives `kl` for a micro-batch's tokens, and with `masks` (1 or 2 of them) `reward_mask` and `kl_mask`."""
+class FullKL:
+    """Gives `kl` for a micro-batch's tokens. With one shared mask or two, also `reward_mask` and `kl_mask`."""
 
-    def __init__(self, policy: Network, reference: Network, masks: int = 0) -> None:
-        self._policy, self._reference, self.masks = policy, reference, nn.ModuleList()
-        if masks:
-            with torch.no_grad():
-                layers = self._layers({"input_ids": probe_ids(reference.model), "use_cache": False})
-            self.masks.extend(TokenMask([layer.shape[-1] for layer in layers]) for _ in range(masks))
+    def __init__(self, policy: Network, reference: Network, num_masks: int = 0) -> None:
+        self._policy = policy
+        self._reference = reference
+        self.masks = nn.ModuleList()
+        if num_masks:
+            layers = self._reference_layers({"input_ids": probe_ids(reference.model), "use_cache": False})
+            widths = [layer.shape[-1] for layer in layers]
+            self.masks.extend(TokenMask(widths) for _ in range(num_masks))
             self.masks.to(reference.model.device)
 
-    def __call__(self, batch: MicroBatch, states: Tensor) -> dict[str, Tensor]:
+    def __call__(self, batch: MicroBatch, head_inputs: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
-            theirs = self._reference.states(batch)
-        size = max(1, _CHUNK_LOGITS // self._reference.logits(theirs[:1]).shape[1])
-        chunks = zip(states.split(size), theirs.split(size), strict=True)
-        values = {"kl": torch.cat([checkpoint(self._kl, *pair, use_reentrant=False) for pair in chunks])}
+            reference_inputs = self._reference.head_inputs(batch)
+        vocab_size = self._reference.logits(reference_inputs[:1]).shape[1]
+        chunk_size = max(1, _CHUNK_LOGITS // vocab_size)
+        chunks = zip(head_inputs.split(chunk_size), reference_inputs.split(chunk_size), strict=True)
+        outputs = {"kl": torch.cat([checkpoint(self._kl, *chunk, use_reentrant=False) for chunk in chunks])}
         if self.masks:
-            with torch.no_grad():
-                inputs = batch.model_inputs(self._reference.model.dtype)
-                layers = [layer.flatten(0, 1)[batch.sources].float() for layer in self._layers(inputs)]
-            values |= {"reward_mask": self.masks[0](layers), "kl_mask": self.masks[-1](layers)}
-        return values
+            layers = self._reference_layers(batch.model_inputs(self._reference.model.dtype))
+            hidden = [layer.flatten(0, 1)[batch.sources].float() for layer in layers]
+            outputs["reward_mask"] = self.masks[0](hidden)
+            outputs["kl_mask"] = self.masks[-1](hidden)
+        return outputs
 
-    def _kl(self, states: Tensor, theirs: Tensor) -> Tensor:
-        own, reference = self._policy.logits(states).log_softmax(-1), self._reference.logits(theirs).log_softmax(-1)
-        chances = reference.exp()
-        return (chances * (reference - own).where(chances > 0, 0)).sum(-1)
+    def _kl(self, head_inputs: Tensor, reference_inputs: Tensor) -> Tensor:
+        logprobs = self._policy.logits(head_inputs).log_softmax(-1)
+        ref_logprobs = self._reference.logits(reference_inputs).log_softmax(-1)
+        ref_probs = ref_logprobs.exp()
+        return (ref_probs * (ref_logprobs - logprobs).where(ref_probs > 0, 0)).sum(-1)
 
-    def _layers(self, inputs: dict[str, object]) -> list[Tensor]:
+    @torch.no_grad()
+    def _reference_layers(self, inputs: dict[str, object]) -> list[Tensor]:
+        """The reference's hidden states after each layer."""
+        trunk = unwrapped(self._reference.model).base_model
         with self._reference.autocast():
-            return unwrapped(self._reference.model).base_model(**inputs, output_hidden_states=True).hidden_states[1:]
+            return trunk(**inputs, output_hidden_states=True).hidden_states[1:]
 
 
 class TokenMask(nn.Module):
@@ -59,4 +66,5 @@ class TokenMask(nn.Module):
         self.mix = nn.Parameter(torch.full((len(widths),), 1 / len(widths)))
 
     def forward(self, hidden: list[Tensor]) -> Tensor:
-        return (torch.cat([layer(own) for layer, own in zip(self.layers, hidden, strict=True)], 1) @ self.mix).relu()
+        per_layer = [layer(states) for layer, states in zip(self.layers, hidden, strict=True)]
+        return (torch.cat(per_layer, 1) @ self.mix).relu()

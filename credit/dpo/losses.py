@@ -3,14 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.errors import require, wrap_errors
+from credit.core.protocols import PolicyLike
 from credit.core.registry import Named, Registry
+from credit.core.rollouts import Rollouts
+from credit.dpo.pairs import as_pairs
+from credit.text.offsets import token_offsets
+from credit.text.prompts import encode, is_chat
+from credit.views.tokens import prompt_texts
 
 
 def dpo_losses(margins: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -53,7 +59,17 @@ class PairLoss(Named):
 
     registry = Registry("loss", __name__, "credit.losses")
     evidence: ClassVar[str] = "matches the authors' code"
-    reads_kl: ClassVar[bool] = False
+    reads_kl: ClassVar[bool] = False  # true if it reads `kl`
+    reads_guide: ClassVar[bool] = False  # true if it reads `guide_logprobs`
+
+    @property
+    def num_masks(self) -> int:
+        """How many token masks are learnt with the policy. With any, it can read `reward_mask` and `kl_mask`."""
+        return 0
+
+    def constants(self, pairs: Rollouts, reference: PolicyLike, chat: bool) -> dict[str, Tensor]:
+        """Further [B, T] values that it reads, computed once before training."""
+        return {}
 
     def scores(self, pairs: Pairs) -> Tensor:
         """[B, T]."""
@@ -88,7 +104,9 @@ class TDPO(PairLoss, name="tdpo"):
 
     def scores(self, pairs: Pairs) -> Tensor:
         kl = pairs.values["kl"]
-        return pairs.log_ratios + (kl if self.variant == 1 else self.alpha * kl.detach().where(pairs.chosen, kl))
+        if self.variant == 1:
+            return pairs.log_ratios + kl
+        return pairs.log_ratios + self.alpha * kl.detach().where(pairs.chosen, kl)
 
     def check(self) -> None:
         super().check()
@@ -99,6 +117,8 @@ class TDPO(PairLoss, name="tdpo"):
 class TGDPO(PairLoss, name="tgdpo"):
     """score = (1 +- alpha g) q, plus on the chosen side, where g is a DPO model's token reward (arXiv 2506.14574)."""
 
+    reads_guide = True
+
     alpha: float = 0.5
 
     def scores(self, pairs: Pairs) -> Tensor:
@@ -108,7 +128,7 @@ class TGDPO(PairLoss, name="tgdpo"):
 
 @dataclass(frozen=True)
 class SparsePO(PairLoss, name="sparsepo"):
-    """score = reward_mask q + kl_mask k, with learnt masks; extra = an L1 charge on each (arXiv 2410.05102)."""
+    """score = reward_mask q + kl_mask k, with learnt masks; extra = an L1 penalty on each (arXiv 2410.05102)."""
 
     evidence = "the loss matches the authors' code; the masks follow it, but start at 1"
     reads_kl = True
@@ -116,6 +136,10 @@ class SparsePO(PairLoss, name="sparsepo"):
     shared_mask: bool = True
     l1_reward: float = 0.0
     l1_kl: float = 0.0
+
+    @property
+    def num_masks(self) -> int:
+        return 1 if self.shared_mask else 2
 
     def scores(self, pairs: Pairs) -> Tensor:
         return pairs.values["reward_mask"] * pairs.log_ratios + pairs.values["kl_mask"] * pairs.values["kl"]
@@ -138,6 +162,18 @@ class TREG(PairLoss, name="treg"):
     better: str = "{prompt}\n\nAn answer: {response}\n\nRewrite it to be more helpful, correct, coherent and concise."
     worse: str = "{prompt}\n\nAn answer: {response}\n\nRewrite it to be unhelpful, wrong, incoherent and wordy."
 
+    def constants(self, pairs: Rollouts, reference: PolicyLike, chat: bool) -> dict[str, Tensor]:
+        pairs = _with_text(pairs, reference.tokenizer, self.name)
+        texts = list(zip(prompt_texts(pairs), pairs.columns["completion"], strict=True))
+        response_ids = pairs.unpad(pairs.response_ids)
+        chat = chat or is_chat(pairs.columns["prompt"][0])
+        signals = {}
+        for name, template in (("better_logprobs", self.better), ("worse_logprobs", self.worse)):
+            requests = [_fill_in(template, prompt, response) for prompt, response in texts]
+            request_ids = encode(requests, reference.tokenizer, chat)
+            signals[name] = reference.read(as_pairs(request_ids, response_ids))["logprobs"]
+        return signals
+
     def extra(self, pairs: Pairs, margins: Tensor) -> Tensor:
         rewards = torch.sigmoid(pairs.values["better_logprobs"] - pairs.values["worse_logprobs"]) - 0.5
         likelihood = pairs.beta * pairs.sums(rewards * pairs.values["logprobs"]).sum(-1)
@@ -158,15 +194,48 @@ class TABPO(PairLoss, name="tabpo"):
     fields: str | None = None
     field_weight: float = 2.0
 
+    def constants(self, pairs: Rollouts, reference: PolicyLike, chat: bool) -> dict[str, Tensor]:
+        if not self.fields:
+            return {}
+        in_field = torch.zeros(pairs.action_mask.shape)
+        for row, offsets in enumerate(token_offsets(_with_text(pairs, reference.tokenizer, self.name))):
+            for match in re.finditer(self.fields, offsets.text):
+                (positions,) = offsets.covering(*match.span()).nonzero()
+                in_field[row, positions] = 1
+        require(in_field.any(), f"tabpo: fields={self.fields!r} matches nothing in any response. Correct it.")
+        return {"in_field": in_field}
+
     def scores(self, pairs: Pairs) -> Tensor:
         return pairs.log_ratios * (1 + (self.field_weight - 1) * pairs.values.get("in_field", 0))
 
     def extra(self, pairs: Pairs, margins: Tensor) -> Tensor:
         logprobs = pairs.values["logprobs"]
-        doubted = logprobs.exp() < self.tau
-        return -self.barrier * (pairs.sums(logprobs * doubted) / pairs.sums(doubted.long()).clamp(min=1))[:, 0]
+        unlikely = logprobs.exp() < self.tau
+        mean_logprobs = pairs.sums(logprobs * unlikely) / pairs.sums(unlikely.long()).clamp(min=1)
+        return -self.barrier * mean_logprobs[:, 0]
 
     def check(self) -> None:
         super().check()
         with wrap_errors("tabpo: fields is not a regular expression"):
             re.compile(self.fields or "")
+
+
+def with_constants(
+    pairs: Rollouts, loss: PairLoss, reference: PolicyLike, guide: PolicyLike | None, chat: bool
+) -> Rollouts:
+    """The pairs with all that the loss reads and training does not change."""
+    signals = {"ref_logprobs": reference.read(pairs)["logprobs"]}
+    if guide:
+        signals["guide_logprobs"] = guide.read(pairs)["logprobs"]
+    return pairs.with_signals(**signals, **loss.constants(pairs, reference, chat))
+
+
+def _with_text(pairs: Rollouts, tokenizer: Any, reader: str) -> Rollouts:
+    require(tokenizer is not None, f"{reader} reads text, but the model has no tokenizer. Pass tokenizer=.")
+    completions = tokenizer.batch_decode(pairs.unpad(pairs.response_ids), skip_special_tokens=True)
+    return pairs.with_tokenizer(tokenizer).with_columns(completion=completions)
+
+
+def _fill_in(template: str, prompt: str, response: str) -> str:
+    """In one pass, so that braces in the texts stay as they are."""
+    return re.sub(r"\{(prompt|response)\}", lambda match: prompt if match[1] == "prompt" else response, template)

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from credit.core.errors import CreditError, require
@@ -39,7 +38,7 @@ class EpisodeError(Exception):
 
 @dataclass
 class EnvRunner:
-    """An environment's class or factory, with the limits of play. `max_new_tokens` is for each turn."""
+    """An environment's class or factory, with the limits of an episode. `max_new_tokens` is per turn."""
 
     make: Any
     max_turns: int
@@ -57,11 +56,17 @@ class EnvRunner:
         require(min(self.max_turns, self.max_new_tokens) >= 1, "max_turns and max_new_tokens must be at least 1.")
         require(self.timeout is None or self.timeout > 0, "The environment's timeout must be above 0, or none.")
 
+    @property
+    def max_actions(self) -> int:
+        """The most tokens that the policy can write in an episode."""
+        return self.max_turns * self.max_new_tokens
+
     def reset(self, environment: Environment, start: Mapping[str, Any]) -> Step:
         result = self.call(lambda: environment.reset(seed=start["seed"], options=dict(start["options"])))
         require(_is_tuple(result, 2), f"reset returned {result!r:.80}. Return (observation, info), as in Gymnasium.")
-        require(result[0], "reset returned an empty observation, which leaves the model no prompt. Give it one.")
-        return _checked(result[0], 0.0, False, False, result[1])
+        observation, info = result
+        require(observation, "reset returned an empty observation, which leaves the model no prompt. Give it one.")
+        return _checked(observation, reward=0.0, terminated=False, truncated=False, info=info)
 
     def step(self, environment: Environment, action: str) -> Step:
         result = self.call(lambda: environment.step(action))
@@ -72,14 +77,15 @@ class EnvRunner:
         return _checked(*result)
 
     def close(self, environment: Environment | None) -> None:
-        if close := getattr(environment, "close", None):
+        close = getattr(environment, "close", None)
+        if close:
             self.call(close)
 
     def call(self, work: Callable[[], Any]) -> Any:
         try:
             with _deadline(self.timeout):
                 return work()
-        except _Late:
+        except _TimedOut:
             raise EpisodeError(f"no answer within {self.timeout:g} seconds") from None
         except Exception as error:
             raise EpisodeError(f"{type(error).__name__}: {error}") from error
@@ -91,7 +97,8 @@ class EnvRunner:
 
 
 def _checked(observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Step:
-    observation = "" if observation is None and terminated else observation
+    if observation is None and terminated:
+        observation = ""
     if not (isinstance(observation, str) or is_chat(observation)):
         raise CreditError(f"The environment observed {observation!r:.80}. Give text, or a list of chat messages.")
     reward = reward.item() if hasattr(reward, "item") else reward
@@ -105,12 +112,12 @@ def _is_tuple(value: Any, size: int) -> bool:
     return isinstance(value, tuple) and len(value) == size
 
 
-class _Late(BaseException):
+class _TimedOut(BaseException):
     """Not an `Exception`, which the environment might catch and ignore."""
 
 
-def _raise(error: type[BaseException], *_: Any) -> None:
-    raise error
+def _on_alarm(signal_number: int, frame: Any) -> None:
+    raise _TimedOut
 
 
 @contextmanager
@@ -119,7 +126,7 @@ def _deadline(seconds: float | None) -> Iterator[None]:
     if seconds is None or not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler = signal.signal(signal.SIGALRM, partial(_raise, _Late))
+    handler = signal.signal(signal.SIGALRM, _on_alarm)
     earlier = signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield

@@ -1,117 +1,133 @@
-"""`Episode`: the tokens of one game as it is played, and the environment that answers them."""
+"""`Episode`: the tokens of one episode as it is played, and the environment that answers them."""
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from credit.core.errors import require, wrap_errors
 from credit.core.row_values import stable_number
 from credit.envs.environment import Environment, EnvRunner, EpisodeError
+from credit.envs.observations import ObservationEncoder
 from credit.text.prompts import encode
 
-START, ENDING, ERROR = "episode_start", "episode_ending", "episode_error"
-PER_TOKEN = ("ids", "actions", "logprobs", "entropy", "turn", "turn_rewards", "state")
-_ACTION = "\ue000action\ue000"  # private-use characters, which no template or observation holds
+Ending = Literal["finished", "cut off", "failed"]
 
 
-class ObservationEncoder:
-    """Observations as ids. What the policy wrote is never encoded again."""
+@dataclass
+class EpisodeTokens:
+    """One entry per token after the first observation. The last three become signals of the same names."""
 
-    def __init__(self, tokenizer: Any, chat: bool, stops: set[int], context: int) -> None:
-        require(tokenizer is not None, "An environment reads text, but this model has no tokenizer. Pass tokenizer=.")
-        self.tokenizer, self.chat, self.stops, self.context = tokenizer, chat, stops, context
-        self._known: dict[str, list[int]] = {}
-
-    def between_turns(self, observation: Any, last: int, chat: bool) -> list[int]:
-        """What follows an action whose `last` token is this. In a chat, all that the template puts before the next."""
-        if (key := repr((observation, last in self.stops and last, chat))) not in self._known:
-            require(
-                chat or isinstance(observation, str), "An observation is messages, but the first was not. Set chat."
-            )
-            with wrap_errors(f"The tokenizer failed on the observation {observation!r:.60}"):
-                text = self._templated(observation, last) if chat else observation
-                self._known[key] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return self._known[key]
-
-    def _templated(self, observation: Any, last: int) -> str:
-        reply = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-        messages = [{"role": "user", "content": "."}, {"role": "assistant", "content": _ACTION}, *reply]
-        whole = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        require(_ACTION in whole, "The chat template drops earlier answers, so it cannot hold an episode.")
-        after, stop = whole.partition(_ACTION)[2], self.tokenizer.decode([last]) if last in self.stops else ""
-        return after.lstrip(" ").removeprefix(stop) if after.lstrip(" ").startswith(stop) and stop else after
+    ids: list[int] = field(default_factory=list)
+    is_action: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropy: list[float] = field(default_factory=list)
+    turn: list[int] = field(default_factory=list)
+    turn_rewards: list[float] = field(default_factory=list)
+    state: list[int] = field(default_factory=list)
 
 
 class Episode:
-    """`ending` is None while it goes on, and then "finished", "cut off" or "failed".
+    """Resets its own environment when it is made.
 
     Attributes:
-        tokens: a list for each of `PER_TOKEN`.
-        unread: the last of its ids, which the model has yet to read.
+        start: the `seed` and `options` that `reset` is given.
+        first_observation, prompt_ids: what `reset` returned, and its token ids.
+        rewards: one per finished turn.
+        unread: the last of its token ids, which the model has yet to read.
+        ending: None while it goes on.
     """
 
-    def __init__(self, arena: EnvRunner, wording: ObservationEncoder, start: Mapping[str, Any]) -> None:
-        self._arena, self._wording, self.start = arena, wording, start
-        self.tokens: dict[str, list[Any]] = {name: [] for name in PER_TOKEN}
-        self.ending: str | None = None
+    def __init__(self, runner: EnvRunner, encoder: ObservationEncoder, start: Mapping[str, Any]) -> None:
+        self.start = start
+        self.tokens = EpisodeTokens()
+        self.rewards: list[float] = []
+        self.unread: list[int] = []
+        self.ending: Ending | None = None
         self.error: EpisodeError | None = None
+        self._runner = runner
+        self._encoder = encoder
         self._environment: Environment | None = None
-        self.rewards, self.unread, self._action = list[float](), list[int](), list[int]()
-        self.observation, self.prompt = start["options"]["prompt"], [0]  # stand-ins, should reset fail
+        self._action: list[int] = []
+        # Stand-ins, should reset fail.
+        self.first_observation = start["options"]["prompt"]
+        self.prompt_ids = [0]
+
         try:
-            self._environment = environment = arena.call(arena.make)
-            first = arena.reset(environment, start)
+            environment = runner.call(runner.make)
+            self._environment = environment
+            first = runner.reset(environment, start)
         except EpisodeError as error:
             self.end("failed", error)
             return
-        self.observation, self._state = first.observation, stable_number(first.state)
-        self._chat = wording.chat or not isinstance(first.observation, str)
-        (self.prompt,) = encode([first.observation], wording.tokenizer, wording.chat)
+        self.first_observation = first.observation
+        (self.prompt_ids,) = encode([first.observation], encoder.tokenizer, encoder.chat)
+        self._state = stable_number(first.state)
+        self._chat = encoder.chat or not isinstance(first.observation, str)
+
+    @property
+    def running(self) -> bool:
+        return self.ending is None
 
     @property
     def reward(self) -> float | None:
         return None if self.ending == "failed" else math.fsum(self.rewards)
 
     @property
-    def place(self) -> int:
+    def noise_index(self) -> int:
         """Which of its random numbers the next token takes. Each turn has its own run of them."""
-        return len(self.rewards) * self._arena.max_new_tokens + len(self._action)
+        return len(self.rewards) * self._runner.max_new_tokens + len(self._action)
 
     def act(self, token: int, logprob: float = 0.0, entropy: float = 0.0) -> None:
-        self._add(token, True, logprob, entropy)
+        """Add a token that the policy wrote. A stop token, or the limit, ends the turn."""
+        self._append(token, is_action=True, logprob=logprob, entropy=entropy)
         self._action.append(token)
-        if token in self._wording.stops or len(self._action) == self._arena.max_new_tokens:
+        if token in self._encoder.stop_ids or len(self._action) == self._runner.max_new_tokens:
             self.submit(self._action)
 
     def submit(self, action: list[int]) -> None:
         """End the turn with this action, and take in the environment's answer."""
         assert self._environment is not None
-        arena, wording, self._action = self._arena, self._wording, []
+        self._action = []
         try:
-            step = arena.step(self._environment, wording.tokenizer.decode(action, skip_special_tokens=True))
+            step = self._runner.step(
+                self._environment, self._encoder.tokenizer.decode(action, skip_special_tokens=True)
+            )
         except EpisodeError as error:
             self.end("failed", error)
             return
-        if self.tokens["ids"]:
-            self.tokens["turn_rewards"][-1] = step.reward
-        seen = [] if step.terminated else wording.between_turns(step.observation, (action or [-1])[-1], self._chat)
-        fits = len(self.prompt) + len(self.tokens["ids"]) + len(seen) + arena.max_new_tokens <= wording.context
-        for token in seen if fits else ():
-            self._add(token, False, 0.0, 0.0)
+        if self.tokens.ids:
+            self.tokens.turn_rewards[-1] = step.reward
+
+        observed = [] if step.terminated else self._encoder.between_turns(step.observation, action, self._chat)
+        length = len(self.prompt_ids) + len(self.tokens.ids) + len(observed)
+        next_turn_fits = length + self._runner.max_new_tokens <= self._encoder.context_length
+        if next_turn_fits:
+            for token in observed:
+                self._append(token, is_action=False)
         self.rewards.append(step.reward)
         self._state = stable_number(step.state)
-        if step.terminated or step.truncated or not fits or len(self.rewards) == arena.max_turns:
-            self.end("finished" if step.terminated else "cut off")
 
-    def end(self, ending: str, error: EpisodeError | None = None) -> None:
-        if self.ending is None:
-            self.ending, self.error = ending, error
-            with suppress(EpisodeError):  # its result stands
-                self._arena.close(self._environment)
+        if step.terminated:
+            self.end("finished")
+        elif step.truncated or not next_turn_fits or len(self.rewards) == self._runner.max_turns:
+            self.end("cut off")
 
-    def _add(self, token: int, written: bool, logprob: float, entropy: float) -> None:
-        values = (token, written, logprob, entropy, len(self.rewards), 0.0, self._state)
-        for held, value in zip(self.tokens.values(), values, strict=True):
-            held.append(value)
+    def end(self, ending: Ending, error: EpisodeError | None = None) -> None:
+        """Close the environment. Only the first call counts."""
+        if not self.running:
+            return
+        self.ending = ending
+        self.error = error
+        with suppress(EpisodeError):  # its result stands
+            self._runner.close(self._environment)
+
+    def _append(self, token: int, *, is_action: bool, logprob: float = 0.0, entropy: float = 0.0) -> None:
+        self.tokens.ids.append(token)
+        self.tokens.is_action.append(is_action)
+        self.tokens.logprobs.append(logprob)
+        self.tokens.entropy.append(entropy)
+        self.tokens.turn.append(len(self.rewards))
+        self.tokens.turn_rewards.append(0.0)
+        self.tokens.state.append(self._state)
         self.unread.append(token)

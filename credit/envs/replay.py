@@ -1,92 +1,93 @@
-"""Episodes played again: with edited actions, or by the policy from some point on. Both start from the same reset."""
+"""Scores edits of an episode by playing their actions again, from the same reset."""
 
 import logging
 import sys
 from collections.abc import Sequence
-from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from credit.core.columns import EPISODE_START
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.envs.environment import EnvRunner
-from credit.envs.episode import START, Episode, ObservationEncoder
-from credit.envs.rollout import run_episodes
-from credit.text.prompts import examples_of
-
-if TYPE_CHECKING:
-    from credit.policy import Policy
-    from credit.rewards.reward import Reward
+from credit.envs.episode import Episode
+from credit.envs.observations import ObservationEncoder
 
 logger = logging.getLogger("credit")
-_UNREPEATABLE = (
+NOT_REPRODUCIBLE = (
     "This estimator plays episodes again, but the same reset and actions gave another episode. Draw the environment's "
     "random numbers from the seed that reset is given."
 )
 
 
-def replayed_rewards(arena: EnvRunner, rollouts: Rollouts, row: int, edits: Sequence[Sequence[int]]) -> list[float]:
-    """What the environment pays for each edit of an episode. Later actions stay as written, whatever it now shows."""
-    length = int(rollouts.response_lengths[row])
-    original = rollouts.response_ids[row, :length].tolist()
-    labels = zip(rollouts.signals["turn"][row].tolist(), rollouts.action_mask[row].tolist(), original, strict=False)
-    runs = [(key[1], [each[2] for each in run]) for key, run in groupby(labels, lambda each: each[:2])]
-    wording, earned = ObservationEncoder(rollouts.tokenizer, arena.chat, set(), sys.maxsize), []
-    for ids in (original, *edits):
-        episode = Episode(arena, wording, rollouts.columns[START][row])
-        for action in _actions(list(ids), runs):
-            if episode.ending is None:
+class Turn(NamedTuple):
+    """The token ids of an action, and of the observation that followed it, if any."""
+
+    action: list[int]
+    observation: list[int]
+
+
+def replayed_rewards(runner: EnvRunner, rollouts: Rollouts, row: int, edits: Sequence[Sequence[int]]) -> list[float]:
+    """The environment's reward for each edit of an episode. Later actions stay as written, whatever it now shows."""
+    turns = _turns_of(rollouts, row)
+    encoder = ObservationEncoder(rollouts.tokenizer, runner.chat, stop_ids=set(), context_length=sys.maxsize)
+
+    def replay(actions: list[list[int]]) -> float | None:
+        episode = Episode(runner, encoder, rollouts.columns[EPISODE_START][row])
+        for action in actions:
+            if episode.running:
                 episode.submit(action)
         episode.end("cut off")
         if episode.error:
             logger.warning("The environment failed on an edited episode, taken to earn the same: %s", episode.error)
-        earned.append(episode.reward)
-    paid = float(rollouts.signals["turn_rewards"][row].sum())
-    require(earned[0] is None or np.isclose(earned[0], paid, rtol=1e-4, atol=1e-4), _UNREPEATABLE)
-    return [paid if each is None else each for each in earned[1:]]
+        return episode.reward
+
+    original_reward = float(rollouts.signals["turn_rewards"][row].sum())
+    unedited = replay([turn.action for turn in turns])
+    require(unedited is None or np.isclose(unedited, original_reward, rtol=1e-4, atol=1e-4), NOT_REPRODUCIBLE)
+    rewards = [replay(split_actions(list(ids), turns)) for ids in edits]
+    return [original_reward if reward is None else reward for reward in rewards]
 
 
-def _actions(ids: list[int], runs: Sequence[tuple[bool, list[int]]]) -> list[list[int]]:
-    """Each turn's part of an edit. Edits leave the observations alone, but may delete actions or stop short."""
-    actions, position, aligned = [], 0, len(ids) == sum(len(run) for _, run in runs)
-    for (written, run), (next_written, seen) in zip(runs, [*runs[1:], (True, [])], strict=True):
-        if written and (position < len(ids)):
-            end = position + len(run)
-            if not (aligned or next_written):
-                # It is at most as long as it was, and the observation follows, or as much of that as is left.
-                ends = range(min(end, len(ids)), position - 1, -1)
-                whole = [each for each in ends if ids[each : each + len(seen)] == seen]
-                end = (whole or [each for each in ends if ids[each:] == seen[: len(ids) - each]] or [end])[0]
-            actions.append(ids[position:end])
-            position = end + (0 if next_written else len(seen))
+def split_actions(edited: list[int], turns: Sequence[Turn]) -> list[list[int]]:
+    """Each turn's action in an edited episode. Edits leave the observations alone, but may delete or stop short."""
+    same_length = len(edited) == sum(len(turn.action) + len(turn.observation) for turn in turns)
+    actions = []
+    start = 0
+    for turn in turns:
+        if start >= len(edited):
+            break
+        end = start + len(turn.action)
+        if turn.observation and not same_length:
+            end = _find_observation(edited, turn.observation, earliest=start, latest=end)
+        actions.append(edited[start:end])
+        start = end + len(turn.observation)
     return actions
 
 
-def continued_episodes(
-    policy: "Policy", reward: "Reward", rollouts: Rollouts, wanted: Tensor, samples: int, seed: int
-) -> Tensor:
-    """As `truth.continued_rewards`. One whose environment fails counts as the episode that it came from."""
-    arena = reward.arena_of(rollouts)
-    ids, mask, starts = rollouts.response_ids.cpu(), rollouts.action_mask.cpu(), rollouts.columns[START]
-    rewards = torch.zeros(*ids.shape, samples, dtype=torch.float64)
-    for group in rollouts.groups[wanted.any(-1)].unique():
-        places = (wanted & (rollouts.groups == group)[:, None]).nonzero().tolist()
-        keys = [(repr(starts[row]), *ids[row, :cut].tolist()) for row, cut in places]
-        distinct = dict(zip(keys, places, strict=True))
-        generator = np.random.default_rng([seed, abs(starts[places[0][0]]["seed"])])
-        uniform = torch.from_numpy(generator.random((samples, arena.max_turns * arena.max_new_tokens), np.float32))
-        cuts = [place for place in distinct.values() for _ in range(samples)]
-        scripts = [ids[row, :cut][mask[row, :cut]].tolist() for row, cut in cuts]
-        noise = uniform.repeat(len(distinct), 1)
-        played = run_episodes(policy, arena, [starts[row] for row, _ in cuts], noise, rollouts.temperature, scripts)
-        for own, score, (row, cut) in zip(played.response_ids.cpu(), played.rewards, cuts, strict=True):
-            require(score.isnan() or torch.equal(own[:cut], ids[row, :cut]), _UNREPEATABLE)
-        scores = dict(
-            zip(distinct, reward.score(played, examples_of(played)).rewards.cpu().split(samples), strict=True)
-        )
-        for key, (row, cut) in zip(keys, places, strict=True):
-            rewards[row, cut] = scores[key].nan_to_num(float(rollouts.rewards[row]))
-    return rewards
+def _find_observation(ids: list[int], observation: list[int], earliest: int, latest: int) -> int:
+    """The last position in that range at which the observation stands whole, or else cut off by the end of `ids`."""
+    candidates = range(min(latest, len(ids)), earliest - 1, -1)
+    for start in candidates:
+        if ids[start : start + len(observation)] == observation:
+            return start
+    for start in candidates:
+        if ids[start:] == observation[: len(ids) - start]:
+            return start
+    return latest
+
+
+def _turns_of(rollouts: Rollouts, row: int) -> list[Turn]:
+    length = int(rollouts.response_lengths[row])
+    ids = rollouts.response_ids[row, :length].tolist()
+    turn_numbers = rollouts.signals["turn"][row, :length].tolist()
+    action_mask = rollouts.action_mask[row, :length].tolist()
+    turns: dict[int, Turn] = {}
+    for token, number, is_action in zip(ids, turn_numbers, action_mask, strict=True):
+        turn = turns.setdefault(number, Turn([], []))
+        if is_action:
+            turn.action.append(token)
+        else:
+            turn.observation.append(token)
+    return list(turns.values())

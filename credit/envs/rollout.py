@@ -1,146 +1,190 @@
-"""Plays a batch of episodes on one cache. At each step every episode reads a token: its own, or an observation's."""
+"""Plays a batch of episodes on one KV cache. At each step every episode reads a token: its own, or an observation's."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from credit.core.columns import EPISODE_ENDING, EPISODE_ERROR, EPISODE_START
+from credit.core.costs import Costs
 from credit.core.errors import CreditError, wrap_errors
 from credit.core.padding import pad_rows
 from credit.core.rollouts import Rollouts
 from credit.envs.environment import EnvRunner
-from credit.envs.episode import ENDING, ERROR, START, Episode, ObservationEncoder
+from credit.envs.episode import Episode
+from credit.envs.observations import ObservationEncoder
 from credit.models.capabilities import context_length
 from credit.models.kv_cache import extend
-from credit.sampling.recording import as_sampled, random_numbers, require_finite
+from credit.models.limits import require_prompts_fit
+from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.generate import draw_uniform, require_finite, seeded_generator
+from credit.sampling.recording import with_sampler_signals, with_text
+from credit.sampling.sampler import SamplingParams
 from credit.text.prompts import Example
-
-if TYPE_CHECKING:
-    from credit.policy import Policy
 
 logger = logging.getLogger("credit")
 
 
-def play(
-    policy: "Policy",
-    arena: EnvRunner,
-    examples: Sequence[Example],
-    group_size: int,
-    *,
-    temperature: float,
-    greedy: bool = False,
-    seed: int | None = None,
-    part: range | None = None,
-) -> Rollouts:
-    """A group of episodes from each example, with the environment's rewards. The arguments are as in `respond`."""
-    generator, part = None if seed is None else torch.Generator().manual_seed(seed), part or range(len(examples))
-    seeds = torch.randint(2**31, (len(examples),), generator=generator).tolist()
-    limit = arena.max_turns * arena.max_new_tokens
-    uniform = None if greedy else random_numbers(len(examples), group_size, limit, part, generator)
-    with wrap_errors("The column seed must hold whole numbers"):
-        starts = [{"seed": int(examples[n].get("seed", seeds[n])), "options": examples[n]} for n in part]
-    rollouts = run_episodes(policy, arena, [start for start in starts for _ in range(group_size)], uniform, temperature)
-    return dataclasses.replace(rollouts, groups=rollouts.groups.new_tensor(part).repeat_interleave(group_size))
+def generate_episodes(
+    sampler: BuiltinSampler, runner: EnvRunner, examples: Sequence[Example], params: SamplingParams, shard: range
+) -> tuple[Rollouts, Costs]:
+    """A group of episodes from each example whose index is in `shard`, with the environment's rewards."""
+    generator = seeded_generator(params.seed)
+    reset_seeds = torch.randint(2**31, (len(examples),), generator=generator).tolist()
+    uniform = None
+    if not params.greedy:
+        uniform = draw_uniform(len(examples), params.group_size, runner.max_actions, shard, generator)
+
+    starts = []
+    for index in shard:
+        with wrap_errors("The column seed must hold whole numbers"):
+            seed = int(examples[index].get("seed", reset_seeds[index]))
+        starts += [{"seed": seed, "options": examples[index]}] * params.group_size
+    rollouts, costs = run_episodes(sampler, runner, starts, uniform, params.temperature)
+    groups = rollouts.groups.new_tensor(shard).repeat_interleave(params.group_size)
+    return dataclasses.replace(rollouts, groups=groups), costs
 
 
 @torch.no_grad()
 def run_episodes(
-    policy: "Policy",
-    arena: EnvRunner,
+    sampler: BuiltinSampler,
+    runner: EnvRunner,
     starts: Sequence[Mapping[str, Any]],
     uniform: Tensor | None,
     temperature: float,
-    scripts: Sequence[Sequence[int]] = (),
-) -> Rollouts:
-    """An episode from each start. It first takes the actions in its script, if there are scripts."""
-    wording = ObservationEncoder(
-        policy.tokenizer, arena.chat, set(policy.stop_ids.tolist()), context_length(policy.model)
-    )
+    forced_actions: Sequence[Sequence[int]] | None = None,
+) -> tuple[Rollouts, Costs]:
+    """An episode from each start, each in a group of its own.
+
+    Args:
+        uniform: [episodes, runner.max_actions] random numbers, or None to decode greedily.
+        forced_actions: for each episode, the tokens that it writes before the policy takes over.
+    """
+    forced_actions = forced_actions or [[] for _ in starts]
+    stop_ids = set(sampler.stop_ids.tolist())
+    encoder = ObservationEncoder(sampler.tokenizer, runner.chat, stop_ids, context_length(sampler.network.model))
     episodes: list[Episode] = []
     try:
-        for first in range(0, len(starts), policy.sample_batch):
-            rows = range(first, min(len(starts), first + policy.sample_batch))
+        for first in range(0, len(starts), sampler.batch_size):
+            rows = range(first, min(len(starts), first + sampler.batch_size))
             for row in rows:
-                episodes.append(episode := Episode(arena, wording, starts[row]))
-                for token in scripts[row] if scripts else ():
-                    if episode.ending is None:
-                        episode.act(token)
-            going = {row: episodes[row] for row in rows if episodes[row].ending is None}
-            with policy.network.autocast():
-                _finish(policy, going, uniform, temperature, arena.max_new_tokens, wording.context)
+                episodes.append(Episode(runner, encoder, starts[row]))
+                _force(episodes[row], forced_actions[row])
+            running = {row: episodes[row] for row in rows if episodes[row].running}
+            if running:
+                with sampler.network.autocast():
+                    _play_to_the_end(sampler, running, uniform, temperature, runner.max_new_tokens)
     finally:
         for episode in episodes:
             episode.end("cut off")
-    _report_failures(arena, episodes)
-    rollouts = _as_rollouts(policy, episodes, temperature, arena.max_turns * arena.max_new_tokens)
-    policy.sampled.update(responses=len(episodes), tokens=int(rollouts.action_mask.sum()) - sum(map(len, scripts)))
-    return rollouts
+    _report_failures(runner, episodes)
+
+    rollouts = _as_rollouts(sampler, episodes, temperature, runner.max_actions)
+    generated_tokens = int(rollouts.action_mask.sum()) - sum(map(len, forced_actions))
+    return rollouts, Costs(responses=len(episodes), tokens=generated_tokens)
 
 
-def _finish(
-    policy: "Policy", going: dict[int, Episode], uniform: Tensor | None, temperature: float, room: int, context: int
+def _force(episode: Episode, tokens: Sequence[int]) -> None:
+    for token in tokens:
+        if episode.running:
+            episode.act(token)
+
+
+def _play_to_the_end(
+    sampler: BuiltinSampler, running: dict[int, Episode], uniform: Tensor | None, temperature: float, turn_tokens: int
 ) -> None:
-    if not going:
-        return
-    openings = policy.encode([{"prompt": each.prompt + each.tokens["ids"]} for each in going.values()], 1, chat=False)
-    policy.encode([{"prompt": each.prompt} for each in going.values()], room, chat=False)
-    decoder, device = policy.network.decoder(openings, context - max(map(len, openings))), policy.device
-    for episode in going.values():
+    """`running` holds episodes by their row in the whole batch. The decoder has one row for each, in that order."""
+    model = sampler.network.model
+    texts_so_far = [episode.prompt_ids + episode.tokens.ids for episode in running.values()]
+    require_prompts_fit(model, texts_so_far, max_new_tokens=1)
+    require_prompts_fit(model, [episode.prompt_ids for episode in running.values()], max_new_tokens=turn_tokens)
+    decoder = sampler.network.decoder(texts_so_far, context_length(model) - max(map(len, texts_so_far)))
+    for episode in running.values():
         episode.unread.clear()
+
     while True:
-        acting = [(place, row, each) for place, (row, each) in enumerate(going.items()) if not each.unread]
-        if acting:
-            places, rows, episodes = map(list, zip(*acting, strict=True))
-            noise = None if uniform is None else uniform[rows, [each.place for each in episodes]].to(device)
-            position = len(episodes[0].tokens["ids"])
-            drawn = policy.choose(
-                decoder.logits[places], noise, temperature, position, torch.tensor(rows, device=device)
-            )
-            require_finite(drawn[1])
-            for episode, *values in zip(episodes, *(each.tolist() for each in drawn), strict=True):
-                episode.act(*values)
-        kept = [place for place, each in enumerate(going.values()) if each.ending is None]
-        if not kept:
+        _sample_next_tokens(sampler, decoder.logits, running, uniform, temperature)
+
+        kept_decoder_rows = [index for index, episode in enumerate(running.values()) if episode.running]
+        if not kept_decoder_rows:
             return
-        if len(kept) < len(going):
-            decoder.select(torch.tensor(kept, device=device))
-            going = {row: each for row, each in going.items() if each.ending is None}
-        size = min(len(each.unread) for each in going.values())
-        extend(decoder, torch.tensor([each.unread[:size] for each in going.values()], device=device))
-        for episode in going.values():
-            del episode.unread[:size]
+        if len(kept_decoder_rows) < len(running):
+            decoder.select(torch.tensor(kept_decoder_rows, device=model.device))
+            running = {row: episode for row, episode in running.items() if episode.running}
+
+        # All rows of the decoder advance together, by as many tokens as every episode has waiting.
+        count = min(len(episode.unread) for episode in running.values())
+        extend(decoder, torch.tensor([episode.unread[:count] for episode in running.values()], device=model.device))
+        for episode in running.values():
+            del episode.unread[:count]
 
 
-def _report_failures(arena: EnvRunner, episodes: Sequence[Episode]) -> None:
-    errors = [each.error for each in episodes if each.error]
-    if len(errors) == len(episodes) and not arena.has_worked:
-        raise CreditError(f"The environment failed in every episode: {errors[0]}. Mend it.") from errors[0].__cause__
-    arena.has_worked = True
+def _sample_next_tokens(
+    sampler: BuiltinSampler, logits: Tensor, running: dict[int, Episode], uniform: Tensor | None, temperature: float
+) -> None:
+    """Add one token to each episode that the model has read to its end. The others are amid an observation."""
+    decoder_rows = [index for index, episode in enumerate(running.values()) if not episode.unread]
+    if not decoder_rows:
+        return
+    batch_rows = [row for row, episode in running.items() if not episode.unread]
+    episodes = [running[row] for row in batch_rows]
+    noise = None
+    if uniform is not None:
+        noise = uniform[batch_rows, [episode.noise_index for episode in episodes]].to(logits.device)
+    position = len(episodes[0].tokens.ids)
+    responses = torch.tensor(batch_rows, device=logits.device)
+    tokens, logprobs, entropies = sampler.choose(logits[decoder_rows], noise, temperature, position, responses)
+    require_finite(logprobs)
+    sampled = zip(episodes, tokens.tolist(), logprobs.tolist(), entropies.tolist(), strict=True)
+    for episode, token, logprob, entropy in sampled:
+        episode.act(token, logprob, entropy)
+
+
+def _report_failures(runner: EnvRunner, episodes: Sequence[Episode]) -> None:
+    errors = [episode.error for episode in episodes if episode.error]
+    if len(errors) == len(episodes) and not runner.has_worked:
+        raise CreditError(f"The environment failed in every episode: {errors[0]}. Fix it.") from errors[0].__cause__
+    runner.has_worked = True
     if errors:
         logger.warning(
             "The environment failed in %d of %d episodes, left unscored: %s", len(errors), len(episodes), errors[0]
         )
 
 
-def _as_rollouts(policy: "Policy", episodes: Sequence[Episode], temperature: float, limit: int) -> Rollouts:
-    def lists(name: str) -> list[list[Any]]:
-        return [each.tokens[name] for each in episodes]
-
+def _as_rollouts(
+    sampler: BuiltinSampler, episodes: Sequence[Episode], temperature: float, max_actions: int
+) -> Rollouts:
     rollouts = Rollouts.from_lists(
-        lists("ids"),
-        [each.reward for each in episodes],
-        range(len(episodes)),
-        [each.prompt for each in episodes],
-        lists("actions"),
-        truncated=[each.ending == "cut off" for each in episodes],
+        responses=[episode.tokens.ids for episode in episodes],
+        rewards=[episode.reward for episode in episodes],
+        groups=range(len(episodes)),
+        prompts=[episode.prompt_ids for episode in episodes],
+        action_mask=[episode.tokens.is_action for episode in episodes],
+        truncated=[episode.ending == "cut off" for episode in episodes],
         temperature=temperature,
-    ).with_signals(**{name: lists(name) for name in ("turn", "turn_rewards", "state")})
-    logprobs, entropy = (pad_rows(name, lists(name), rollouts.response_lengths) for name in ("logprobs", "entropy"))
-    own = [{START: each.start, ENDING: each.ending, ERROR: str(each.error or "")} for each in episodes]
-    rows = [
-        {**each.start["options"], "prompt": each.observation, **more} for each, more in zip(episodes, own, strict=True)
+    )
+    rollouts = rollouts.with_signals(
+        turn=[episode.tokens.turn for episode in episodes],
+        turn_rewards=[episode.tokens.turn_rewards for episode in episodes],
+        state=[episode.tokens.state for episode in episodes],
+    )
+    logprobs = pad_rows("logprobs", [episode.tokens.logprobs for episode in episodes], rollouts.response_lengths)
+    entropy = None
+    if sampler.records_entropy:
+        entropy = pad_rows("entropy", [episode.tokens.entropy for episode in episodes], rollouts.response_lengths)
+    rollouts = with_sampler_signals(rollouts, logprobs, entropy, matches_trainer=sampler.matches_trainer)
+
+    examples = [
+        {
+            **episode.start["options"],
+            "prompt": episode.first_observation,
+            EPISODE_START: episode.start,
+            EPISODE_ENDING: episode.ending,
+            EPISODE_ERROR: str(episode.error or ""),
+        }
+        for episode in episodes
     ]
-    return as_sampled(rollouts, policy, rows, logprobs, entropy, limit)
+    return with_text(rollouts, examples, sampler.tokenizer, max_actions).to(sampler.network.model.device)

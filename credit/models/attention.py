@@ -5,11 +5,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from credit.core.errors import require
-from credit.core.ops import last_index_plus_one
 from credit.core.rollouts import Rollouts
 from credit.models.capabilities import unwrapped
 from credit.models.network import Network
@@ -41,7 +39,8 @@ class Attention:
         calls = iter(range(len(self.layers)))  # counted, since a model may run one module as several layers
 
         def hook(module: nn.Module, args: Any, output: Any) -> None:
-            if (layer := next(calls)) in layers:
+            layer = next(calls)
+            if layer in layers:
                 visitor(_weights_in(output, inputs["input_ids"].shape[1]))
             if layer == max(layers):
                 raise _SeenEnough
@@ -57,8 +56,11 @@ def eager_attention(model: Any) -> Iterator[Attention]:
     """Fused attention never forms the weights, so the model is switched to the plain kind and back."""
     model = unwrapped(model)
     config = model.config
-    parts = {name: part for name in config.sub_configs if (part := getattr(config, name, None)) is not None}
-    before = {name: part._attn_implementation for name, part in {"": config, **parts}.items()}
+    before = {"": config._attn_implementation}
+    for name in config.sub_configs:
+        sub_config = getattr(config, name, None)
+        if sub_config is not None:
+            before[name] = sub_config._attn_implementation
     switch = set(before.values()) != {"eager"}
     if switch:
         model.set_attn_implementation("eager")
@@ -79,40 +81,50 @@ def response_attention(
 
     `reduce` gets [heads, T, P + T] in float32: what each response position attends to, with no padding.
     """
-    prompts, lengths = rollouts.prompt_lengths.tolist(), rollouts.response_lengths.tolist()
-    rows = sorted(
-        last_index_plus_one(rollouts.action_mask).nonzero()[:, 0].tolist(), key=lambda row: -prompts[row] - lengths[row]
-    )
+    total_lengths = (rollouts.prompt_lengths + rollouts.response_lengths).tolist()
+    rows = rollouts.action_mask.any(-1).nonzero()[:, 0].tolist()
+    rows.sort(key=lambda row: -total_lengths[row])
     with eager_attention(network.model) as attention:
         layers = choose_layers(len(attention.layers))
         while rows:
-            width = prompts[rows[0]] + lengths[rows[0]]
-            size = max(1, _MAP_ELEMENTS.get(rollouts.device.type, 2**19) // width**2)
-            reduced: dict[int, list[Tensor]] = {row: [] for row in rows[:size]}
-            rows = rows[size:]
-            sequences = [
-                torch.cat([rollouts.prompt_ids[row, : prompts[row]], rollouts.response_ids[row, : lengths[row]]])
-                for row in reduced
-            ]
-            ids = torch.stack([F.pad(sequence, (0, width - len(sequence))) for sequence in sequences])
+            width = total_lengths[rows[0]]
+            batch_size = max(1, _MAP_ELEMENTS.get(rollouts.device.type, 2**19) // width**2)
+            batch_rows = rows[:batch_size]
+            rows = rows[batch_size:]
+            with network.autocast():
+                reduced = _reduce_layers(attention, rollouts[batch_rows], layers, reduce)
+            yield from zip(batch_rows, reduced, strict=True)
 
-            def visitor(maps: Tensor, reduced: dict[int, list[Tensor]] = reduced) -> None:
-                for own, (row, parts) in zip(maps, reduced.items(), strict=True):
-                    end = prompts[row] + lengths[row]
-                    with torch.autocast(maps.device.type, enabled=False):
-                        parts.append(reduce(own[:, prompts[row] : end, :end].float()))
 
-            with network.autocast():  # padding comes last, where causal attention hides it
-                inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-                attention.visit(inputs, layers, visitor)
-            yield from ((row, torch.cat(parts)) for row, parts in reduced.items())
+def _reduce_layers(
+    attention: Attention, batch: Rollouts, layers: Collection[int], reduce: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """One forward pass over `batch`, and for each of its rows what `response_attention` yields."""
+    starts = batch.prompt_lengths.tolist()
+    ends = (batch.prompt_lengths + batch.response_lengths).tolist()
+    ids = batch.response_ids.new_zeros(len(batch), max(ends))
+    for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        ids[row, :start] = batch.prompt_ids[row, :start]
+        ids[row, start:end] = batch.response_ids[row, : end - start]
+    by_layer: list[list[Tensor]] = [[] for _ in starts]
+
+    def reduce_layer(maps: Tensor) -> None:
+        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            with torch.autocast(maps.device.type, enabled=False):
+                by_layer[row].append(reduce(maps[row, :, start:end, :end].float()))
+
+    # Padding comes last, where causal attention hides it.
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    attention.visit(inputs, layers, reduce_layer)
+    return [torch.cat(reduced) for reduced in by_layer]
 
 
 def probe_inputs(model: Any) -> dict[str, Tensor]:
     """A short row of ordinary tokens."""
     table = model.get_input_embeddings().weight
     pad = getattr(model.config.get_text_config(), "pad_token_id", None)
-    ids = [token for step in range(4, 6 + _PROBE_LENGTH) if (token := step % len(table)) != pad][:_PROBE_LENGTH]
+    candidates = [token % len(table) for token in range(4, 6 + _PROBE_LENGTH)]
+    ids = [token for token in candidates if token != pad][:_PROBE_LENGTH]
     row = torch.tensor([ids], device=table.device)
     return {"input_ids": row, "attention_mask": torch.ones_like(row)}
 
@@ -138,5 +150,8 @@ def _find_layers(model: Any) -> list[nn.Module]:
 
 
 def _weights_in(output: Any, length: int) -> Any:
-    parts = output[1:] if isinstance(output, tuple) else ()
-    return next((p for p in parts if isinstance(p, Tensor) and p.ndim == 4 and p.shape[2:] == (length, length)), None)
+    """The attention weights among a module's outputs, which start with the hidden states; or None."""
+    for candidate in output[1:] if isinstance(output, tuple) else ():
+        if isinstance(candidate, Tensor) and candidate.ndim == 4 and candidate.shape[2:] == (length, length):
+            return candidate
+    return None

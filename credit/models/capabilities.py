@@ -1,15 +1,11 @@
 """What a model's own forward pass allows us to speed up. Each shortcut is tried on the model before it is used."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from credit.core.errors import require
 from credit.kernels.head import vocabulary_blocks
@@ -25,6 +21,10 @@ def unwrapped(model: Any) -> Any:
 
 def context_length(model: Any) -> int:
     return _smallest_setting(model, "max_position_embeddings", "n_positions", "max_seq_len")
+
+
+def vocab_size(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
 
 
 def accepts(model: Any, argument: str) -> bool:
@@ -58,13 +58,16 @@ class LinearHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, V], whole: for the few rows of a decoding step."""
-        weight, bias, blocks = self.layer.weight, self.layer.bias, vocabulary_blocks(self.layer.weight)
+        blocks = vocabulary_blocks(self.layer.weight)
         if len(blocks) == 1:
-            return self.shaped(self.layer(hidden))  # autocast caches its cast of a weight, but not of a slice
-        parts = [nn.functional.linear(hidden, weight[words], None if bias is None else bias[words]) for words in blocks]
-        return self.shaped(torch.cat(parts, -1))
+            return self.scale_and_cap(self.layer(hidden))  # autocast caches its cast of a weight, but not of a slice
+        block_logits = []
+        for vocab_slice in blocks:
+            bias = None if self.layer.bias is None else self.layer.bias[vocab_slice]
+            block_logits.append(nn.functional.linear(hidden, self.layer.weight[vocab_slice], bias))
+        return self.scale_and_cap(torch.cat(block_logits, -1))
 
-    def shaped(self, logits: Tensor) -> Tensor:
+    def scale_and_cap(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
@@ -72,7 +75,8 @@ class LinearHead:
 @torch.no_grad()
 def linear_head(model: Any) -> LinearHead | None:
     """The model's head if the fused one computes the same, else None."""
-    inner, config = unwrapped(model), model.config.get_text_config()
+    inner = unwrapped(model)
+    config = model.config.get_text_config()
     layer = inner.get_output_embeddings()
     if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks or inner.base_model is inner:
         return None
@@ -92,9 +96,11 @@ def linear_head(model: Any) -> LinearHead | None:
         logits = model(**inputs).logits
     if not seen or scale <= 0:
         return None
-    expected, hidden = head.shaped(seen["output"]), inner.base_model(**inputs)[0]
-    same = agree(seen["input"], hidden.to(seen["input"].dtype)) and agree(logits.to(expected.dtype), expected)
-    return head if same else None
+    trunk_output = inner.base_model(**inputs)[0]
+    expected_logits = head.scale_and_cap(seen["output"])
+    same_input = agree(seen["input"], trunk_output.to(seen["input"].dtype))
+    same_output = agree(logits.to(expected_logits.dtype), expected_logits)
+    return head if same_input and same_output else None
 
 
 @torch.no_grad()
@@ -111,14 +117,17 @@ def pack_limit(model: Any) -> int:
     limit = min(
         context_length(model), _smallest_setting(model, "sliding_window", "window_size", "attention_chunk_size")
     )
-    ids = probe_ids(model)  # two sequences of four tokens with the first in common
-    if limit < 7:
+    if limit < 7:  # the length of the trial row
         return 0
+    ids = probe_ids(model)  # two sequences of four tokens with the first in common
+    no_tokens = ids.new_zeros(0)
     tree = MicroBatch(
-        torch.cat([ids[0], ids[1, 1:]])[None],
-        ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]]),
-        ids.new_tensor([[6, 3, 3, 3, 6, 6, 6]]),
-        *ids.new_zeros(3, 0),
+        input_ids=torch.cat([ids[0], ids[1, 1:]])[None],
+        position_ids=ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]]),
+        subtree_ends=ids.new_tensor([[6, 3, 3, 3, 6, 6, 6]]),
+        sources=no_tokens,
+        rows=no_tokens,
+        positions=no_tokens,
     )
     plain = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
     try:
@@ -129,30 +138,7 @@ def pack_limit(model: Any) -> int:
 
 
 def probe_ids(model: Any) -> Tensor:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    return torch.tensor([[4, 5, 6, 7], [4, 8, 9, 10]], device=model.device) % vocabulary
-
-
-@contextmanager
-def recomputing_layers(model: Any) -> Iterator[None]:
-    """Gradient checkpointing in eval mode. Transformers' own needs train mode, which turns dropout on."""
-    layers = checkpointable_layers(model)
-    patched = [vars(layer).get("forward") for layer in layers]
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer, forward in zip(layers, patched, strict=True):
-            del layer.forward
-            if forward:
-                layer.forward = forward
-
-
-def checkpointable_layers(model: Any) -> list[Any]:
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return torch.tensor([[4, 5, 6, 7], [4, 8, 9, 10]], device=model.device) % vocab_size(model)
 
 
 def _smallest_setting(model: Any, *names: str) -> int:

@@ -21,18 +21,22 @@ class Critic:
             policy.head or not shared,
             "critic=shared needs the fused head, which this model or `disable` rules out. Use critic=separate.",
         )
-        self.shared, self.network = shared, policy if shared else policy.clone()
-        trunk, ids = unwrapped(self.network.model).base_model, probe_ids(policy.model)
+        self.shared = shared
+        self.network = policy if shared else policy.clone()
+        trunk = unwrapped(self.network.model).base_model
+        ids = probe_ids(policy.model)
         with torch.no_grad():
             hidden = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
         self.head = nn.Linear(hidden.shape[-1], 1, device=hidden.device, dtype=hidden.dtype)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        self._own = nn.ModuleDict({"head": self.head} | ({} if shared else {"trunk": trunk}))
+        self._trained = nn.ModuleDict({"head": self.head})
+        if not shared:
+            self._trained["trunk"] = trunk
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """The trainable weights that are not the policy's."""
-        return {name: weight for name, weight in self._own.named_parameters() if weight.requires_grad}
+        return {name: weight for name, weight in self._trained.named_parameters() if weight.requires_grad}
 
     def values(self, hidden: Tensor) -> Tensor:
         return self.head(hidden.to(self.head.weight.dtype))[:, 0]

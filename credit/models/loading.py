@@ -1,4 +1,4 @@
-"""Finds what a name or a folder refers to, without loading any model code."""
+"""Loads models and tokenizers by hub name, folder or run folder. Transformers is imported on first use."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from credit.core.errors import wrap_errors
+import torch
+
+from credit.core.errors import require, wrap_errors
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_causal_lm(source: str | os.PathLike[str], dtype: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    name = os.fspath(model_in(source))
+    with (
+        wrap_errors(f"Cannot load the model {name!r}", "Give the hub name or the folder of a causal LM."),
+        quietly(name),
+    ):
+        model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    missing = sorted(loading["missing_keys"])
+    require(not missing, f"{name} has no weights for {missing[:3]}. Give a trained causal LM.")
+    return model
 
 
 def model_in(source: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from credit.core.errors import CreditError
 from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
@@ -18,6 +19,9 @@ from credit.models.kv_cache import CachedDecoder, Decoder, PlainDecoder, cache_w
 from credit.models.packing import MicroBatch, micro_batches
 from credit.models.speedups import Speedup
 from credit.models.tiny_llama import TinyLlamaDecoder, is_tiny_llama
+
+# (micro-batch, its head inputs) -> further values for its N tokens, by name
+ExtraOutputs = Callable[[MicroBatch, Tensor], Mapping[str, Tensor]]
 
 
 class Network:
@@ -36,7 +40,9 @@ class Network:
         micro_batch_tokens: int | None = None,
         disabled: Collection[Speedup] = (),
     ) -> None:
-        self.model, self.precision, self.disabled = model.eval(), precision, disabled
+        self.model = model.eval()
+        self.precision = precision
+        self.disabled = disabled
         self.micro_batch_tokens = micro_batch_tokens or (16_384 if model.device.type == "cuda" else 1024)
         # Tried here, outside autocast, whose rounding would hide a wrong shortcut. So would half-precision weights
         # hide a wrong attention mask.
@@ -51,7 +57,7 @@ class Network:
         frozen = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
         return copy.deepcopy(self, frozen)
 
-    def paths(self) -> dict[str, str]:
+    def backends(self) -> dict[str, str]:
         """Which ways of computing this model gets."""
         return {
             "kernels": kernels.backend(next(self.model.parameters())),
@@ -65,10 +71,12 @@ class Network:
 
         `branching` says that its rows will be selected anew at each step, which makes reserving memory a waste.
         """
-        rows: dict[tuple[int, ...], int] = {}
-        row_of_prompt = [rows.setdefault(tuple(prompt), len(rows)) for prompt in prompts]
-        share = "shared_prefill" not in self.disabled
-        ids, lengths = (tensor.to(self.model.device) for tensor in pad_ids("prompts", list(rows) if share else prompts))
+        distinct: dict[tuple[int, ...], int] = {}
+        row_of_prompt = [distinct.setdefault(tuple(prompt), len(distinct)) for prompt in prompts]
+        share_prefill = "shared_prefill" not in self.disabled
+        ids, lengths = pad_ids("prompts", list(distinct) if share_prefill else prompts)
+        ids = ids.to(self.model.device)
+        lengths = lengths.to(self.model.device)
         decoder: Decoder
         if self._tiny and self.model.device.type == "cpu" and (lengths == ids.shape[1]).all():
             decoder = TinyLlamaDecoder(self.model, ids, max_new_tokens)
@@ -80,27 +88,40 @@ class Network:
             )
         else:
             decoder = PlainDecoder(self.model.eval(), ids, lengths)
-        if share:
+        if share_prefill:
             decoder.select(ids.new_tensor(row_of_prompt))
         return decoder
 
     @torch.no_grad()
-    def read(
-        self,
-        rollouts: Rollouts,
-        temperature: float,
-        more: Callable[[MicroBatch, Tensor], Mapping[str, Tensor]] | None = None,
+    def compute_logprobs(
+        self, rollouts: Rollouts, temperature: float, extra_outputs: ExtraOutputs | None = None
     ) -> dict[str, Tensor]:
-        """`logprobs` and `entropy` of the responses, and whatever `more` makes of the `states`; each [B, T]."""
+        """`logprobs` and `entropy` of the responses, and whatever `extra_outputs` gives; each [B, T]."""
         zeros = partial(torch.zeros, rollouts.response_ids.shape, device=rollouts.device)
-        outputs = defaultdict[str, Tensor](zeros, logprobs=zeros(), entropy=zeros())
+        outputs: dict[str, Tensor] = defaultdict(zeros, logprobs=zeros(), entropy=zeros())
         for batch in self.micro_batches(rollouts, rollouts.action_mask):
-            states = self.states(batch)
-            logprobs, entropy = self.token_stats(states, batch.pick(rollouts.response_ids), temperature)
-            found = {"logprobs": logprobs, "entropy": entropy, **(more(batch, states) if more else {})}
-            for name, values in found.items():
+            head_inputs = self.head_inputs(batch)
+            logprobs, entropy = self.token_stats(head_inputs, batch.pick(rollouts.response_ids), temperature)
+            batch_outputs = {"logprobs": logprobs, "entropy": entropy}
+            if extra_outputs:
+                batch_outputs.update(extra_outputs(batch, head_inputs))
+            for name, values in batch_outputs.items():
                 outputs[name][batch.rows, batch.positions] = values.float()
         return dict(outputs)
+
+    @torch.no_grad()
+    def read_head(self, rollouts: Rollouts) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """What enters the head for each action, [N, d] in the order of `action_mask`; and the head, to logits."""
+        head = self.head or capabilities.linear_head(self.model)
+        if head is None:
+            name = self.model.name_or_path or type(self.model).__name__
+            raise CreditError(f"The head of {name} is not one linear layer. Supply the signals hidden and logits.")
+        mask = rollouts.action_mask
+        action_numbers = mask.flatten().cumsum(0).view_as(mask) - 1
+        hidden = head.layer.weight.new_zeros(int(mask.sum()), head.layer.in_features)
+        for batch in self.micro_batches(rollouts, mask):
+            hidden[batch.pick(action_numbers)] = self.hidden_states(batch).to(hidden.dtype)
+        return hidden, head.logits
 
     def micro_batches(self, rollouts: Rollouts, wanted: Tensor) -> Iterator[MicroBatch]:
         hidden_size = self.model.get_input_embeddings().weight.shape[1]
@@ -112,30 +133,30 @@ class Network:
         """[N, d]: the trunk's output at the positions that predict the batch's tokens."""
         return self._run(capabilities.unwrapped(self.model).base_model, batch)
 
-    def states(self, batch: MicroBatch) -> Tensor:
+    def head_inputs(self, batch: MicroBatch) -> Tensor:
         """What `token_stats` and `loss` take: hidden states for the fused head, or else the model's own logits."""
         return self.hidden_states(batch) if self.head else self._run(self.model, batch)
 
-    def logits(self, states: Tensor) -> Tensor:
+    def logits(self, head_inputs: Tensor) -> Tensor:
         with self.autocast():
-            return (self.head.logits(states) if self.head else states).float()
+            return (self.head.logits(head_inputs) if self.head else head_inputs).float()
 
-    def token_stats(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def token_stats(self, head_inputs: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         if not self.head:
-            return kernels.logit_stats(states, tokens, temperature=temperature)
+            return kernels.logit_stats(head_inputs, tokens, temperature=temperature)
         with self.autocast():
-            return kernels.token_stats(states, tokens=tokens, temperature=temperature, **self._head_arguments())
+            return kernels.token_stats(head_inputs, tokens=tokens, temperature=temperature, **self._head_arguments())
 
     def loss(
-        self, states: Tensor, tokens: Tensor, temperature: float, token_loss: Callable[..., Tensor], *, local: bool
+        self, head_inputs: Tensor, tokens: Tensor, temperature: float, token_loss: Callable[..., Tensor], *, local: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As `kernels.head.fused_loss`, by whichever path the model and the loss allow."""
         if not (self.head and local):
-            logprobs, entropy = self.token_stats(states, tokens, temperature)
+            logprobs, entropy = self.token_stats(head_inputs, tokens, temperature)
             return token_loss(logprobs, entropy, slice(None)).sum(), logprobs.detach(), entropy.detach()
         with self.autocast():
             return kernels.fused_loss(
-                states, tokens=tokens, token_loss=token_loss, temperature=temperature, **self._head_arguments()
+                head_inputs, tokens=tokens, token_loss=token_loss, temperature=temperature, **self._head_arguments()
             )
 
     def autocast(self) -> AbstractContextManager[Any]:

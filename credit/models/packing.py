@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -53,10 +54,43 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
+@dataclass(frozen=True)
+class _Sequences:
+    """S prompts with their responses, sorted so that those with a common prefix are neighbours.
+
+    Attributes:
+        rows: [S], each one's row in the rollouts.
+        tokens: [S, longest], right-padded.
+        lengths: [S], how many of its tokens the model must read.
+        prompt_lengths: [S].
+        shared: [S], how many leading tokens it has in common with the sequence before it.
+    """
+
+    rows: Tensor
+    tokens: Tensor
+    lengths: Tensor
+    prompt_lengths: Tensor
+    shared: Tensor
+
+    def __getitem__(self, index: Tensor) -> "_Sequences":
+        return _Sequences(**{name: values[index] for name, values in vars(self).items()})
+
+
 @dataclass
 class _Row:
-    members: list[int]  # sequences, in sorted order
+    """One row of a micro-batch: the numbers of the sequences packed in it, and how many slots they take."""
+
+    members: list[int]
     size: int
+
+
+class _Layout(NamedTuple):
+    """The first three are as in `MicroBatch`. `slots` is [S, longest]: where, among all R * L, each token sits."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    subtree_ends: Tensor
+    slots: Tensor
 
 
 def micro_batches(
@@ -69,41 +103,51 @@ def micro_batches(
 
     Args:
         max_tokens: slots in a micro-batch. A longer sequence gets one to itself.
-        pack_limit: the longest packed row that the model computes rightly; 0 for padded rows only.
+        pack_limit: the longest packed row that the model computes correctly; 0 for padded rows only.
     """
     wanted = wanted.cpu()
-    kept = wanted.any(-1).nonzero()[:, 0]
-    if not len(kept):
+    if not wanted.any():
         return
-    prompt_lengths = rollouts.prompt_lengths.cpu()[kept]
+    sequences = _sorted_sequences(rollouts, wanted)
+    rows = _fill_rows(sequences.lengths.tolist(), sequences.shared.tolist(), min(pack_limit, max_tokens), hidden_size)
+    sequences.shared[[row.members[0] for row in rows]] = 0  # the first of a row shares nothing with another row
+
+    to_device = partial(Tensor.to, device=rollouts.device, non_blocking=True)
+    for batch_rows in _split_rows(rows, max_tokens, pack_limit, _PASS_OVERHEAD.get(rollouts.device.type, 128)):
+        members = sequences[torch.tensor([member for row in batch_rows for member in row.members])]
+        layout = _lay_out(batch_rows, members)
+        member_of_token, positions = wanted[members.rows].nonzero(as_tuple=True)
+        # A token is predicted from the slot of the token before it.
+        sources = layout.slots[member_of_token, members.prompt_lengths[member_of_token] + positions - 1]
+        is_packed = len(members.rows) > len(batch_rows)
+        yield MicroBatch(
+            input_ids=to_device(layout.input_ids),
+            position_ids=to_device(layout.position_ids),
+            subtree_ends=to_device(layout.subtree_ends) if is_packed else None,
+            sources=to_device(sources),
+            rows=to_device(members.rows[member_of_token]),
+            positions=to_device(positions),
+        )
+
+
+def _sorted_sequences(rollouts: Rollouts, wanted: Tensor) -> _Sequences:
+    """On the CPU: the rows that have a wanted token."""
+    rows = wanted.any(-1).nonzero()[:, 0]
+    prompt_lengths = rollouts.prompt_lengths.cpu()[rows]
     require(prompt_lengths.min() > 0, "A model can only read responses that have prompts. Pass prompts= as well.")
     # The last wanted token is predicted but never read.
-    lengths = prompt_lengths + last_index_plus_one(wanted[kept]) - 1
-    tokens = F.pad(rollouts.prompt_ids.cpu()[kept], (0, wanted.shape[1]))
-    tokens.scatter_(1, prompt_lengths[:, None] + torch.arange(wanted.shape[1]), rollouts.response_ids.cpu()[kept])
-    order, shared = sort_by_prefix(tokens, lengths, torch.zeros_like(lengths))
-    kept, tokens, lengths, prompt_lengths = kept[order], tokens[order], lengths[order], prompt_lengths[order]
-
-    rows = _fill_rows(lengths.tolist(), shared.tolist(), min(pack_limit, max_tokens), hidden_size)
-    shared[[row.members[0] for row in rows]] = 0
-    for batch in _cut(rows, max_tokens, pack_limit, _PASS_OVERHEAD.get(rollouts.device.type, 128)):
-        members = torch.tensor([member for row in batch for member in row.members])
-        input_ids, position_ids, ends, slots = _lay_out(batch, tokens[members], lengths[members], shared[members])
-        which, positions = wanted[kept[members]].nonzero(as_tuple=True)
-        sources = slots[which, prompt_lengths[members][which] + positions - 1]
-        device = rollouts.device
-        yield MicroBatch(
-            input_ids.to(device, non_blocking=True),
-            position_ids.to(device, non_blocking=True),
-            ends.to(device, non_blocking=True) if len(members) > len(batch) else None,
-            *(index.to(device, non_blocking=True) for index in (sources, kept[members][which], positions)),
-        )
+    lengths = prompt_lengths + last_index_plus_one(wanted[rows]) - 1
+    response_width = wanted.shape[1]
+    tokens = F.pad(rollouts.prompt_ids.cpu()[rows], (0, response_width))
+    tokens.scatter_(1, prompt_lengths[:, None] + torch.arange(response_width), rollouts.response_ids.cpu()[rows])
+    order, shared = sort_by_prefix(tokens, lengths, groups=torch.zeros_like(lengths))
+    return _Sequences(rows[order], tokens[order], lengths[order], prompt_lengths[order], shared)
 
 
 def _fill_rows(lengths: list[int], shared: list[int], limit: int, hidden_size: int) -> list[_Row]:
     """Add each sorted sequence to the row before it if that is cheaper than a row of its own.
 
-    A layer costs about 24 d^2 a token, and its attention 4 d a visible slot. A tree's mask is dense, so attention
+    A layer costs about 24 d^2 per token, and its attention 4 d per visible slot. A tree's mask is dense, so attention
     grows with the square of the row: long responses to a short prompt stay apart.
     """
 
@@ -112,42 +156,70 @@ def _fill_rows(lengths: list[int], shared: list[int], limit: int, hidden_size: i
 
     rows: list[_Row] = []
     for member, (length, common) in enumerate(zip(lengths, shared, strict=True)):
-        grown = rows[-1].size + length - common if common > 0 else limit + 1
-        if grown <= limit and cost(grown, 1) - cost(rows[-1].size, 1) < cost(length, 0.5):
-            rows[-1].members.append(member)
-            rows[-1].size = grown
-        else:
-            rows.append(_Row([member], length))
+        if common > 0:
+            row = rows[-1]
+            packed_size = row.size + length - common
+            cost_if_packed = cost(packed_size, density=1) - cost(row.size, density=1)
+            if packed_size <= limit and cost_if_packed < cost(length, density=0.5):
+                row.members.append(member)
+                row.size = packed_size
+                continue
+        rows.append(_Row([member], length))
     return rows
 
 
-def _cut(rows: list[_Row], max_tokens: int, pack_limit: int, pass_overhead: int) -> list[list[_Row]]:
-    """Longest rows first, so that each micro-batch holds rows of like size."""
-    batches: list[list[_Row]] = []
+def _split_rows(rows: list[_Row], max_tokens: int, pack_limit: int, pass_overhead: int) -> list[list[_Row]]:
+    """The rows of each micro-batch. The longest go first, so that each micro-batch holds rows of like size."""
     rows = sorted(rows, key=lambda row: -row.size)
-    for index, row in enumerate(rows):
-        width = batches[-1][0].size if batches else max_tokens + 1
-        room = min(max_tokens // width - len(batches[-1]), len(rows) - index) if batches else 0
+    batches = [[rows[0]]]
+    for index, row in enumerate(rows[1:], 1):
+        batch = batches[-1]
+        width = batch[0].size
+        room = min(max_tokens // width - len(batch), len(rows) - index)
+        padding_if_filled = (width - row.size) * room
         # One tree gives the whole micro-batch a ready-made mask, which would be wrong for a row past the limit.
-        fits = len(row.members) == 1 or width <= pack_limit
-        if room > 0 and fits and (width - row.size) * room <= pass_overhead:
-            batches[-1].append(row)
+        mask_fits = len(row.members) == 1 or width <= pack_limit
+        if room > 0 and mask_fits and padding_if_filled <= pass_overhead:
+            batch.append(row)
         else:
             batches.append([row])
     return batches
 
 
-def _lay_out(rows: list[_Row], tokens: Tensor, lengths: Tensor, shared: Tensor) -> tuple[Tensor, ...]:
-    """Input ids, positions and subtree ends ([R, L]), and the slot of each sequence's each token ([S, longest])."""
-    width, longest = rows[0].size, int(lengths.max())
-    depth, real = torch.arange(longest).expand(len(tokens), -1), length_mask(lengths, longest)
-    padding = torch.tensor([0] + [width - row.size for row in rows[:-1]]).cumsum(0)
-    fresh = lengths - shared
-    first = fresh.cumsum(0) - fresh + padding.repeat_interleave(torch.tensor([len(row.members) for row in rows]))
-    # A sequence's own tokens take the next slots. Its shared ones sit where the sequence before it has them.
-    slots = (first[:, None] + depth - shared[:, None]).where(real & (depth >= shared[:, None]), -1).cummax(0).values
-    input_ids, position_ids = torch.zeros(2, len(rows) * width, dtype=torch.long)
-    input_ids[slots[real]], position_ids[slots[real]] = tokens[:, :longest][real], depth[real]
-    leaves = slots.gather(1, lengths[:, None] - 1).expand_as(slots)
-    ends = torch.arange(len(input_ids)).scatter_reduce_(0, slots[real], leaves[real], "amax") % width
-    return input_ids.view(-1, width), position_ids.view(-1, width), ends.view(-1, width), slots
+def _lay_out(rows: list[_Row], sequences: _Sequences) -> _Layout:
+    """Give each token a slot. A token that a sequence shares with the one before it takes no new slot.
+
+    The sequences a b c, a b d and a e, which share 0, 2 and 1 tokens, make this row:
+
+        slot            0  1  2  3  4
+        input_ids       a  b  c  d  e
+        position_ids    0  1  2  2  1
+        subtree_ends    4  3  2  3  4
+
+    and their tokens' `slots` are (0, 1, 2), (0, 1, 3) and (0, 4).
+    """
+    width = rows[0].size
+    longest = int(sequences.lengths.max())
+    depth = torch.arange(longest).expand(len(sequences.tokens), -1)
+    shared = sequences.shared[:, None]
+    is_token = length_mask(sequences.lengths, longest)
+
+    # A sequence's new tokens come after those of all earlier sequences, and after the padding of earlier rows.
+    new_counts = sequences.lengths - sequences.shared
+    padding_before_row = torch.tensor([0] + [width - row.size for row in rows[:-1]]).cumsum(0)
+    sequences_per_row = torch.tensor([len(row.members) for row in rows])
+    first_new_slot = new_counts.cumsum(0) - new_counts + padding_before_row.repeat_interleave(sequences_per_row)
+    new_slots = (first_new_slot[:, None] + depth - shared).where(is_token & (depth >= shared), -1)
+    # Slots only rise from one sequence to the next, so a running maximum copies each shared token's slot down.
+    slots = new_slots.cummax(0).values
+
+    token_slots = slots[is_token]
+    input_ids = torch.zeros(len(rows) * width, dtype=torch.long)
+    input_ids[token_slots] = sequences.tokens[:, :longest][is_token]
+    position_ids = torch.zeros_like(input_ids)
+    position_ids[token_slots] = depth[is_token]
+
+    # A slot's subtree ends at the last slot of the last sequence that passes through it.
+    last_slots = slots.gather(1, sequences.lengths[:, None] - 1).expand_as(slots)
+    subtree_ends = torch.arange(len(input_ids)).scatter_reduce_(0, token_slots, last_slots[is_token], "amax") % width
+    return _Layout(input_ids.view(-1, width), position_ids.view(-1, width), subtree_ends.view(-1, width), slots)

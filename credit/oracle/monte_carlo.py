@@ -1,93 +1,145 @@
-"""Samples many endings for prefixes of responses, running the model once for each distinct text."""
+"""Monte Carlo values: the rewards that the policy earns when it continues from a prefix of a response."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
+import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from credit.models.network import Network
+from credit.core.columns import EPISODE_START
+from credit.core.costs import Costs
+from credit.core.errors import CreditError, require
+from credit.core.ops import length_mask
+from credit.core.rollouts import Rollouts
+from credit.envs.replay import NOT_REPRODUCIBLE
+from credit.envs.rollout import run_episodes
+from credit.models.limits import require_prompts_fit
+from credit.oracle.continuations import continue_prefixes
+from credit.rewards.reward import Reward
+from credit.sampling.builtin import BuiltinSampler
+from credit.text.prompts import examples_of
+
+_WEIGHTS_TIMES_ROWS = 2**29  # lets a tiny model decode thousands of texts at once
 
 
-class Endings(NamedTuple):
-    """Whole responses: the distinct ones, which of them each of N samples is, and how many tokens were drawn."""
+def continued_rewards(
+    sampler: BuiltinSampler,
+    reward: Reward,
+    rollouts: Rollouts,
+    wanted: Tensor,
+    samples: int,
+    seed: int,
+    max_new_tokens: int | None,
+) -> tuple[Tensor, Costs]:
+    """[B, T, samples] on the CPU: the rewards of new continuations of the text before each `wanted` token.
 
-    responses: list[list[int]]
-    which: Tensor
-    drawn: int
-
-
-@torch.no_grad()
-def continue_prefixes(
-    network: Network,
-    prompt: list[int],
-    prefixes: Tensor,
-    lengths: Tensor,
-    uniform: Tensor,
-    stop_ids: Tensor,
-    temperature: float,
-    most_rows: int,
-) -> Iterator[tuple[slice, Endings]]:
-    """Finish each of C prefixes of one prompt K times. Yields runs of the C * K samples, in that order.
-
-    Args:
-        prefixes, lengths: [C, T] and [C].
-        uniform: [K, max_new_tokens]. Every prefix's k-th ending uses row k, so that a difference between two
-            prefixes' values is far less noisy than either value, and endings that agree share their work.
-        most_rows: the most distinct texts to decode at once. It changes no result.
+    Also returns what generating them cost.
     """
-    total, first = len(prefixes) * len(uniform), 0
-    size = min(total, 64 * most_rows)
-    while first < total:
-        samples = torch.arange(first, min(total, first + size))
-        owners = samples // len(uniform)
-        given = (prefixes[owners], lengths[owners], uniform[samples % len(uniform)])
-        endings = _decode(network, prompt, *given, stop_ids, temperature, most_rows)
-        if endings is None:
-            size = max(most_rows, size // 4)
-        else:
-            yield slice(first, first + len(samples)), endings
-            first += len(samples)
+    if EPISODE_START in rollouts.columns:
+        return _continue_episodes(sampler, reward, rollouts, wanted, samples, seed)
+    require_no_gaps(rollouts)
+    return _continue_responses(sampler, reward, rollouts, wanted, samples, seed, length_limit(rollouts, max_new_tokens))
 
 
-def _decode(
-    network: Network,
-    prompt: list[int],
-    prefixes: Tensor,
-    lengths: Tensor,
-    uniform: Tensor,
-    stop_ids: Tensor,
-    temperature: float,
-    most_rows: int,
-) -> Endings | None:
-    """None if the samples part into more than `most_rows` texts."""
-    limit, device = uniform.shape[1], network.model.device
-    decoder = network.decoder([prompt], limit, branching=True)
-    running, nodes = torch.arange(len(prefixes)), torch.zeros(len(prefixes), dtype=torch.long)
-    texts, responses = torch.zeros(1, 0, dtype=torch.long), list[list[int]]()
-    which, drawn = torch.zeros_like(running), 0
-    for position in range(limit):
-        cdf = (decoder.logits.double() / temperature).softmax(-1).cumsum_(-1)
-        words = cdf.shape[1]
-        # Node n's CDF is moved to [n, n + 1], so that one search serves all the samples.
-        cdf = cdf.div_(cdf[:, -1:].clone()).add_(torch.arange(len(cdf), device=device)[:, None]).flatten()
-        found = torch.searchsorted(cdf, (nodes + uniform[running, position].double()).to(device), right=True).cpu()
-        forced = lengths[running] > position
-        if position < prefixes.shape[1]:
-            found = (nodes * words + prefixes[running, position]).where(forced, found)
-        drawn += int((~forced).sum())
-        branches, nodes = found.unique(return_inverse=True)
-        parents, tokens = branches // words, branches % words
-        texts = torch.column_stack([texts[parents], tokens])
-        ended = torch.isin(tokens, stop_ids) | (position + 1 == limit)
-        done = ended[nodes]
-        which[running[done]] = len(responses) + (ended.cumsum(0) - 1)[nodes[done]]
-        responses += texts[ended].tolist()
-        running, nodes, texts = running[~done], ((~ended).cumsum(0) - 1)[nodes[~done]], texts[~ended]
-        if not len(running):
-            break
-        if len(texts) > most_rows:
-            return None
-        decoder.select(parents[~ended].to(device))
-        decoder.append(tokens[~ended].to(device))
-    return Endings(responses, which, drawn)
+def length_limit(rollouts: Rollouts, given: int | None) -> int:
+    """The `max_new_tokens` that the batch was sampled with. Values depend on it."""
+    limit = given or rollouts.origin.max_new_tokens
+    if not limit and rollouts.truncated.any():
+        limit = int(rollouts.response_lengths[rollouts.truncated].max())
+    if not limit:
+        raise CreditError("These rollouts do not say how long a response could be. Set the stage's max_new_tokens=.")
+    longest = int(rollouts.response_lengths.max())
+    require(limit >= longest, f"max_new_tokens is {limit}, but a response has {longest} tokens. Raise it.")
+    return limit
+
+
+def require_no_gaps(rollouts: Rollouts) -> None:
+    require(
+        torch.equal(rollouts.action_mask, length_mask(rollouts.response_lengths, rollouts.action_mask.shape[1])),
+        "Values come from letting the policy write the rest, but these responses hold text that it did not write.",
+    )
+
+
+def _continue_responses(
+    sampler: BuiltinSampler,
+    reward: Reward,
+    rollouts: Rollouts,
+    wanted: Tensor,
+    samples: int,
+    seed: int,
+    max_new_tokens: int,
+) -> tuple[Tensor, Costs]:
+    ids = rollouts.response_ids.cpu()
+    groups = rollouts.groups.cpu()
+    wanted = wanted.cpu()
+    rescore = reward.rescorer(rollouts)
+    max_rows = max(sampler.batch_size, _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
+    rewards = torch.zeros(*ids.shape, samples, dtype=torch.float64)
+    costs = Costs()
+
+    wanted_groups = groups[wanted.any(-1)].unique()
+    for group in tqdm(wanted_groups, "continuations", leave=False, unit="group", delay=3, disable=not reward.progress):
+        rows, positions = (wanted & (groups == group)[:, None]).nonzero(as_tuple=True)
+        require(
+            len({rollouts.prompt_keys[row] for row in rows.tolist()}) == 1,
+            f"Group {int(group)} holds responses to different prompts. Give each prompt its own group.",
+        )
+        first_row = int(rows[0])
+        prompt = rollouts.prompt_of(first_row)
+        require_prompts_fit(sampler.network.model, [prompt], max_new_tokens)
+
+        # A prefix that several responses share is continued once.
+        all_prefixes = ids[rows].where(length_mask(positions, ids.shape[1]), -1)
+        prefixes, prefix_of_token = all_prefixes.unique(dim=0, return_inverse=True)
+        prefix_lengths = (prefixes >= 0).sum(-1)
+        generator = np.random.default_rng([seed, *prompt])
+        uniform = torch.from_numpy(generator.random((samples, max_new_tokens), np.float32))
+
+        scores = torch.zeros(len(prefixes) * samples, dtype=torch.float64)
+        for run, continuations in continue_prefixes(
+            sampler, prompt, prefixes, prefix_lengths, uniform, temperature=rollouts.temperature, max_rows=max_rows
+        ):
+            distinct_scores = scores.new_tensor(rescore(first_row, continuations.responses))
+            scores[run] = distinct_scores[continuations.response_of_sample]
+            costs += Costs(responses=len(continuations.response_of_sample), tokens=continuations.generated_tokens)
+        rewards[rows, positions] = scores.view(-1, samples)[prefix_of_token]
+    return rewards, costs
+
+
+def _continue_episodes(
+    sampler: BuiltinSampler, reward: Reward, rollouts: Rollouts, wanted: Tensor, samples: int, seed: int
+) -> tuple[Tensor, Costs]:
+    """A continuation whose environment fails counts as the episode that it came from."""
+    runner = reward.env_runner_for(rollouts)
+    ids = rollouts.response_ids.cpu()
+    is_action = rollouts.action_mask.cpu()
+    starts = rollouts.columns[EPISODE_START]
+    rewards = torch.zeros(*ids.shape, samples, dtype=torch.float64)
+    costs = Costs()
+
+    for group in rollouts.groups[wanted.any(-1)].unique():
+        wanted_tokens = (wanted & (rollouts.groups == group)[:, None]).nonzero().tolist()
+        # A prefix that several episodes share is continued once.
+        prefix_keys = [(repr(starts[row]), *ids[row, :position].tolist()) for row, position in wanted_tokens]
+        distinct = dict(zip(prefix_keys, wanted_tokens, strict=True))
+        cuts = [cut for cut in distinct.values() for _ in range(samples)]
+
+        first_row, _ = wanted_tokens[0]
+        generator = np.random.default_rng([seed, abs(starts[first_row]["seed"])])
+        uniform = torch.from_numpy(generator.random((samples, runner.max_actions), np.float32))
+        played, group_costs = run_episodes(
+            sampler,
+            runner,
+            [starts[row] for row, _ in cuts],
+            uniform.repeat(len(distinct), 1),
+            rollouts.temperature,
+            forced_actions=[ids[row, :position][is_action[row, :position]].tolist() for row, position in cuts],
+        )
+        costs += group_costs
+        for played_ids, outcome, (row, position) in zip(played.response_ids.cpu(), played.rewards, cuts, strict=True):
+            require(outcome.isnan() or torch.equal(played_ids[:position], ids[row, :position]), NOT_REPRODUCIBLE)
+
+        scores = reward.score(played, examples_of(played)).rollouts.rewards.cpu()
+        scores_of_prefix = dict(zip(distinct, scores.split(samples), strict=True))
+        for key, (row, position) in zip(prefix_keys, wanted_tokens, strict=True):
+            rewards[row, position] = scores_of_prefix[key].nan_to_num(float(rollouts.rewards[row]))
+    return rewards, costs

@@ -1,46 +1,53 @@
-"""Calls reward functions written in TRL's signature, and checks what they return."""
+"""`Reward`: the weighted sum of a run's reward functions, reward models and environment."""
 
-import asyncio
 import dataclasses
-import inspect
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from credit.core.columns import ANNOTATIONS
+from credit.core.columns import ANNOTATIONS, EPISODE_START
+from credit.core.costs import CostMeter, Costs
 from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.protocols import Rescore
 from credit.core.rollouts import Rollouts
-from credit.core.row_values import reward_tensor
 from credit.core.user_code import load_object
 from credit.envs.environment import EnvRunner
-from credit.envs.episode import START
 from credit.envs.replay import replayed_rewards
+from credit.rewards import functions
 from credit.rewards.automaton import Automaton, AutomatonReward
+from credit.rewards.functions import ARGUMENTS, DiscardedLogs, RewardLogs
 from credit.rewards.reward_model import RewardModel
 from credit.text.annotations import as_annotations
-from credit.text.prompts import Example, examples_of, find_column, is_chat, readable
+from credit.text.prompts import Example, examples_of, readable
 
-_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ENVIRONMENT = "environment"
-_OUTPUTS = ("reward/", ANNOTATIONS)
-_EDITED = "To be explained, a reward must score any part of a response, and an empty one: return a number for those."
+_COLUMNS_FROM_SCORING = ("reward/", ANNOTATIONS)
+_REMEDY_FOR_EDITS = (
+    "To be explained, a reward must score any part of a response, and an empty one: return a number for those."
+)
+
+
+class Scored(NamedTuple):
+    """Rollouts with rewards. `metrics` has each function's mean, if there are several, and their `log_metric`."""
+
+    rollouts: Rollouts
+    metrics: dict[str, float]
 
 
 class Reward:
-    """The weighted sum of reward functions and reward models. A None from one of them leaves it out of the sum.
+    """A None from one function leaves it out of the sum. Stages see it as a `credit.RewardLike`.
 
     Attributes:
+        functions, weights: by name. A function may also be a `RewardModel`, or the `EnvRunner`.
+        env_runner: plays the episodes, if there are any. Where the environment failed, there is no verdict.
         trainer_state: handed to the functions; the trainer keeps its `global_step` and `max_steps` current.
-        metrics: of the last call: each function's mean, if there are several, and what they gave to `log_metric`.
-        arena: where episodes are played. Its rewards are part of the sum, and where it failed there is no verdict.
-        calls: how many responses it has scored, edited ones included.
+        cost_meter: is charged for each response that is scored.
         progress: whether long work with it shows a bar.
     """
 
@@ -50,176 +57,189 @@ class Reward:
         weights: Sequence[float] = (),
         label: str | None = None,
         device: torch.device | None = None,
-        arena: EnvRunner | None = None,
+        env_runner: EnvRunner | None = None,
     ) -> None:
         from transformers import TrainerState
 
         sources = sources if isinstance(sources, list | tuple) else [sources]
         require(len(weights) in (0, len(sources)), f"reward_weights must have one weight for each of {len(sources)}.")
-        self.arena = arena
-        self.functions: dict[str, Any] = {_ENVIRONMENT: arena} if arena else {}
-        for function in (_load(source, label, device) for source in sources):
-            name = getattr(function, "__name__", type(function).__name__)
-            self.functions[f"{name}_{len(self.functions)}" if name in self.functions else name] = function
-        self.weights = torch.tensor([1.0] * bool(arena) + list(weights or [1.0] * len(sources)), dtype=torch.float64)
+        self.env_runner = env_runner
+        self.functions: dict[str, Any] = {}
+        self.weights: dict[str, float] = {}
+        if env_runner:
+            self._add(_ENVIRONMENT, env_runner, 1.0)
+        for source, weight in zip(sources, weights or [1.0] * len(sources), strict=True):
+            function = _load(source, label, device)
+            self._add(getattr(function, "__name__", type(function).__name__), function, weight)
         self.trainer_state = TrainerState()
-        self.metrics: dict[str, float] = {}
-        self.calls, self.progress = 0, True
+        self.cost_meter = CostMeter()
+        self.progress = True
 
     @property
     def has_environment(self) -> bool:
-        return self.arena is not None
-
-    def count_calls(self, calls: int) -> None:
-        self.calls += calls
+        return self.env_runner is not None
 
     def check(self, columns: Collection[str]) -> None:
         """Raise if a function asks for a column that the data lacks."""
-        for name in set(columns) & set(_ARGUMENTS):
-            raise CreditError(f"The data has a column {name!r}, which is also a reward function's argument. Rename it.")
-        for name in (name for name, function in self.functions.items() if function is not self.arena):
-            self._arguments_of(name, dict.fromkeys([*_ARGUMENTS, *columns]))
+        clashes = [name for name in columns if name in ARGUMENTS]
+        if clashes:
+            raise CreditError(
+                f"The data has a column {clashes[0]!r}, which is also a reward function's argument. Rename it."
+            )
+        offered = [*ARGUMENTS, *(name for name in columns if name != "prompt")]
+        for name, function in self.functions.items():
+            if function is not self.env_runner:
+                functions.match_parameters(name, function, offered)
 
-    def score(self, rollouts: Rollouts, examples: Sequence[Example]) -> Rollouts:
-        """The rollouts with rewards. `examples` has the data of each response, and the column `completion` its text."""
-        extras: dict[str, Any] = {}
-        logged: dict[str, list[float]] = {}
-        logs = {
-            "log_extra": lambda column, values: extras.update({column: values}),
-            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
-        }
+    def score(self, rollouts: Rollouts, examples: Sequence[Example]) -> Scored:
+        """`examples` has the data of each response, and the column `completion` its text."""
         responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
-        remedy = f"It was given the columns {list(examples[0])}. Mend it, or return None where it has no verdict."
         responses.texts = rollouts.columns["completion"]  # the sampler has decoded them already
-        results = {
-            name: _with_none(rollouts.rewards) if function is self.arena else self._call(name, responses, logs, remedy)
-            for name, function in self.functions.items()
-        }
-        scores = {name: _checked(name, result) for name, result in results.items()}
-        if any(isinstance(each, Mapping) for result in results.values() for each in result):
-            require(ANNOTATIONS not in examples[0], f"The data has a column {ANNOTATIONS!r} of its own. Rename it.")
-            extras[ANNOTATIONS] = self._annotations(results)
-        self.calls += len(rollouts)
-        self.metrics = {f"reward/{name}": fmean(values) for name, values in logged.items()}
-        if len(scores) > 1:
-            extras |= {f"reward/{name}": _with_none(score) for name, score in scores.items()}
-            self.metrics |= {f"reward/{name}": float(score.nanmean()) for name, score in scores.items()}
-        scored = rollouts.with_rewards(self._total(scores).tolist()).with_columns(**extras)
-        return dataclasses.replace(scored, origin=scored.origin.with_model("reward", self))
+        logs = RewardLogs()
+        remedy = f"It was given the columns {list(examples[0])}. Fix it, or return None where it has no verdict."
+        results: dict[str, Sequence[Any]] = {}
+        for name, function in self.functions.items():
+            if function is self.env_runner:  # it gave its rewards as the episodes were played
+                results[name] = _nan_as_none(rollouts.rewards)
+            else:
+                results[name] = self._call(name, responses, logs, remedy)
+        scores = {name: functions.as_scores(name, result) for name, result in results.items()}
+        self.count_calls(len(rollouts))
 
-    def rescorer(self, rollouts: Rollouts) -> Callable[[int, Sequence[Sequence[int]]], list[float]]:
+        columns = logs.columns
+        if any(isinstance(item, Mapping) for result in results.values() for item in result):
+            require(ANNOTATIONS not in examples[0], f"The data has a column {ANNOTATIONS!r} of its own. Rename it.")
+            columns[ANNOTATIONS] = self._annotations(results, len(rollouts))
+        metrics = {f"reward/{name}": fmean(values) for name, values in logs.metrics.items()}
+        if len(scores) > 1:
+            for name, score in scores.items():
+                columns[f"reward/{name}"] = _nan_as_none(score)
+                metrics[f"reward/{name}"] = float(score.nanmean())
+
+        rollouts = rollouts.with_rewards(self._weighted_sum(scores).tolist()).with_columns(**columns)
+        return Scored(dataclasses.replace(rollouts, origin=rollouts.origin.with_model("reward", self)), metrics)
+
+    def rescorer(self, rollouts: Rollouts) -> Rescore:
         """`(row, edited responses) -> rewards`: what other ids would have earned in that row. None is scored twice."""
-        examples, known = examples_of(rollouts), dict[tuple[str, tuple[int, ...]], float]()
+        examples = examples_of(rollouts)
         self.check(examples[0])
-        if START in rollouts.columns:
-            self.arena_of(rollouts)
-        names = [name for name, weight in zip(self.functions, self.weights, strict=True) if weight]
-        require(names, "Every reward has the weight 0, so there is nothing to explain. Correct reward_weights.")
-        logs = dict.fromkeys(("log_extra", "log_metric"), lambda *args, **kwargs: None)
+        if EPISODE_START in rollouts.columns:
+            self.env_runner_for(rollouts)
+        require(
+            self._counted(), "Every reward has the weight 0, so there is nothing to explain. Correct reward_weights."
+        )
+        cache: dict[tuple[str, tuple[int, ...]], float] = {}
 
         def rescore(row: int, edits: Sequence[Sequence[int]]) -> list[float]:
-            data = repr({key: value for key, value in examples[row].items() if not key.startswith(_OUTPUTS)})
-            keys = [(data, tuple(ids)) for ids in edits]
-            if new := list(dict.fromkeys(key for key in keys if key not in known)):
-                edited = _Responses(rollouts, [row] * len(new), [examples[row]] * len(new), [ids for _, ids in new])
-                totals = self._total({name: _checked(name, self._call(name, edited, logs, _EDITED)) for name in names})
-                require(
-                    not totals.isnan().any(),
-                    f"The reward gave no verdict on response {row} with tokens taken out or changed. {_EDITED}",
-                )
-                self.calls += len(new)
-                known.update(zip(new, totals.tolist(), strict=True))
-            return [known[key] for key in keys]
+            data = {key: value for key, value in examples[row].items() if not key.startswith(_COLUMNS_FROM_SCORING)}
+            data_key = repr(data)
+            keys = [(data_key, tuple(ids)) for ids in edits]
+            new_keys = list(dict.fromkeys(key for key in keys if key not in cache))
+            if new_keys:
+                rewards = self._score_edits(rollouts, row, examples[row], [ids for _, ids in new_keys])
+                cache.update(zip(new_keys, rewards, strict=True))
+            return [cache[key] for key in keys]
 
         return rescore
 
-    def arena_of(self, episodes: Rollouts) -> EnvRunner:
-        require(
-            self.arena and "turn" in episodes.signals,
-            "This estimator plays episodes again, which takes their environment. Use it in training, or on what "
-            "policy.play returned, with no reward= of your own.",
-        )
-        assert self.arena
-        return self.arena
+    def count_calls(self, calls: int) -> None:
+        self.cost_meter.charge(Costs(reward_calls=calls))
+
+    def env_runner_for(self, episodes: Rollouts) -> EnvRunner:
+        """What plays these episodes again."""
+        if self.env_runner is None or "turn" not in episodes.signals:
+            raise CreditError(
+                "This estimator plays episodes again, which takes their environment. Use it in training, or on what "
+                "policy.play returned, with no reward= of your own."
+            )
+        return self.env_runner
 
     def model(self, reader: str) -> tuple[RewardModel, float]:
         """The one reward model among the functions, and its weight, for a stage that looks inside it."""
-        pairs = zip(self.functions.values(), self.weights.tolist(), strict=True)
-        found = [(function, weight) for function, weight in pairs if isinstance(function, RewardModel)]
+        names = [name for name, function in self.functions.items() if isinstance(function, RewardModel)]
         require(
-            len(found) == 1,
+            len(names) == 1,
             f"{reader} looks inside one reward model, but the reward is {', '.join(self.functions)}. Give one as the "
             "reward (on the task chain: reward=chain_model), or use shap, lime or red, which explain any function.",
         )
-        return found[0]
+        return self.functions[names[0]], self.weights[names[0]]
 
     def causal_model(self) -> tuple[RewardModel, float] | None:
         """The model and its weight, if the whole reward is one that scores every prefix in a pass."""
-        model, weight = self._sole()
-        return (model, weight) if isinstance(model, RewardModel) and model.scores_every_prefix else None
+        function, weight = self._only_function()
+        if isinstance(function, RewardModel) and function.scores_every_prefix:
+            return function, weight
+        return None
 
-    def known(self) -> tuple[Automaton, float] | None:
-        """The rules and their weight, if the whole reward is one whose true values can be computed."""
-        function, weight = self._sole()
-        if isinstance(function, EnvRunner):
-            return (rules, weight) if (rules := function.automaton()) else None
-        return (function, weight) if isinstance(function, AutomatonReward) else None
+    def automaton(self) -> tuple[Automaton, float] | None:
+        """The automaton and its weight, if the whole reward is one whose true values can be computed."""
+        function, weight = self._only_function()
+        if isinstance(function, AutomatonReward):
+            return function, weight
+        automaton = function.automaton() if isinstance(function, EnvRunner) else None
+        return (automaton, weight) if automaton else None
 
-    def _sole(self) -> tuple[Any, float]:
-        counted = [pair for pair in zip(self.functions.values(), self.weights.tolist(), strict=True) if pair[1]]
-        return counted[0] if len(counted) == 1 else (None, 0.0)
+    def _add(self, name: str, function: Any, weight: float) -> None:
+        if name in self.functions:
+            name = f"{name}_{len(self.functions)}"
+        self.functions[name] = function
+        self.weights[name] = float(weight)
 
-    def _call(self, name: str, responses: "_Responses", logs: Mapping[str, Any], remedy: str) -> Sequence[Any]:
-        function, examples = self.functions[name], responses.examples
+    def _counted(self) -> list[str]:
+        """The names of the functions whose weight is not 0."""
+        return [name for name, weight in self.weights.items() if weight]
+
+    def _only_function(self) -> tuple[Any, float]:
+        """The function and its weight if just one counts, and otherwise None."""
+        names = self._counted()
+        if len(names) != 1:
+            return None, 0.0
+        return self.functions[names[0]], self.weights[names[0]]
+
+    def _score_edits(self, rollouts: Rollouts, row: int, example: Example, edits: list[Any]) -> list[float]:
+        responses = _Responses(rollouts, [row] * len(edits), [example] * len(edits), edits)
+        scores = {}
+        for name in self._counted():
+            scores[name] = functions.as_scores(name, self._call(name, responses, DiscardedLogs(), _REMEDY_FOR_EDITS))
+        totals = self._weighted_sum(scores)
+        require(
+            not totals.isnan().any(),
+            f"The reward gave no verdict on response {row} with tokens taken out or changed. {_REMEDY_FOR_EDITS}",
+        )
+        self.count_calls(len(edits))
+        return totals.tolist()
+
+    def _call(self, name: str, responses: "_Responses", logs: RewardLogs, remedy: str) -> Sequence[Any]:
+        function = self.functions[name]
         if isinstance(function, EnvRunner):
             return replayed_rewards(function, responses.rollouts, responses.rows[0], responses.ids)
         if isinstance(function, RewardModel):
             with wrap_errors(f"The reward model {name} failed"):
-                return _one_each(name, function(*responses.running_texts()), len(examples))
-        # Built afresh for each function, which may change the lists that it is given.
-        offered = {key: [example[key] for example in examples] for key in examples[0]} | {
-            "prompts": [example["prompt"] for example in examples],
-            "completions": [
-                [{"role": "assistant", "content": text}] if is_chat(example["prompt"]) else text
-                for example, text in zip(examples, responses.texts, strict=True)
-            ],
-            "completion_ids": [list(ids) for ids in responses.ids],
-            "trainer_state": self.trainer_state,
-            **logs,
-        }
-        with wrap_errors(f"The reward function {name} failed", remedy):
-            return _one_each(name, _finish(function(**self._arguments_of(name, offered))), len(examples))
+                result = function(*responses.prompts_and_continuations())
+        else:
+            offered = functions.offered_arguments(
+                responses.examples, responses.texts, responses.ids, self.trainer_state, logs
+            )
+            with wrap_errors(f"The reward function {name} failed", remedy):
+                result = functions.call_function(name, function, offered)
+        return functions.one_per_response(name, result, len(responses.ids))
 
-    def _annotations(self, results: Mapping[str, Sequence[Any]]) -> list[list[Any]]:
+    def _annotations(self, results: Mapping[str, Sequence[Any]], count: int) -> list[list[Any]]:
         """For each response, those of every function, with its weight in their scores."""
-        parts = []
-        for (name, result), weight in zip(results.items(), self.weights.tolist(), strict=True):
-            with _blaming(name):
-                parts.append([as_annotations(each, weight) if isinstance(each, Mapping) else [] for each in result])
-        return [[part for cell in cells for part in cell] for cells in zip(*parts, strict=True)]
+        cells: list[list[Any]] = [[] for _ in range(count)]
+        for name, result in results.items():
+            for cell, item in zip(cells, result, strict=True):
+                if isinstance(item, Mapping):
+                    with functions.checking_result_of(name):
+                        cell.extend(as_annotations(item, self.weights[name]))
+        return cells
 
-    def _total(self, scores: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def _weighted_sum(self, scores: Mapping[str, Tensor]) -> Tensor:
+        """[B], and NaN where no function gave a verdict or the environment failed."""
         table = torch.stack(list(scores.values()), 1)
-        weights = self.weights[[name in scores for name in self.functions]]
-        return (table * weights).nansum(1).masked_fill(table.isnan()[:, : 1 if self.arena else None].all(1), torch.nan)
-
-    def _arguments_of(self, name: str, offered: Mapping[str, Any]) -> dict[str, Any]:
-        arguments: dict[str, Any] = {}
-        for parameter in inspect.signature(self.functions[name]).parameters.values():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                return {key: value for key, value in offered.items() if key != "prompt"} | arguments
-            # A lone `prompt` would be a list, and a function written for one response would misread it.
-            found = find_column(parameter.name, offered.keys() - {"prompt"})
-            if found is not None:
-                arguments[parameter.name] = offered[found]
-            elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
-                columns = [key for key in offered if key not in (*_ARGUMENTS, "prompt")]
-                raise CreditError(
-                    f"The reward function {name} takes {parameter.name!r}, but the data has no such column (it has "
-                    f"{columns}). Write it as {name}(prompts, completions, **kwargs), taking and returning lists, "
-                    "with a further argument for any column that it reads."
-                )
-        return arguments
+        weights = table.new_tensor([self.weights[name] for name in scores])
+        unscored = scores[_ENVIRONMENT].isnan() if self.env_runner else table.isnan().all(1)
+        return (table * weights).nansum(1).masked_fill(unscored, torch.nan)
 
 
 @dataclasses.dataclass
@@ -234,16 +254,20 @@ class _Responses:
     @cached_property
     def texts(self) -> Sequence[Any]:
         """As TRL decodes completions."""
-        ids, tokenizer = list(map(list, self.ids)), self.rollouts.tokenizer
+        ids = [list(response) for response in self.ids]
+        tokenizer = self.rollouts.tokenizer
         return ids if tokenizer is None else tokenizer.batch_decode(ids, skip_special_tokens=True)
 
-    def running_texts(self) -> tuple[list[Any], list[str]]:
+    def prompts_and_continuations(self) -> tuple[list[Any], list[str]]:
         """The prompts, and the responses as they read after them."""
         detokenizer = self.rollouts.detokenizer()
-        examples = dict(zip(self.rows, self.examples, strict=True))
-        shown = {row: readable(example["prompt"], self.rollouts, row) for row, example in examples.items()}
-        prompts = [shown[row] for row in self.rows]
-        return prompts, [detokenizer.text(row, ids) for row, ids in zip(self.rows, self.ids, strict=True)]
+        example_of_row = dict(zip(self.rows, self.examples, strict=True))
+        prompt_of_row = {
+            row: readable(example["prompt"], self.rollouts, row) for row, example in example_of_row.items()
+        }
+        prompts = [prompt_of_row[row] for row in self.rows]
+        continuations = [detokenizer.text(row, ids) for row, ids in zip(self.rows, self.ids, strict=True)]
+        return prompts, continuations
 
 
 def _load(source: Any, label: str | None, device: torch.device | None) -> Callable[..., Any]:
@@ -260,35 +284,5 @@ def _load(source: Any, label: str | None, device: torch.device | None) -> Callab
     return source
 
 
-def _finish(result: Any) -> Any:
-    if not inspect.iscoroutine(result):
-        return result
-    with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread already runs an event loop
-        return pool.submit(asyncio.run, result).result()
-
-
-def _one_each(name: str, result: Any, count: int) -> Sequence[Any]:
-    result = result.tolist() if hasattr(result, "tolist") else result
-    got = f"{len(result)} values" if isinstance(result, list | tuple) else f"a {type(result).__name__}"
-    require(
-        isinstance(result, list | tuple) and len(result) == count,
-        f"The reward function {name} returned {got} for {count} completions. Return a list with one number for each.",
-    )
-    return result
-
-
-def _checked(name: str, result: Sequence[Any]) -> torch.Tensor:
-    with _blaming(name):
-        return reward_tensor([each.get("reward", 0.0) if isinstance(each, Mapping) else each for each in result])
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except CreditError as error:
-        raise CreditError(f"The reward function {name} returned a bad value. {error}") from None
-
-
-def _with_none(scores: torch.Tensor) -> list[float | None]:
+def _nan_as_none(scores: Tensor) -> list[float | None]:
     return [None if math.isnan(score) else score for score in scores.tolist()]

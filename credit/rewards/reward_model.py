@@ -3,32 +3,41 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from credit.core.detokenize import Span
-from credit.core.errors import require, unknown, wrap_errors
+from credit.core.errors import CreditError, require, unknown, wrap_errors
+from credit.core.protocols import RewardModelBatch
 from credit.core.rollouts import Rollouts
-from credit.models.attention import eager_attention, probe_inputs
+from credit.models.attention import Attention, eager_attention, probe_inputs
 from credit.models.capabilities import agree, context_length, unwrapped
-from credit.models.loading import quietly
+from credit.models.loading import default_device, quietly
 from credit.text.alignment import align
 from credit.text.prompts import examples_of, is_chat, readable
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
 _REMEDY = "A reward is a function, file.py:name, or the hub name or folder of a sequence classifier."
+_MARKER = "\ue000"  # a private-use character, which no template holds
 logger = logging.getLogger("credit")
 
 
-class Batch(NamedTuple):
-    """Right-padded rows in the scorer's own tokens. `response` is true on those that hold text of the response."""
+class _LocatedText(NamedTuple):
+    """A prompt and response in the reward model's tokens.
 
-    ids: Tensor
-    mask: Tensor
-    response: Tensor
+    Attributes:
+        spans: for every token from the response's first to the text's last, its characters in the response.
+    """
+
+    ids: list[int]
+    spans: list[Span]
+
+    @property
+    def response_start(self) -> int:
+        return len(self.ids) - len(self.spans)
 
 
 class RewardModel:
@@ -44,41 +53,31 @@ class RewardModel:
     def __init__(
         self, model: Any, tokenizer: Any = None, *, label: str | None = None, device: torch.device | str | None = None
     ) -> None:
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+        from transformers import AutoTokenizer
 
         if isinstance(model, str | os.PathLike):
-            name, device = os.fspath(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
-            with wrap_errors(f"Cannot load the reward model {name!r}", _REMEDY), quietly(name):
-                model, loading = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
-            untrained = sorted(loading["missing_keys"])
-            require(
-                not untrained,
-                f"{name} has no trained weights for {untrained[:3]}, so it would score at random. {_REMEDY}",
-            )
+            model = _load_classifier(os.fspath(model))
+            device = device or default_device()
         kind = type(unwrapped(model)).__name__
         require(hasattr(model, "config") and not model.can_generate(), f"{_REMEDY} This is a {kind}.")
-        name, tokenizer = model.name_or_path or kind, model.name_or_path if tokenizer is None else tokenizer
+        name = model.name_or_path or kind
+        if tokenizer is None:
+            tokenizer = model.name_or_path
         if isinstance(tokenizer, str | os.PathLike):
             with wrap_errors(f"Cannot load the tokenizer of {name}", "Give it: credit.RewardModel(model, tokenizer)."):
                 tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         self.__name__ = os.path.basename(os.path.abspath(name)) if os.path.isdir(name) else name
-        self.model, self.tokenizer = (model.to(device) if device else model).eval(), tokenizer
+        self.model = (model.to(device) if device else model).eval()
+        self.tokenizer = tokenizer
         self._limit = min(context_length(model), tokenizer.model_max_length)
         self._pad = getattr(model.config.get_text_config(), "pad_token_id", None)
-        labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
-        require(
-            label or len(labels) <= 2,
-            f"{name} has the labels {labels}. Choose one with reward_label=LABEL, or RewardModel's label=.",
-        )
-        if label and label not in labels:
-            raise unknown("reward_label", label, labels)
-        self._index = labels.index(label) if label else len(labels) - 1
-        logger.info("Reward: %s of %s", f"P({labels[self._index]})" if len(labels) > 1 else "the output", name)
+        self._index = _label_index(model.config, label, name)
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         texts = [self._render(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        encoded, scores = self._encode(texts, prompts)["input_ids"], torch.zeros(len(texts), dtype=torch.float64)
+        encoded = self._encode(texts, prompts)["input_ids"]
+        scores = torch.zeros(len(texts), dtype=torch.float64)
         for rows, ids, mask in self._batches(encoded):
             scores[rows] = self.scores(ids, mask).double().cpu()
         return scores.tolist()
@@ -87,28 +86,36 @@ class RewardModel:
         """[rows], differentiable."""
         return self._reward_in(self.model.eval()(input_ids=ids, attention_mask=mask).logits)
 
-    def spread(self, rollouts: Rollouts, measure: Callable[[Batch], Tensor]) -> Tensor:
-        """[B, T]: an amount for each of the scorer's tokens, moved to the policy's by position in the text.
+    def spread(self, rollouts: Rollouts, measure: Callable[[RewardModelBatch], Tensor]) -> Tensor:
+        """[B, T]: an amount for each of the reward model's tokens, moved to the policy's by position in the text.
 
         `measure` gives [rows, L]. Amounts on the prompt are dropped, and those after the response go to its last
         action. Unscored responses get 0.
         """
-        detokenizer, examples = rollouts.detokenizer(), examples_of(rollouts)
-        responses, actions = rollouts.unpad(rollouts.response_ids), rollouts.unpad(rollouts.action_mask)
-        wanted = (rollouts.action_mask.any(-1) & ~rollouts.rewards.isnan()).nonzero()[:, 0].tolist()
+        detokenizer = rollouts.detokenizer()
+        examples = examples_of(rollouts)
+        responses = rollouts.unpad(rollouts.response_ids)
+        is_action = rollouts.unpad(rollouts.action_mask)
+        rows = (rollouts.action_mask.any(-1) & ~rollouts.rewards.isnan()).nonzero()[:, 0].tolist()
         result = torch.zeros(rollouts.response_ids.shape)
-        if not wanted:
+        if not rows:
             return result
-        texts, targets = zip(*(detokenizer.spans(row, responses[row]) for row in wanted), strict=True)
-        encoded, sources = self._locate([readable(examples[row]["prompt"], rollouts, row) for row in wanted], texts)
-        for rows, ids, mask in self._batches(encoded):
-            inside = torch.zeros_like(mask, dtype=torch.bool)
-            for place, index in enumerate(rows):
-                first = len(encoded[index]) - len(sources[index])
-                inside[place, first : first + sum(start < len(texts[index]) for start, _ in sources[index])] = True
-            for index, amounts in zip(rows, measure(Batch(ids, mask, inside)).tolist(), strict=True):
-                row, end = wanted[index], len(encoded[index])
-                aligned = align(amounts[end - len(sources[index]) : end], sources[index], targets[index], actions[row])
+        texts, policy_spans = zip(*(detokenizer.spans(row, responses[row]) for row in rows), strict=True)
+        prompts = [readable(examples[row]["prompt"], rollouts, row) for row in rows]
+        located = self._locate(prompts, texts)
+
+        for indices, ids, mask in self._batches([text.ids for text in located]):
+            in_response = torch.zeros_like(mask, dtype=torch.bool)
+            for batch_row, index in enumerate(indices):
+                start = located[index].response_start
+                count = sum(span_start < len(texts[index]) for span_start, _ in located[index].spans)
+                in_response[batch_row, start : start + count] = True
+            batch_amounts = measure(RewardModelBatch(ids, mask, in_response)).tolist()
+            for index, amounts in zip(indices, batch_amounts, strict=True):
+                row = rows[index]
+                text = located[index]
+                response_amounts = amounts[text.response_start : len(text.ids)]
+                aligned = align(response_amounts, text.spans, policy_spans[index], is_action[row])
                 result[row, : len(aligned)] = torch.from_numpy(aligned)
         return result
 
@@ -116,17 +123,17 @@ class RewardModel:
         """[B, T]: the last layer's attention on the response, averaged over heads, from where the head reads."""
         with eager_attention(self.model.eval()) as attention:
             pooling = self._pooling(attention.layers[-1])
+            return self.spread(rollouts, partial(self._pooled_attention, attention, pooling))
 
-            def measure(batch: Batch) -> Tensor:
-                readers, rows = self._pooled_positions(batch, pooling), []
-                attention.visit(
-                    {"input_ids": batch.ids, "attention_mask": batch.mask},
-                    [len(attention.layers) - 1],
-                    lambda maps: rows.append(torch.einsum("bq,bqk->bk", readers, maps.float().mean(1))),
-                )
-                return rows[0].where(batch.response, 0)
-
-            return self.spread(rollouts, measure)
+    def _pooled_attention(self, attention: Attention, pooling: str, batch: RewardModelBatch) -> Tensor:
+        head_means: list[Tensor] = []
+        attention.visit(
+            {"input_ids": batch.ids, "attention_mask": batch.mask},
+            layers=[len(attention.layers) - 1],
+            visitor=lambda maps: head_means.append(maps.float().mean(1)),
+        )
+        received = torch.einsum("bq,bqk->bk", self._pooled_positions(batch, pooling), head_means[0])
+        return received.where(batch.response, 0)
 
     @cached_property
     @torch.no_grad()
@@ -141,7 +148,7 @@ class RewardModel:
     def prefix_gains(self, rollouts: Rollouts) -> Tensor:
         """[B, T]: how much each token changed the score, if `scores_every_prefix`."""
 
-        def measure(batch: Batch) -> Tensor:
+        def measure(batch: RewardModelBatch) -> Tensor:
             scores = self._reward_in(self._logits_everywhere(batch.ids, batch.mask))
             pooled = self._pooled_positions(batch, "last").argmax(-1, keepdim=True)
             gains = scores.diff(prepend=scores[:, :1])
@@ -153,9 +160,10 @@ class RewardModel:
         return (logits.float().softmax(-1) if logits.shape[-1] > 1 else logits.float())[..., self._index]
 
     def _logits_everywhere(self, ids: Tensor, mask: Tensor) -> Any:
-        head, seen = getattr(unwrapped(self.model), "score", None), []
+        head = getattr(unwrapped(self.model), "score", None)
         if not isinstance(head, torch.nn.Module):
             return None
+        seen = []
         with head.register_forward_hook(lambda module, args, output: seen.append(output)):
             self.model.eval()(input_ids=ids, attention_mask=mask)
         return seen[-1]
@@ -171,28 +179,37 @@ class RewardModel:
         with torch.enable_grad(), last_layer.register_forward_hook(detach):
             score = self.model(**probe_inputs(self.model)).logits[0, self._index]
             reaches = torch.autograd.grad(score, outputs[-1])[0][0].flatten(1).any(-1).tolist()
-        kinds = {"first": reaches[0] and not any(reaches[1:]), "last": reaches[-1] and not any(reaches[:-1])}
-        found = [kind for kind, fits in (kinds | {"mean": all(reaches)}).items() if fits]
-        require(found, f"Cannot tell which token {self.__name__} scores from. Use shap or lime, which need not know.")
-        return found[0]
+        if reaches[0] and not any(reaches[1:]):
+            return "first"
+        if reaches[-1] and not any(reaches[:-1]):
+            return "last"
+        if all(reaches):
+            return "mean"
+        raise CreditError(
+            f"Cannot tell which token {self.__name__} scores from. Use shap or lime, which need not know."
+        )
 
-    def _pooled_positions(self, batch: Batch, pooling: str) -> Tensor:
+    def _pooled_positions(self, batch: RewardModelBatch, pooling: str) -> Tensor:
         """[rows, L], each summing to 1."""
         if pooling == "mean":
             return batch.mask / batch.mask.sum(-1, keepdim=True)
         positions = torch.arange(batch.ids.shape[1], device=batch.ids.device)
         # A causal classifier reads the last token that is not its pad id, even if the text ends with that id.
-        last = (positions * (batch.mask if self._pad is None else batch.ids != self._pad)).amax(-1, keepdim=True)
-        return (positions == (last if pooling == "last" else 0 * last)).float()
+        not_padding = batch.mask if self._pad is None else batch.ids != self._pad
+        last = (positions * not_padding).amax(-1, keepdim=True)
+        pooled = last if pooling == "last" else torch.zeros_like(last)
+        return (positions == pooled).float()
 
     def _batches(self, encoded: Sequence[list[int]]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Rows of like length together. Without a pad id in its config, a causal classifier takes no batches."""
-        order, device = sorted(range(len(encoded)), key=lambda row: -len(encoded[row])), self.model.device
+        order = sorted(range(len(encoded)), key=lambda row: -len(encoded[row]))
+        device = self.model.device
         start = 0
         while start < len(order):
             width = len(encoded[order[start]])
             size = 1 if self._pad is None else max(1, _BATCH_TOKENS.get(device.type, 1024) // width)
-            rows, start = order[start : start + size], start + size
+            rows = order[start : start + size]
+            start += size
             ids = torch.tensor([encoded[row] + [self._pad] * (width - len(encoded[row])) for row in rows])
             mask = torch.arange(width) < torch.tensor([len(encoded[row]) for row in rows])[:, None]
             yield rows, ids.to(device), mask.long().to(device)
@@ -200,7 +217,8 @@ class RewardModel:
     def _render(self, prompt: Any, completion: Any) -> str:
         if not is_chat(prompt):
             return prompt + completion
-        messages = [*prompt, *(completion if is_chat(completion) else [{"role": "assistant", "content": completion}])]
+        reply = completion if is_chat(completion) else [{"role": "assistant", "content": completion}]
+        messages = [*prompt, *reply]
         if not self.tokenizer.chat_template:
             return "\n".join(message["content"] for message in messages)
         return self.tokenizer.apply_chat_template(messages, tokenize=False)
@@ -219,27 +237,63 @@ class RewardModel:
         require(min(lengths), f"{self.__name__} cannot score a text of no tokens. Give the responses their prompts.")
         return encoded
 
-    def _locate(self, prompts: Sequence[Any], responses: Sequence[str]) -> tuple[list[list[int]], list[list[Span]]]:
-        """Each text's ids, and the span in the response of every token from the response's first to the text's last."""
+    def _locate(self, prompts: Sequence[Any], responses: Sequence[str]) -> list[_LocatedText]:
         require(self.tokenizer.is_fast, f"The tokenizer of {self.__name__} gives no offsets. Use shap or lime.")
         texts = [self._render(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
         encoded = self._encode(texts, prompts, return_offsets_mapping=True, return_special_tokens_mask=True)
         located = []
         for row, (prompt, response, text) in enumerate(zip(prompts, responses, texts, strict=True)):
-            opening = self._render(prompt, "\ue000").rfind("\ue000")
-            kept = response if text.startswith(response, opening) else response.strip()  # a template may trim it
+            response_start = self._render(prompt, _MARKER).rfind(_MARKER)
+            # A chat template may trim the response.
+            shown = response if text.startswith(response, response_start) else response.strip()
             require(
-                text.startswith(kept, opening),
+                text.startswith(shown, response_start),
                 f"The chat template of {self.__name__} rewrites the response {response!r:.60}, so its tokens cannot "
                 "be matched with the policy's. Use shap or lime, which need no matching.",
             )
-            shift, spans = opening - response.find(kept), list[Span]()
-            offsets = zip(encoded["offset_mapping"][row], encoded["special_tokens_mask"][row], strict=True)
-            for index, ((start, end), added) in enumerate(offsets):
-                start = min(start, end - 1)  # some tokenizers give a run of spaces no width
-                if not added and start < opening + len(kept) and end > opening:
-                    spans.append((max(start, opening) - shift, min(end, opening + len(kept)) - shift))
-                elif spans or (index > 0 if added else start >= opening):
-                    spans.append((len(response), len(response)))
-            located.append(spans)
-        return encoded["input_ids"], located
+            offsets = encoded["offset_mapping"][row]
+            spans = _response_spans(offsets, encoded["special_tokens_mask"][row], response, shown, response_start)
+            located.append(_LocatedText(encoded["input_ids"][row], spans))
+        return located
+
+
+def _response_spans(
+    offsets: Sequence[Span], is_special: Sequence[int], response: str, shown: str, shown_start: int
+) -> list[Span]:
+    """`_LocatedText.spans`, for a text that has `shown`, the response or a trimmed part of it, at `shown_start`."""
+    shown_end = shown_start + len(shown)
+    shift = shown_start - response.find(shown)
+    spans: list[Span] = []
+    for index, (start, end) in enumerate(offsets):
+        start = min(start, end - 1)  # some tokenizers give a run of spaces no width
+        if not is_special[index] and start < shown_end and end > shown_start:
+            spans.append((max(start, shown_start) - shift, min(end, shown_end) - shift))
+            continue
+        after_prompt = index > 0 if is_special[index] else start >= shown_start
+        if spans or after_prompt:
+            spans.append((len(response), len(response)))
+    return spans
+
+
+def _load_classifier(name: str) -> Any:
+    from transformers import AutoModelForSequenceClassification
+
+    with wrap_errors(f"Cannot load the reward model {name!r}", _REMEDY), quietly(name):
+        model, loading = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
+    untrained = sorted(loading["missing_keys"])
+    require(not untrained, f"{name} has no trained weights for {untrained[:3]}, so it would score at random. {_REMEDY}")
+    return model
+
+
+def _label_index(config: Any, label: str | None, name: str) -> int:
+    """Which of the classifier's outputs is the reward."""
+    labels = [config.id2label[index] for index in range(config.num_labels)]
+    require(
+        label or len(labels) <= 2,
+        f"{name} has the labels {labels}. Choose one with reward_label=LABEL, or RewardModel's label=.",
+    )
+    if label and label not in labels:
+        raise unknown("reward_label", label, labels)
+    index = labels.index(label) if label else len(labels) - 1
+    logger.info("Reward: %s of %s", f"P({labels[index]})" if len(labels) > 1 else "the output", name)
+    return index

@@ -1,89 +1,106 @@
-"""Samples a group of responses to each prompt, side by side or as a tree."""
+"""The built-in sampler: it decodes with the trainer's own model, side by side or as a tree."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from credit.core.costs import Costs
 from credit.core.ops import length_mask
-from credit.core.padding import pad_ids
-from credit.core.rollouts import Rollouts
-from credit.core.row_values import prompt_key
-from credit.sampling.generate import Samples, decode
-from credit.sampling.recording import as_sampled, random_numbers, require_finite
+from credit.models.network import Network
+from credit.sampling.generate import Choose, Decoded, decode, draw_uniform, require_finite, seeded_generator
+from credit.sampling.sampler import Samples, SamplingParams
 from credit.sampling.tree import Branching
-from credit.text.prompts import Example
-
-if TYPE_CHECKING:
-    from credit.policy import Policy
 
 
-def respond(
-    policy: "Policy",
-    examples: Sequence[Example],
-    group_size: int,
-    *,
-    max_new_tokens: int,
-    temperature: float,
-    chat: bool,
-    greedy: bool = False,
-    seed: int | None = None,
-    branching: Sequence[int] = (),
-    branch_tokens: int | None = None,
-    part: range | None = None,
-) -> Rollouts:
-    """`Policy.sample` without a reward. With `part`, only those prompts, with the numbers that they have among all."""
-    tree, part = Branching.of(branching, branch_tokens, group_size, max_new_tokens), part or range(len(examples))
-    encoded = policy.encode([examples[number] for number in part], max_new_tokens, chat)
-    generator = None if seed is None else torch.Generator().manual_seed(seed)
-    uniform = None if greedy else random_numbers(len(examples), group_size, max_new_tokens, part, generator)
-    samples = _generate(policy, encoded, tree, uniform, max_new_tokens, temperature)
-    leaves = samples.lengths.cpu().nonzero()[:, 0]
-    samples, owners = Samples(*(each[leaves] for each in samples)), leaves // group_size
+@dataclass(frozen=True, kw_only=True)
+class BuiltinSampler:
+    """A `Sampler`. Episodes and the oracle, which decode a token at a time, are given one too.
 
-    drawn = mask = length_mask(samples.lengths, int(samples.lengths.max()))
-    tokens, logprobs, entropy = (tensor[:, : mask.shape[1]].where(mask, 0) for tensor in samples[:3])
-    require_finite(logprobs)
-    signals = {}
-    if branching:
-        signals["node"] = nodes = tree.nodes(leaves % group_size, mask.shape[1]).to(mask.device) * mask
-        drawn = mask & ((nodes != nodes.roll(1, 0)) | (leaves % group_size == 0).to(mask.device)[:, None])
-    policy.sampled.update(responses=len(mask), tokens=int(drawn.sum()))
-    (prompt_ids, prompt_lengths), keys = pad_ids("prompts", encoded), list(map(prompt_key, encoded))
-    rollouts = Rollouts(
-        prompt_ids=prompt_ids[owners],
-        prompt_lengths=prompt_lengths[owners],
-        response_ids=tokens,
-        response_lengths=samples.lengths,
-        action_mask=mask,
-        rewards=torch.full((len(tokens),), torch.nan, dtype=torch.float64),
-        groups=torch.tensor(part)[owners],
-        truncated=samples.truncated,
-        prompt_keys=tuple(keys[owner] for owner in owners.tolist()),
-        signals=signals,
-        temperature=temperature,
-    )
-    answered = [examples[part[owner]] for owner in owners.tolist()]
-    return as_sampled(rollouts, policy, answered, logprobs, entropy, max_new_tokens)
+    Attributes:
+        stop_ids: the tokens that end a response, on the model's device.
+        batch_size: the most responses decoded at once.
+        choose: samples one token for each row.
+    """
 
+    network: Network
+    tokenizer: Any
+    stop_ids: Tensor
+    batch_size: int
+    choose: Choose
 
-@torch.no_grad()
-def _generate(
-    policy: "Policy", prompts: list[list[int]], tree: Branching, uniform: Tensor | None, limit: int, temperature: float
-) -> Samples:
-    stop_ids, noise, parts = policy.stop_ids, None if uniform is None else uniform.to(policy.device), []
-    drop_finished = "drop_finished" not in policy.network.disabled
+    @property
+    def records_entropy(self) -> bool:
+        return "recorded_signals" not in self.network.disabled
 
-    def choose(first_row: int, logits: Tensor, rows: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:
-        rows = first_row + rows
-        return policy.choose(logits, None if noise is None else noise[rows, position], temperature, position, rows)
+    @property
+    def matches_trainer(self) -> bool:
+        """In lower precision, decoding and a whole-sequence pass round differently."""
+        network = self.network
+        full_precision = network.precision == "fp32" and network.model.dtype in (torch.float32, torch.float64)
+        return full_precision and "recorded_signals" not in network.disabled
 
-    roots, stride = [prompt for prompt in prompts for _ in range(tree.widths[0])], tree.strides[0]
-    size = max(1, policy.sample_batch // stride)
-    for start in range(0, len(roots), size):
-        with policy.network.autocast():
-            decoder, own = policy.network.decoder(roots[start : start + size], limit), partial(choose, start * stride)
-            parts.append(decode(decoder, own, stop_ids, limit, tree, drop_finished=drop_finished))
-    return Samples(*map(torch.cat, zip(*parts, strict=True)))
+    def sync_weights(self) -> None:
+        """There is nothing to copy, since it reads the weights that are trained."""
+
+    def generate(self, prompt_ids: Sequence[list[int]], params: SamplingParams, shard: range) -> Samples:
+        group_size = params.group_size
+        tree = Branching.of(params.branching, params.branch_tokens, group_size, params.max_new_tokens)
+        uniform = None
+        if not params.greedy:
+            generator = seeded_generator(params.seed)
+            uniform = draw_uniform(len(prompt_ids), group_size, params.max_new_tokens, shard, generator)
+            uniform = uniform.to(self.network.model.device)
+        decoded = self._decode_in_batches([prompt_ids[index] for index in shard], params, tree, uniform)
+
+        leaves = decoded.lengths.cpu().nonzero()[:, 0]  # a tree's node that ends early has only one leaf
+        lengths = decoded.lengths[leaves]
+        width = int(lengths.max())
+        mask = length_mask(lengths, width)
+        logprobs = decoded.logprobs[leaves, :width].where(mask, 0)
+        require_finite(logprobs)
+
+        nodes = None
+        generated = mask
+        if params.branching:
+            leaf_in_tree = leaves % group_size
+            nodes = tree.nodes(leaf_in_tree, width).to(mask.device) * mask
+            # A token was generated for the first of the leaves that share its node.
+            first_in_tree = (leaf_in_tree == 0).to(mask.device)[:, None]
+            generated = mask & ((nodes != nodes.roll(1, 0)) | first_in_tree)
+        return Samples(
+            prompt_indices=torch.tensor(shard)[leaves // group_size],
+            tokens=decoded.tokens[leaves, :width].where(mask, 0),
+            lengths=lengths,
+            truncated=decoded.truncated[leaves],
+            logprobs=logprobs,
+            costs=Costs(responses=len(leaves), tokens=int(generated.sum())),
+            entropy=decoded.entropy[leaves, :width].where(mask, 0) if self.records_entropy else None,
+            nodes=nodes,
+        )
+
+    @torch.no_grad()
+    def _decode_in_batches(
+        self, prompt_ids: list[list[int]], params: SamplingParams, tree: Branching, uniform: Tensor | None
+    ) -> Decoded:
+        roots = [prompt for prompt in prompt_ids for _ in range(tree.widths[0])]
+        leaves_per_root = tree.strides[0]
+        roots_per_batch = max(1, self.batch_size // leaves_per_root)
+        batches = []
+        for start in range(0, len(roots), roots_per_batch):
+            with self.network.autocast():
+                decoded = decode(
+                    self.network.decoder(roots[start : start + roots_per_batch], params.max_new_tokens),
+                    self.choose,
+                    uniform,
+                    first_response=start * leaves_per_root,
+                    stop_ids=self.stop_ids,
+                    max_new_tokens=params.max_new_tokens,
+                    temperature=params.temperature,
+                    tree=tree,
+                    drop_finished="drop_finished" not in self.network.disabled,
+                )
+            batches.append(decoded)
+        return Decoded(*(torch.cat(tensors) for tensors in zip(*batches, strict=True)))

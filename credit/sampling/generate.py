@@ -1,4 +1,4 @@
-"""The sampling loop. It follows the plain softmax at the given temperature: a model's generation config has no say."""
+"""The decoding loop of the built-in sampler, and how it samples one token."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,17 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from credit.core.errors import require
 from credit.models.kv_cache import Decoder
 from credit.sampling.tree import Branching
 
 # Steps between looks at which rows have ended. Each look makes the host wait for a GPU.
 _CHECK_EVERY = {"cpu": 1, "cuda": 16}
 
-# (logits [R, V], the R responses' numbers, position) -> tokens, their log-probabilities and the entropies, each [R]
-Choose = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
+# `Policy.choose`: (logits [R, V], uniform [R] or None, temperature, position, the R responses' numbers)
+# -> the tokens, their log-probabilities and the entropies, each [R]
+Choose = Callable[[Tensor, Tensor | None, float, int, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
-class Samples(NamedTuple):
+class Decoded(NamedTuple):
     """[B, max_new_tokens] tensors that may hold anything past `lengths`, which count the stop token."""
 
     tokens: Tensor
@@ -26,61 +28,115 @@ class Samples(NamedTuple):
     truncated: Tensor
 
 
-def draw(logits: Tensor, uniform: Tensor | None, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+def sample_token(logits: Tensor, uniform: Tensor | None, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """Sample by inverting the CDF at `uniform` ([R], in [0, 1)), or take the likeliest token if it is None.
 
-    One random number a token, drawn beforehand, makes a response independent of how the rows are batched. It is also
-    several times faster than `torch.multinomial`.
+    One random number per token, drawn beforehand, makes a response independent of how the rows are batched. It is
+    also several times faster than `torch.multinomial`.
+
+    Returns:
+        The tokens, their log-probabilities and the entropies, each [R].
     """
     logits = logits.float()
-    log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    p = log_p.exp()
+    if temperature != 1:
+        logits = logits / temperature
+    logprobs = logits.log_softmax(-1)
+    probs = logprobs.exp()
     if uniform is None:
-        tokens = log_p.argmax(-1, keepdim=True)
+        tokens = logprobs.argmax(-1, keepdim=True)
     else:
-        cdf = p.cumsum(-1)
-        tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True).clamp_(max=p.shape[1] - 1)
-    logprobs = log_p.gather(1, tokens)[:, 0]
-    return tokens[:, 0], logprobs, -p.mul_(log_p.clamp_(min=-1e30)).sum(-1)
+        cdf = probs.cumsum(-1)
+        tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True).clamp_(max=probs.shape[1] - 1)
+    token_logprobs = logprobs.gather(1, tokens)[:, 0]
+    entropy = -probs.mul_(logprobs.clamp_(min=-1e30)).sum(-1)
+    return tokens[:, 0], token_logprobs, entropy
+
+
+def draw_uniform(
+    num_prompts: int, group_size: int, tokens: int, shard: range, generator: torch.Generator | None
+) -> Tensor:
+    """[len(shard) * group_size, tokens]. They are drawn for all the prompts, so that no sharding changes a sample."""
+    uniform = torch.rand(num_prompts, group_size, tokens, generator=generator)
+    return uniform[list(shard)].flatten(0, 1)
+
+
+def seeded_generator(seed: int | None) -> torch.Generator | None:
+    """None stands for torch's global generator."""
+    return None if seed is None else torch.Generator().manual_seed(seed)
+
+
+def require_finite(logprobs: Tensor) -> None:
+    require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
 
 
 def decode(
-    decoder: Decoder, choose: Choose, stop_ids: Tensor, max_new_tokens: int, tree: Branching, *, drop_finished: bool
-) -> Samples:
+    decoder: Decoder,
+    choose: Choose,
+    uniform: Tensor | None,
+    *,
+    first_response: int,
+    stop_ids: Tensor,
+    max_new_tokens: int,
+    temperature: float,
+    tree: Branching,
+    drop_finished: bool,
+) -> Decoded:
     """Extend each of the decoder's rows until it writes a stop token or reaches the limit, forking as `tree` says.
 
-    A fork copies the cache, so a shared prefix is decoded once. Leaves under a node that ended early have length 0.
+    A fork copies the KV cache, so a shared prefix is decoded once. Leaves under a node that ended early have length 0.
+
+    Args:
+        uniform: [responses of the whole call, max_new_tokens], or None to decode greedily.
+        first_response: the number, in the whole call, of the first response decoded here.
     """
-    device, stride, forks = decoder.logits.device, tree.strides[0], tree.forks()
-    count = len(decoder.logits) * stride
+    device = decoder.logits.device
+    leaves_per_root = tree.strides[0]
+    forks = tree.forks()
+    count = len(decoder.logits) * leaves_per_root
     tokens = torch.zeros(count, max_new_tokens, dtype=torch.long, device=device)
-    logprobs, entropy = torch.zeros(2, count, max_new_tokens, device=device)
-    rows, born = torch.arange(0, count, stride, device=device), torch.arange(count, device=device) % stride == 0
+    logprobs = torch.zeros(count, max_new_tokens, device=device)
+    entropy = torch.zeros_like(logprobs)
+    started = torch.arange(count, device=device) % leaves_per_root == 0
+    # For each row of the decoder: the row of `tokens` that it writes, and whether it has yet to stop.
+    rows = torch.arange(0, count, leaves_per_root, device=device)
     running = torch.ones_like(rows, dtype=torch.bool)
+
     for position in range(max_new_tokens):
         if position in forks:
-            offsets, parents = forks[position].to(device), running.nonzero()[:, 0]
+            parents = running.nonzero()[:, 0]
             if len(parents) == 0:
                 break
-            children, parents = (rows[parents, None] + offsets).flatten(), parents.repeat_interleave(len(offsets))
-            for held in (tokens, logprobs, entropy, born):
-                held[children] = held[rows[parents]]
+            offsets = forks[position].to(device)
+            children = (rows[parents, None] + offsets).flatten()
+            parents = parents.repeat_interleave(len(offsets))
+            for output in (tokens, logprobs, entropy, started):
+                output[children] = output[rows[parents]]
             decoder.select(parents)
-            rows, running = children, running[parents]
-        chosen, logprobs[rows, position], entropy[rows, position] = choose(decoder.logits, rows, position)
+            rows = children
+            running = running[parents]
+
+        responses = first_response + rows
+        noise = None if uniform is None else uniform[responses, position]
+        chosen, chosen_logprobs, step_entropy = choose(decoder.logits, noise, temperature, position, responses)
         tokens[rows, position] = chosen
+        logprobs[rows, position] = chosen_logprobs
+        entropy[rows, position] = step_entropy
         running &= (chosen[:, None] != stop_ids).all(-1)
         if position + 1 == max_new_tokens:
             break
+
         if (position + 1) % _CHECK_EVERY.get(device.type, 1) == 0:
             keep = running.nonzero()[:, 0]
             if len(keep) == 0:
                 break
             if drop_finished and len(keep) < len(rows):
                 decoder.select(keep)
-                rows, running, chosen = rows[keep], running[keep], chosen[keep]
+                rows = rows[keep]
+                running = running[keep]
+                chosen = chosen[keep]
         decoder.append(chosen)
-    stops = (tokens[:, :, None] == stop_ids).any(-1)
-    truncated = ~stops.any(-1)
-    lengths = (stops.byte().argmax(-1) + 1).masked_fill_(truncated, max_new_tokens)
-    return Samples(tokens, logprobs, entropy, lengths * born, truncated)
+
+    is_stop = (tokens[:, :, None] == stop_ids).any(-1)
+    truncated = ~is_stop.any(-1)
+    lengths = (is_stop.byte().argmax(-1) + 1).masked_fill_(truncated, max_new_tokens)
+    return Decoded(tokens, logprobs, entropy, lengths * started, truncated)

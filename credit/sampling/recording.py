@@ -1,47 +1,58 @@
-"""What every newly sampled batch carries, whether of responses or of episodes."""
+"""Turns what a sampler generated into `Rollouts`."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from credit.core.errors import require
+from credit.core.ops import length_mask
 from credit.core.origin import Origin
+from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
-from credit.text.prompts import Example
-
-if TYPE_CHECKING:
-    from credit.policy import Policy
-
-
-def random_numbers(count: int, group_size: int, tokens: int, part: range, generator: torch.Generator | None) -> Tensor:
-    """[len(part) * group_size, tokens]. They are drawn for all `count` prompts, so that no split changes a sample."""
-    return torch.rand(count, group_size, tokens, generator=generator)[list(part)].flatten(0, 1)
+from credit.core.row_values import prompt_key
+from credit.sampling.sampler import Samples
+from credit.text.prompts import Example, as_columns
 
 
-def require_finite(logprobs: Tensor) -> None:
-    require(logprobs.isfinite().all(), "The model's probabilities are not finite. If it was training, lower lr.")
-
-
-def as_sampled(
-    rollouts: Rollouts, policy: "Policy", examples: Sequence[Example], logprobs: Tensor, entropy: Tensor, limit: int
-) -> Rollouts:
-    """With the signals recorded while sampling, each row's data and text, and the knowledge of who sampled it."""
-    signals = {"sampler_logprobs": logprobs}
-    if "recorded_signals" not in policy.network.disabled:
-        exact = policy.network.precision == "fp32" and policy.model.dtype in (torch.float32, torch.float64)
-        # In lower precision, decoding and a whole-sequence pass round differently: two signals, not one.
-        signals |= {"entropy": entropy} | ({"logprobs": logprobs} if exact else {})
-    columns = {"data_completion" if key == "completion" else key: [row[key] for row in examples] for key in examples[0]}
-    ids, tokenizer, weights = rollouts.unpad(rollouts.response_ids), policy.tokenizer, policy.weight_sample().cpu()
-    columns["completion"] = ids if tokenizer is None else tokenizer.batch_decode(ids, skip_special_tokens=True)
-
-    def while_unchanged() -> "Policy | None":
-        return policy if torch.equal(weights, policy.weight_sample().cpu()) else None
-
-    rollouts = dataclasses.replace(
-        rollouts.to(policy.device), origin=Origin(tokenizer, {"policy": while_unchanged}, limit)
+def unscored_rollouts(samples: Samples, prompt_ids: Sequence[list[int]], temperature: float) -> Rollouts:
+    """The samples with their prompts. A response's group is the index of its prompt in `prompt_ids`."""
+    answered, prompt_of_row = samples.prompt_indices.unique(return_inverse=True)
+    prompts = [prompt_ids[index] for index in answered.tolist()]
+    padded_prompts, prompt_lengths = pad_ids("prompts", prompts)
+    keys = [prompt_key(prompt) for prompt in prompts]
+    rollouts = Rollouts(
+        prompt_ids=padded_prompts[prompt_of_row],
+        prompt_lengths=prompt_lengths[prompt_of_row],
+        response_ids=samples.tokens,
+        response_lengths=samples.lengths,
+        action_mask=length_mask(samples.lengths, samples.tokens.shape[1]),
+        rewards=torch.full((len(samples.tokens),), torch.nan, dtype=torch.float64),
+        groups=samples.prompt_indices,
+        truncated=samples.truncated,
+        prompt_keys=tuple(keys[index] for index in prompt_of_row.tolist()),
+        signals={} if samples.nodes is None else {"node": samples.nodes},
+        temperature=temperature,
     )
-    return rollouts.with_signals(**signals).with_columns(**columns)
+    return rollouts.to(samples.tokens.device)
+
+
+def with_sampler_signals(
+    rollouts: Rollouts, logprobs: Tensor, entropy: Tensor | None, *, matches_trainer: bool
+) -> Rollouts:
+    """The sampler's log-probabilities and the trainer's are two signals, and one tensor only if they match."""
+    signals = {"sampler_logprobs": logprobs}
+    if entropy is not None:
+        signals["entropy"] = entropy
+    if matches_trainer:
+        signals["logprobs"] = logprobs
+    return rollouts.with_signals(**signals)
+
+
+def with_text(rollouts: Rollouts, examples: Sequence[Example], tokenizer: Any, max_new_tokens: int) -> Rollouts:
+    """With each row's example as columns, its decoded `completion`, and the tokenizer and limit that made it."""
+    responses = rollouts.unpad(rollouts.response_ids)
+    completions = responses if tokenizer is None else tokenizer.batch_decode(responses, skip_special_tokens=True)
+    rollouts = dataclasses.replace(rollouts, origin=Origin(tokenizer, max_new_tokens=max_new_tokens))
+    return rollouts.with_columns(**as_columns(examples), completion=completions)

@@ -44,10 +44,13 @@ class Branching:
 
     def forks(self) -> dict[int, Tensor]:
         """By position, the offsets from a node's row to those of its children."""
-        levels = list(enumerate(zip(self.widths, self.strides, strict=True)))[1:]
-        return {level * self.tokens: stride * torch.arange(width) for level, (width, stride) in levels}
+        forks = {}
+        for level in range(1, len(self.widths)):
+            forks[level * self.tokens] = self.strides[level] * torch.arange(self.widths[level])
+        return forks
 
     def nodes(self, leaves: Tensor, width: int) -> Tensor:
         """[B, width]: a number from 1 for the node of each token, unique within its tree."""
         levels = (torch.arange(width) // self.tokens).clamp(max=len(self.widths) - 1)
-        return 1 + levels * math.prod(self.widths) + leaves[:, None] // torch.tensor(self.strides)[levels]
+        node_in_level = leaves[:, None] // torch.tensor(self.strides)[levels]
+        return 1 + levels * math.prod(self.widths) + node_in_level

@@ -16,8 +16,9 @@ import numpy as np
 from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
 from credit.core.stages import Stage
-from credit.training.config import Plan, make_plan, read_settings
-from credit.training.setup import check_roles
+from credit.training.build import check_roles
+from credit.training.config_file import read_settings
+from credit.training.plan import Plan, make_plan
 
 MAX_RUNS = 10_000
 PARTS = ("preset", "base", "grid", "seeds")

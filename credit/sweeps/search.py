@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +10,23 @@ import numpy as np
 import yaml
 
 from credit.core.chain import Chain
-from credit.core.errors import require, unknown
+from credit.core.errors import require, require_known
 from credit.core.parsing import parse, spell_term
-from credit.core.settings import coerce_fields
+from credit.core.settings import pop_fields
 from credit.distributed import require_single_process
 from credit.estimators import Mix
-from credit.training.build import load_examples
-from credit.training.config import FORMAT_VERSION, given_settings, make_plan
-from credit.training.loop import train
+from credit.sweeps.search_config import SearchConfig
+from credit.training.config_file import FORMAT_VERSION, given_settings
+from credit.training.data import load_examples
+from credit.training.plan import Plan, make_plan
 from credit.training.run_folder import RunFolder, locate_run
+from credit.training.train import train
 
-TRIALS, BEST = "trials.jsonl", "best.yaml"
+TRIALS = "trials.jsonl"
+BEST = "best.yaml"
+# Not steps: another number of them would make later trials unlike the finished ones.
+_RESUMABLE_CHANGES = {"trials", "device", "micro_batch_tokens", "sample_batch", "progress"}
 logger = logging.getLogger("credit")
-
-
-@dataclass(frozen=True)
-class SearchConfig:
-    """The keys of `credit search` beside those of `credit train`."""
-
-    signals: tuple[str, ...] = ("shap", "lime", "attention")
-    trials: int = 25
-    random_trials: int = 5
-
-    def __post_init__(self) -> None:
-        coerce_fields(self, "Bad setting")
-        for signal in set(self.signals) - Mix().weights().keys():
-            raise unknown("signal", signal, Mix().weights())
-        require(0 < len(self.signals) == len(set(self.signals)), "signals must name at least one, and each once.")
-        require(min(self.trials, self.random_trials) >= 1, "trials and random_trials must be at least 1.")
 
 
 def search(
@@ -55,7 +43,8 @@ def search(
     """
     require_single_process("credit search")
     given = given_settings(locate_run(source, out, resume, settings), settings)
-    own = SearchConfig(**{key: given.pop(key) for key in vars(SearchConfig()) if key in given})
+    search_config = SearchConfig(**pop_fields(given, SearchConfig))
+    require_known("signal", search_config.signals, Mix().weights())
     given = {"estimator": "mix"} | given
     plan = make_plan(None, given)
     require(any(isinstance(stage, Mix) for stage in plan.chain.stages), "Put mix in the estimator, as in 'mix | gae'.")
@@ -64,61 +53,67 @@ def search(
         "Each trial starts from the same weights, so give the model as a name or a folder, not as an object.",
     )
     require(load_examples(plan)[1], "Trials are scored on held-out prompts: set eval_data=FILE or held_out=N.")
-    stored = plan.settings() | vars(own) | {"signals": list(own.signals)}
+    stored = plan.settings() | vars(search_config) | {"signals": list(search_config.signals)}
 
-    def with_weights(weights: Mapping[str, float]) -> Chain | str:
-        if isinstance(plan.config.estimator, str):  # kept as text, in which a stage's file is named
-            terms = [
-                (name, own | dict(weights) if name == "mix" else own) for name, own in parse(plan.config.estimator)
-            ]
-            return " | ".join(spell_term(name, own) for name, own in terms)
-        return Chain(*(stage(**weights) if isinstance(stage, Mix) else stage for stage in plan.chain.stages))
-
-    # Another number of steps would make later trials unlike the finished ones.
-    free = {"trials", "device", "micro_batch_tokens", "sample_batch", "progress"}
-    with RunFolder.claim(out, f"search-{plan.task.name}", stored, resume=resume, free=free) as folder:
-        folder.begin(stored, {}, 0)
+    with RunFolder.claim(out, f"search-{plan.task.name}", stored, resume=resume, free=_RESUMABLE_CHANGES) as folder:
+        folder.begin(stored, about={}, step=0)
         history = folder.read_log(TRIALS)
-        while len(history) < own.trials:
-            point = propose(history, own, plan.config.seed)
-            weights = dict(zip(own.signals, on_simplex(point), strict=True))
-            path = folder.path / f"trial-{len(history) + 1:03d}"
-            run = train(out=path, resume=True, **given | {"estimator": with_weights(weights)})
-            score = run.evaluations[-1]["reward"]
-            require(score is not None, f"No held-out response in {path} was scored. Mend the reward.")
-            history.append({"trial": len(history) + 1, "weights": weights, "score": score, "point": point})
+        for trial in range(len(history) + 1, search_config.trials + 1):
+            point = propose(history, search_config, plan.config.seed)
+            weights = dict(zip(search_config.signals, on_simplex(point), strict=True))
+            path = folder.path / f"trial-{trial:03d}"
+            trial_settings = given | {"estimator": _estimator_with(plan, weights)}
+            score = train(out=path, resume=True, **trial_settings).evaluations[-1]["reward"]
+            require(score is not None, f"No held-out response in {path} was scored. Fix the reward.")
+            history.append({"trial": trial, "weights": weights, "score": score, "point": point})
             folder.rewrite_log(TRIALS, history)
-            logger.info("Trial %d of %d: %s scored %.4f", len(history), own.trials, weights, score)
-        best = plan.settings() | {"estimator": str(with_weights(max(history, key=lambda row: row["score"])["weights"]))}
-        folder.write(BEST, yaml.safe_dump({"format_version": FORMAT_VERSION, **best}, sort_keys=False))
+            logger.info("Trial %d of %d: %s scored %.4f", trial, search_config.trials, weights, score)
+
+        best_trial = max(history, key=lambda row: row["score"])
+        best_settings = plan.settings() | {"estimator": str(_estimator_with(plan, best_trial["weights"]))}
+        folder.write(BEST, yaml.safe_dump({"format_version": FORMAT_VERSION, **best_settings}, sort_keys=False))
         logger.info("Train with the best weights: credit train %s", Path(folder.path, BEST))
     return history
 
 
-def propose(history: Sequence[Mapping[str, Any]], own: SearchConfig, seed: int) -> list[float]:
+def _estimator_with(plan: Plan, weights: Mapping[str, float]) -> Chain | str:
+    """The plan's estimator with these weights in its `mix`. Text stays text, since that names a user's stage's file."""
+    if not isinstance(plan.config.estimator, str):
+        return Chain(*(stage(**weights) if isinstance(stage, Mix) else stage for stage in plan.chain.stages))
+    terms = []
+    for name, settings in parse(plan.config.estimator):
+        terms.append(spell_term(name, {**settings, **weights} if name == "mix" else settings))
+    return " | ".join(terms)
+
+
+def propose(history: Sequence[Mapping[str, Any]], config: SearchConfig, seed: int) -> list[float]:
     """The next point of the unit cube. It depends on the history and the seed alone, so resuming changes nothing."""
     import optuna
 
-    space = {signal: optuna.distributions.FloatDistribution(0, 1) for signal in own.signals}
+    space = {signal: optuna.distributions.FloatDistribution(0, 1) for signal in config.signals}
     state = int(np.random.SeedSequence([seed, len(history)]).generate_state(1)[0])
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        sampler = optuna.samplers.GPSampler(seed=state, n_startup_trials=own.random_trials)
+        sampler = optuna.samplers.GPSampler(seed=state, n_startup_trials=config.random_trials)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         for row in history:
-            params = dict(zip(own.signals, row["point"], strict=True))
+            params = dict(zip(config.signals, row["point"], strict=True))
             study.add_trial(optuna.trial.create_trial(params=params, distributions=dict(space), value=row["score"]))
         params = study.ask(dict(space)).params
     finally:
         optuna.logging.set_verbosity(verbosity)
-    return [float(params[signal]) for signal in own.signals]
+    return [float(params[signal]) for signal in config.signals]
 
 
 def on_simplex(point: Sequence[float]) -> list[float]:
     """Breaks a stick so that a uniform point gives uniform weights. What is left of it is the sparse reward's."""
-    weights, left = [], 10_000  # in whole parts, so that the weights print exactly and cannot round past 1
-    for place, coordinate in enumerate(point):
-        weights.append(round(left * (1 - (1 - coordinate) ** (1 / (len(point) - place)))))
-        left -= weights[-1]
-    return [weight / 10_000 for weight in weights]
+    total_parts = 10_000  # whole parts, so that the weights print exactly and cannot round past 1
+    parts_left = total_parts
+    weights = []
+    for index, coordinate in enumerate(point):
+        share_of_rest = 1 - (1 - coordinate) ** (1 / (len(point) - index))
+        parts = round(parts_left * share_of_rest)
+        weights.append(parts / total_parts)
+        parts_left -= parts
+    return weights

@@ -33,7 +33,7 @@ def run_job(job: Job) -> str | None:
     try:
         from transformers.utils.logging import disable_progress_bar
 
-        from credit.training.loop import train
+        from credit.training.train import train
 
         disable_progress_bar()
         os.chdir(job.directory)

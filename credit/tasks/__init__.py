@@ -3,4 +3,6 @@
 from credit.tasks import arithmetic_chain, calculator, gsm8k, labelling, maze, sentiment
 from credit.tasks.task import Task
 
+Task.registry.aliases["arithmetic"] = "chain"  # "chain" also means an estimator's pipeline
+
 __all__ = ["Task", "arithmetic_chain", "calculator", "gsm8k", "labelling", "maze", "sentiment"]

@@ -1,1 +1,1 @@
-"""The training loop, its settings and its run folder."""
+"""The RL trainer: its settings, its loop and its run folder."""

@@ -1,64 +1,144 @@
-"""Which prompts a step answers, and DAPO's redrawing of tied groups (arXiv 2503.14476)."""
+"""`BatchSource`: decides which prompts a step answers, and which rollouts it trains on."""
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from credit.core.concatenate import concatenate
+from credit.core.credit import Credit
 from credit.core.ops import tied
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal
 from credit.text.prompts import Example
-from credit.training.setup import Setup
+from credit.training.collector import Round
+from credit.training.config import Config
 
 logger = logging.getLogger("credit")
 
 
-class Batches:
-    """A step's batch depends on the seed, the step and the weights alone, so a checkpoint needs nothing of it."""
+class Prompts(NamedTuple):
+    """What to generate for. Without a `seed`, sampling draws from torch's global generator."""
 
-    def __init__(self, setup: Setup, needs: Sequence[str | Signal]) -> None:
-        self._setup, self._config, self._needs, self._warned = setup, setup.config, needs, False
+    examples: list[Example]
+    seed: int | None = None
 
-    def draw(self, step: int) -> tuple[Rollouts, dict[str, float]]:
-        """The scored batch with its signals, and what to log about drawing it."""
-        setup, config = self._setup, self._config
-        if not config.dynamic_sampling:
-            return setup.batch(self._prompts(step), self._needs), setup.reward.metrics
-        size, parts = config.prompts_per_step, [setup.batch(self._prompts(step))]
-        # The groups that are kept are no fair sample, so the first round is what is logged.
-        logged = setup.reward.metrics | {"reward": float(parts[0].rewards.nanmean())}
-        generator = np.random.default_rng([config.seed, step, 1])
-        while len(parts) < config.dynamic_sampling and sum(len(_mixed_groups(part)) for part in parts) < size:
-            prompts = [setup.examples[index] for index in generator.integers(len(setup.examples), size=size)]
-            more = setup.batch(prompts, seed=int(generator.integers(2**31)))  # by now, processes' own generators differ
-            parts.append(dataclasses.replace(more, groups=more.groups + size * len(parts)))
-        drawn = concatenate(parts)
-        mixed, groups = _mixed_groups(drawn), drawn.groups.unique()
-        if len(mixed) < size and not self._warned and setup.team.leads:
-            self._warned = True
+
+class Batch(NamedTuple):
+    """The rollouts to train on, and what to log about collecting them."""
+
+    rollouts: Rollouts
+    metrics: dict[str, float]
+
+
+class BatchSource(Protocol):
+    """Every rank has one, and all must decide alike.
+
+    Only `update` may change its state, so that a step which fails before that leaves a checkpoint valid.
+    """
+
+    def choose_prompts(self, step: int, rounds: Sequence[Round]) -> Prompts | None:
+        """The prompts of the step's next round of generation, given its rounds so far; or None if they are enough."""
+
+    def make_batch(self, step: int, rounds: Sequence[Round]) -> Batch:
+        """What the step trains on. It must hold whole groups, with distinct ids."""
+
+    def update(self, credit: Credit) -> None:
+        """Learn from the batch that was trained on."""
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        """What `update` has learnt, for the checkpoint."""
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` gave."""
+
+
+class ShuffledPrompts:
+    """Goes through the data in a new order each epoch, and trains on fresh responses alone.
+
+    With `dynamic_sampling`, further rounds on random prompts replace the groups whose rewards tie (DAPO, arXiv
+    2503.14476). A batch depends only on the seed, the step and the weights, so there is no state.
+    """
+
+    def __init__(self, examples: Sequence[Example], config: Config, *, warn: bool = True) -> None:
+        self._examples = examples
+        self._config = config
+        self._warn = warn
+
+    def choose_prompts(self, step: int, rounds: Sequence[Round]) -> Prompts | None:
+        if not rounds:
+            return Prompts(self._next_in_order(step))
+        if len(rounds) >= self._config.dynamic_sampling:
+            return None
+        num_mixed = sum(len(_mixed_groups(finished.rollouts)) for finished in rounds)
+        if num_mixed >= self._config.prompts_per_step:
+            return None
+        return self._at_random(step, extra_round=len(rounds))
+
+    def make_batch(self, step: int, rounds: Sequence[Round]) -> Batch:
+        first = rounds[0]
+        if not self._config.dynamic_sampling:
+            return Batch(first.rollouts, first.metrics)
+
+        size = self._config.prompts_per_step
+        renumbered = [
+            dataclasses.replace(finished.rollouts, groups=finished.rollouts.groups + size * number)
+            for number, finished in enumerate(rounds)
+        ]
+        generated = concatenate(renumbered)
+        groups = generated.groups.unique()
+        mixed_groups = _mixed_groups(generated)
+        tied_groups = groups[~torch.isin(groups, mixed_groups)]
+        if len(mixed_groups) < size:
+            self._warn_once(step, len(rounds), len(mixed_groups))
+        kept_groups = torch.cat([mixed_groups, tied_groups])[:size]
+        kept = generated[torch.isin(generated.groups, kept_groups)]
+
+        # The groups that are kept are no fair sample, so the first round's reward is what is logged.
+        metrics = {"reward": float(first.rollouts.rewards.nanmean()), "redrawn": len(generated) - len(kept)}
+        return Batch(kept, first.metrics | metrics)
+
+    def update(self, credit: Credit) -> None:
+        pass
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        pass
+
+    def _next_in_order(self, step: int) -> list[Example]:
+        size = self._config.prompts_per_step
+        chosen = []
+        for prompts_seen in range((step - 1) * size, step * size):
+            epoch, position = divmod(prompts_seen, len(self._examples))
+            order = _shuffled(len(self._examples), self._config.seed, epoch)
+            chosen.append(self._examples[order[position]])
+        return chosen
+
+    def _at_random(self, step: int, extra_round: int) -> Prompts:
+        """A step's extra rounds, counted from 1, draw in turn from one generator."""
+        generator = np.random.default_rng([self._config.seed, step, 1])
+        for _ in range(extra_round):
+            indices = generator.integers(len(self._examples), size=self._config.prompts_per_step)
+            seed = int(generator.integers(2**31))  # by now, the ranks' global generators differ
+        return Prompts([self._examples[index] for index in indices], seed)
+
+    def _warn_once(self, step: int, num_rounds: int, num_mixed: int) -> None:
+        if self._warn:
             logger.warning(
-                "Step %d: %d rounds found %d of %d groups that do not tie. Tied ones fill the batch, here and whenever "
-                "it happens again: see tied_groups.",
-                *(step, len(parts), len(mixed), size),
+                f"Step {step}: {num_rounds} rounds found {num_mixed} of {self._config.prompts_per_step} groups that do "
+                "not tie. Tied ones fill the batch, here and whenever it happens again: see tied_groups."
             )
-        kept = drawn[torch.isin(drawn.groups, torch.cat([mixed, groups[~torch.isin(groups, mixed)]])[:size])]
-        return setup.with_signals(kept, self._needs), logged | {"redrawn": len(drawn) - len(kept)}
-
-    def _prompts(self, step: int) -> list[Example]:
-        """Each pass over the data has its own order."""
-        examples, size = self._setup.examples, self._config.prompts_per_step
-        places = (divmod(index, len(examples)) for index in range((step - 1) * size, step * size))
-        return [examples[_shuffled(len(examples), self._config.seed, epoch)[place]] for epoch, place in places]
+        self._warn = False
 
 
 def _mixed_groups(rollouts: Rollouts) -> Tensor:
-    """By the reward itself: after shaping, wrong answers would differ in length alone."""
+    """The groups whose rewards differ. By the reward itself: after shaping, wrong answers would differ in length."""
     scored = ~rollouts.rewards.isnan()
     groups = rollouts.groups[scored]
     return groups[~tied(rollouts.rewards[scored], groups)].unique()

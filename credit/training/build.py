@@ -1,98 +1,165 @@
-"""Loads the parts that settings name: the prompts, the reward and the policy, made ready to train."""
+"""Loads what a plan names and checks it, cheapest first, before any step is taken."""
 
+import hashlib
 import logging
 import os
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from credit.core.errors import CreditError, require, unknown
+from credit.core.columns import ANNOTATIONS
+from credit.core.errors import CreditError, require, require_known
+from credit.core.signals import Signal, require_available, resolve
+from credit.distributed import DistContext, is_sharded
 from credit.envs.environment import EnvRunner
-from credit.interop.parquet import encode_column
-from credit.interop.tables import read_rows
-from credit.models.capabilities import checkpointable_layers, unwrapped
-from credit.models.network import Network
+from credit.models.checkpointing import checkpointable_layers
+from credit.models.critic import Critic
+from credit.models.loading import default_device
 from credit.policy import Policy
 from credit.rewards.reward import Reward
-from credit.text.prompts import Example, as_examples, as_starts
-from credit.training.config import Config, Plan
+from credit.roles import Host, check_chain, load_models, start_stages
+from credit.sampling.sampler import Sampler
+from credit.text.prompts import Example
+from credit.training.config import Config
+from credit.training.data import load_examples
+from credit.training.plan import Plan
+from credit.training.seeding import seed_everything
+from credit.training.trainable import trainable
 
 logger = logging.getLogger("credit")
-# What an environment starts from when there is no data.
-_SEEDS, _HELD_OUT_SEEDS = range(64, 4160), range(64)
+
+_TRAINER = Host(
+    provides=("policy", "reference", "critic", "reward"),
+    trains=True,
+    remedies={"dpo": "Train one with `credit dpo`; set dpo=DIR."},
+    default_remedy="Training has no such model, unless a stage makes it: see makes_models in docs/extending.md.",
+)
+_ROLES_IN_CONFIG = ("dpo", "dpo_reference")
+_EPISODE_SIGNALS = ("state", "turn", "turn_rewards")
+_RECORDED_SIGNALS = ("sampler_logprobs", "node", *_EPISODE_SIGNALS)
 
 
-def uses_chat(config: Config, policy: Policy) -> bool:
-    return bool(getattr(policy.tokenizer, "chat_template", None) if config.chat == "auto" else config.chat)
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The loaded parts of a run.
+
+    Attributes:
+        chat: whether text prompts go through the chat template.
+        needs: the signals that the chain and the objective read.
+        models: by role, what computes those signals and what stages are given.
+        fingerprint: a digest of what a checkpoint leaves out: the prompts, the frozen weights and the reference.
+    """
+
+    plan: Plan
+    dist: DistContext
+    policy: Policy
+    sampler: Sampler
+    critic: Critic | None
+    reward: Reward
+    examples: list[Example]
+    held_out: list[Example]
+    chat: bool
+    needs: list[Signal]
+    models: dict[str, Any]
+    fingerprint: str
+
+    @property
+    def config(self) -> Config:
+        return self.plan.config
 
 
-def load_examples(plan: Plan) -> tuple[list[Example], list[Example]]:
+@contextmanager
+def set_up(plan: Plan, dist: DistContext | None = None) -> Iterator[Setup]:
+    """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
     config = plan.config
+    _refuse_sharding(config.model)
+    examples, held_out = load_examples(plan)
+    roles = check_roles(plan, [*examples[0], "completion", ANNOTATIONS])
+    device = choose_device(config)
+    reward = load_reward(plan, device)
+    reward.check(examples[0])
+    if held_out:
+        reward.check(held_out[0])
 
-    def load(data: Any, name: str) -> list[Example]:
-        if isinstance(data, str | os.PathLike):
-            data, name = read_rows(data, config.prompt_column), os.fspath(data)
-        return plan.task.prepare((as_starts if plan.environment else as_examples)(data, config.prompt_column, name))
-
-    if config.data is None and config.environment is not None and plan.task.name == "custom":
-        data, eval_data = _SEEDS, None if config.held_out else _HELD_OUT_SEEDS
+    policy = load_policy(plan, device)
+    reward.cost_meter = policy.cost_meter
+    given_models = load_models(_given_models(config), device=device, tokenizer=policy.tokenizer, reference=policy)
+    chat = uses_chat(config, policy)
+    if reward.env_runner:
+        reward.env_runner.chat = chat
+        prompts: list[Any] = [examples, held_out]
     else:
-        data, eval_data = plan.task.data() if config.data is None else (config.data, None)
-    eval_data = eval_data if config.eval_data is None else config.eval_data
-    examples, held_out = load(data, "the data"), [] if eval_data is None else load(eval_data, "eval_data")
-    if config.held_out:
-        # By prompt, not by row, so that a repeated prompt is not on both sides; and the same for every seed.
-        prompts = list(dict.fromkeys(repr(example["prompt"]) for example in examples))
-        require(config.held_out < len(prompts), f"held_out must leave some of the {len(prompts)} prompts to train on.")
-        aside = set(random.Random(0).sample(prompts, config.held_out))
-        held_out = [example for example in examples if repr(example["prompt"]) in aside]
-        examples = [example for example in examples if repr(example["prompt"]) not in aside]
-    for key, wanted in (("eval_every", config.eval_every), ("target", config.target is not None)):
-        require(held_out or not wanted, f"{key} needs held-out prompts: set eval_data=FILE or held_out=N.")
-    if config.rollouts_every:
-        for name in examples[0]:
-            encode_column(name, [example[name] for example in examples])
-    return examples, held_out[: config.eval_prompts]
+        prompts = [policy.encode(split, config.max_new_tokens, chat) for split in (examples, held_out)]
+
+    seed_everything(config.seed, 0)
+    with trainable(policy, config):
+        critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
+        fingerprint = _fingerprint(prompts, policy, given_models, has_reference="reference" in roles)
+        models = {"policy": policy, "reward": reward, "critic": critic, **given_models}
+        yield Setup(
+            plan=plan,
+            dist=dist or DistContext(),
+            policy=policy,
+            sampler=policy.builtin_sampler(),
+            critic=critic,
+            reward=reward,
+            examples=examples,
+            held_out=held_out,
+            chat=chat,
+            needs=resolve([*plan.chain.needs, *plan.objective.needs]),
+            models=start_stages(plan.chain, roles, models, vars(config)),
+            fingerprint=fingerprint,
+        )
+
+
+def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str]:
+    """The roles of the models that a run would read, having checked that it can have them. Loads nothing.
+
+    Without `columns`, the data is taken to have those that the chain needs.
+    """
+    chain = plan.chain
+    needed = {signal.name for signal in resolve([*chain.needs, *plan.objective.needs])}
+    require(
+        plan.config.branching or "node" not in needed,
+        "The estimator reads a sampled tree. Give its shape, as in branching=2,2,2 with group_size=8.",
+    )
+    require(
+        plan.environment or needed.isdisjoint(_EPISODE_SIGNALS),
+        "The estimator reads the turns of episodes. Give an environment=file.py:name, or use the preset maze.",
+    )
+    require(not (plan.environment and plan.config.branching), "Episodes cannot be sampled as trees. Drop branching.")
+
+    given = _given_models(plan.config)
+    roles = check_chain(
+        _TRAINER,
+        chain,
+        given=given,
+        signals=_RECORDED_SIGNALS,
+        columns=chain.needs_columns if columns is None else columns,
+        other_needs=resolve(plan.objective.needs),
+    )
+    available = _TRAINER.available_roles(chain, given)
+    require_available(plan.objective.name, plan.objective.needs, _RECORDED_SIGNALS, available)
+    return roles
 
 
 def choose_device(config: Config) -> torch.device:
     if config.device is None:
-        return getattr(config.model, "device", None) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    devices = ["cpu", *(["cuda"] if gpus else []), *gpus]
-    if config.device not in devices:
-        raise unknown("or absent device", config.device, devices)
+        return getattr(config.model, "device", None) or default_device()
+    devices = ["cpu"]
+    if torch.cuda.device_count():
+        devices += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    require_known("or absent device", [config.device], devices)
     return torch.device(config.device)
 
 
-def unscored(completions: Sequence[Any]) -> list[None]:
-    return [None] * len(completions)
-
-
-def reward_sources(plan: Plan) -> Sequence[Any]:
-    sources = plan.config.reward
-    if not sources and plan.environment:
-        return []
-    if not sources and any(getattr(stage, "replaces_reward", False) for stage in plan.chain.stages):
-        require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
-        return [unscored]
-    require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
-    if isinstance(sources, str):
-        sources = [source.strip() for source in sources.strip("[]").split(",")]
-    return sources if isinstance(sources, list | tuple) else [sources]
-
-
-def load_reward(plan: Plan, device: torch.device) -> Reward:
-    config = plan.config
-    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
-    limits = (config.max_turns, config.max_new_tokens, config.chat is True, config.environment_timeout)
-    arena = EnvRunner(plan.environment, *limits) if plan.environment else None
-    reward = Reward(sources, config.reward_weights, config.reward_label, device, arena)
-    reward.trainer_state.max_steps, reward.progress = config.steps, config.progress
-    return reward
+def uses_chat(config: Config, policy: Policy) -> bool:
+    if config.chat == "auto":
+        return bool(getattr(policy.tokenizer, "chat_template", None))
+    return bool(config.chat)
 
 
 def load_policy(plan: Plan, device: torch.device) -> Policy:
@@ -110,50 +177,68 @@ def load_policy(plan: Plan, device: torch.device) -> Policy:
     return policy
 
 
-@contextmanager
-def trainable(policy: Policy, config: Config) -> Iterator[None]:
-    model, plain = policy.model, policy.network
-    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
-    precision = config.precision
-    if precision == "auto":
-        precision = "bf16" if policy.device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
-    with ExitStack() as stack:
-        stack.callback(
-            lambda: setattr(
-                policy, "network", Network(model, plain.precision, plain.micro_batch_tokens, plain.disabled)
-            )
+def load_reward(plan: Plan, device: torch.device) -> Reward:
+    config = plan.config
+    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
+    env_runner = None
+    if plan.environment:
+        env_runner = EnvRunner(
+            plan.environment,
+            max_turns=config.max_turns,
+            max_new_tokens=config.max_new_tokens,
+            chat=config.chat is True,
+            timeout=config.environment_timeout,
         )
-        stack.callback(lambda: [weight.requires_grad_(flag) for weight, flag in flags])
-        trained = stack.enter_context(_with_lora(model, config)) if config.lora_rank else model
-        if config.freeze_embeddings:
-            tables = [module for module in trained.modules() if isinstance(module, torch.nn.Embedding)]
-            for module in (*tables, unwrapped(trained).get_output_embeddings()):
-                module.requires_grad_(False)
-        require(
-            any(w.requires_grad for w in trained.parameters()), "Every weight is frozen. Unfreeze some, or use LoRA."
-        )
-        policy.network = Network(trained, precision, config.micro_batch_tokens, config.disable)
-        yield
+    reward = Reward(sources, config.reward_weights, config.reward_label, device, env_runner)
+    reward.trainer_state.max_steps = config.steps
+    reward.progress = config.progress
+    return reward
 
 
-@contextmanager
-def _with_lora(model: Any, config: Config) -> Iterator[Any]:
-    """Adapters on every linear layer but the head: merged into the model on success, and dropped on failure."""
-    from peft import LoraConfig, get_peft_model
-    from transformers.pytorch_utils import Conv1D
+def reward_sources(plan: Plan) -> Sequence[Any]:
+    """The setting `reward` as a list."""
+    sources = plan.config.reward
+    if not sources and plan.environment:
+        return []
+    if not sources and any(getattr(stage, "replaces_reward", False) for stage in plan.chain.stages):
+        require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
+        return [unscored]
+    require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
+    if isinstance(sources, str):
+        return [source.strip() for source in sources.strip("[]").split(",")]
+    return sources if isinstance(sources, list | tuple) else [sources]
 
-    require(not hasattr(model, "peft_config"), "This model has adapters already, and they will train. Drop lora_rank.")
-    settings = LoraConfig(
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
-        target_modules="all-linear",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="CAUSAL_LM",
+
+def unscored(completions: Sequence[Any]) -> list[None]:
+    """The reward of a run whose estimator needs none."""
+    return [None] * len(completions)
+
+
+def _given_models(config: Config) -> dict[str, Any]:
+    return {role: getattr(config, role) for role in _ROLES_IN_CONFIG if getattr(config, role) is not None}
+
+
+def _fingerprint(
+    prompts: Sequence[Any], policy: Policy, given_models: Mapping[str, Any], *, has_reference: bool
+) -> str:
+    """Checkpoints store this, so how it is computed must not change."""
+    digest = hashlib.sha256()
+    for split in prompts:
+        digest.update(repr(split).encode())
+    # The reference is a copy of all the policy's starting weights.
+    fixed_weights = [weight for weight in policy.model.parameters() if has_reference or not weight.requires_grad]
+    for model in given_models.values():
+        fixed_weights += model.model.parameters()
+    for weight in fixed_weights:
+        stride = max(1, weight.numel() // 1000)  # a thousand values of each tell one model from another
+        digest.update(weight.detach().flatten()[::stride].float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _refuse_sharding(model: Any) -> None:
+    asked = any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+    require(
+        not (asked or (isinstance(model, torch.nn.Module) and is_sharded(model))),
+        "This trainer keeps the whole model in each process, so it cannot use FSDP or DeepSpeed. For sharded weights, "
+        "use credit.trl.GRPOTrainer, which takes the same estimators: see docs/scaling.md.",
     )
-    adapted = get_peft_model(model, settings)
-    try:
-        yield adapted
-    except BaseException:
-        adapted.unload()
-        raise
-    adapted.merge_and_unload()

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -12,13 +12,67 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require, wrap_errors
 from credit.core.objective import Objective, Tokens, value_loss
+from credit.core.ops import group_index
 from credit.distributed import DistContext
-from credit.models.capabilities import recomputing_layers
+from credit.models.checkpointing import gradient_checkpointing
 from credit.models.critic import Critic
 from credit.models.network import Network
 from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
 from credit.training.config import Config
+
+_LOSSES = ("loss", "value_loss")
+
+
+@dataclass(frozen=True)
+class _Minibatch:
+    """One optimiser step's credit, with what must be computed over all of it and not per micro-batch. All are [B, T].
+
+    Attributes:
+        policy_mask: the tokens at which the policy's loss can have a gradient. The rest are never computed.
+        policy_weights: each token's share of the policy's loss.
+        constants: what the objective's `token_loss` reads.
+        value_mask, value_weights: the same for the critic's loss.
+    """
+
+    credit: Credit
+    policy_mask: Tensor
+    policy_weights: Tensor
+    constants: Mapping[str, Tensor]
+    value_mask: Tensor
+    value_weights: Tensor
+
+
+class _TokenLoss:
+    """The objective on one micro-batch's N tokens, in the form that the fused head calls, a chunk at a time."""
+
+    def __init__(self, objective: Objective, minibatch: _Minibatch, batch: MicroBatch) -> None:
+        signals = minibatch.credit.rollouts.signals
+        self._objective = objective
+        self._rows = batch.rows
+        self._weights = batch.pick(minibatch.policy_weights)
+        self._advantages = batch.pick(minibatch.credit.advantages)
+        self._constants = {name: batch.pick(values) for name, values in minibatch.constants.items()}
+        self._old_logprobs = batch.pick(signals["logprobs"]) if "logprobs" in signals else None
+
+    def __call__(self, logprobs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
+        """The weighted loss of each token of the chunk."""
+        name = self._objective.name
+        with wrap_errors(f"The objective {name} failed"):
+            losses = self._objective.token_loss(self.tokens(logprobs, entropy, chunk))
+        require(losses.shape == logprobs.shape, f"{name}.token_loss must return one loss for each token.")
+        weights = self._weights[chunk]
+        return losses.where(weights != 0, 0) * weights
+
+    def tokens(self, logprobs: Tensor, entropy: Tensor, chunk: slice) -> Tokens:
+        return Tokens(
+            logprobs=logprobs,
+            entropy=entropy,
+            old_logprobs=logprobs.detach() if self._old_logprobs is None else self._old_logprobs[chunk],
+            advantages=self._advantages[chunk],
+            rows=self._rows[chunk],
+            constants={name: values[chunk] for name, values in self._constants.items()},
+        )
 
 
 class Learner:
@@ -30,124 +84,139 @@ class Learner:
         critic: Critic | None,
         objective: Objective,
         config: Config,
-        team: DistContext | None = None,
+        dist: DistContext | None = None,
     ) -> None:
-        self.network, self.critic, self.objective, self.config = network, critic, objective, config
-        self.team = team or DistContext()
-        parts = {"policy": trainable_weights(network.model)} | ({"critic": critic.named_parameters()} if critic else {})
-        rates = {"policy": config.lr, "critic": config.effective_critic_lr}
-        self.optimizer = Optimizer(parts, rates, config.weight_decay, config.max_grad_norm)
+        self.network = network
+        self.critic = critic
+        self.objective = objective
+        self.config = config
+        self.dist = dist or DistContext()
+        param_groups = {"policy": trainable_weights(network.model)}
+        if critic:
+            param_groups["critic"] = critic.named_parameters()
+        lrs = {"policy": config.lr, "critic": config.effective_critic_lr}
+        self.optimizer = Optimizer(param_groups, lrs, config.weight_decay, config.max_grad_norm)
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """With one update a batch, the old log-probabilities are the update's own, and need no pass."""
+        """With one update per batch, the old log-probabilities are the update's own, and need no pass."""
         one_update = self.config.epochs * self.config.minibatches == 1 and not self.objective.several_passes
         return () if one_update and "recorded_signals" not in self.network.disabled else ("logprobs",)
 
     def update(self, credit: Credit) -> dict[str, float]:
-        """Take `epochs` * `minibatches` optimiser steps in each pass, and return their mean metrics."""
+        """Take `epochs` * `minibatches` optimiser steps in each of the objective's passes. Returns mean metrics."""
         if self.critic and credit.value_targets is None:
             require(
                 not credit.loss_mask.any(),
                 "The estimator reads the critic's values but gives it nothing to learn from. Use gae, or have the "
                 "baseline return credit.Output(advantages, value_targets=...).",
             )
-        history, skipped = defaultdict(list), 0
-        for part in (part for each in self.objective.passes(credit) for part in self._minibatches(each)):
-            metrics = self.team.total({name: float(value) for name, value in self.backward(part).items()})
-            self.team.sum_gradients(weight for weights in self.optimizer.parts.values() for weight in weights.values())
-            skipped += not self.optimizer.step(metrics)
-            for name, value in metrics.items():
-                history[name].append(value)
-        return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped}
+        history = defaultdict(list)
+        skipped_updates = 0
+        for pass_credit in self.objective.passes(credit):
+            for minibatch_credit in self._minibatches(pass_credit):
+                rank_metrics = self.backward(minibatch_credit)
+                metrics = self.dist.all_reduce_sum({name: float(value) for name, value in rank_metrics.items()})
+                self.dist.all_reduce_grads(self.optimizer.named_weights().values())
+                result = self.optimizer.step({name: metrics[name] for name in _LOSSES if name in metrics})
+                skipped_updates += result.skipped
+                for name, value in (metrics | result.grad_norms).items():
+                    history[name].append(value)
+        return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped_updates}
 
     def backward(self, credit: Credit) -> dict[str, Tensor]:
-        """Add one optimiser step's gradient to the weights' `.grad`, a micro-batch at a time.
+        """Add this rank's part of one optimiser step's gradient to the weights' `.grad`, a micro-batch at a time.
 
-        Every process prepares the whole step's denominators and constants, and then computes its own rows' part.
+        Returns this rank's part of each metric: summed over the ranks, they are the step's.
         """
-        credit = self._with_current(credit) if self.objective.reads_current else credit
-        rollouts, network, objective, critic = credit.rollouts, self.network, self.objective, self.critic
-        with wrap_errors(f"The objective {objective.name} failed"):
-            weights, constants = objective.weights(credit.loss_mask), objective.constants(credit)
-            active = rollouts.action_mask if "skipping" in network.disabled else objective.active(credit)
-        if not objective.local:
-            active = rollouts.action_mask & active.any(-1, keepdim=True)
-        # The critic learns every scored token's value, even where a modifier masks the policy: GAE reads them all.
-        valued = rollouts.action_mask & ~credit.outcomes.isnan()[:, None] & (credit.value_targets is not None)
-        value_weights = objective.weights(valued)
-        sums: dict[str, Tensor] = defaultdict(lambda: weights.new_zeros(()))
-        sums["loss"] += 0
+        minibatch = self._prepare(credit)
+        rollouts = minibatch.credit.rollouts
+        critic = self.critic if credit.value_targets is not None else None
+        # A critic on the policy's trunk shares its forward pass, which then covers the tokens of both.
+        shared_critic = critic if critic and critic.shared else None
+        forward_mask = minibatch.policy_mask | minibatch.value_mask if shared_critic else minibatch.policy_mask
+        tokens_per_row = (forward_mask | minibatch.value_mask).sum(-1)
+        on_this_rank = self.dist.balanced_rows(rollouts.groups, tokens_per_row)[:, None]
 
-        def critic_loss(batch: MicroBatch, hidden: Tensor) -> Tensor:
-            assert critic
-            assert credit.value_targets is not None
-            old, targets = batch.pick(rollouts.signals["values"]), batch.pick(credit.value_targets)
-            losses = value_loss(critic.values(hidden), old, targets, self.config.value_clip)
-            loss = (losses * batch.pick(value_weights)).sum()
-            sums["value_loss"] += loss.detach()
-            return self.config.value_coef * loss
+        totals: dict[str, Tensor] = defaultdict(lambda: minibatch.policy_weights.new_zeros(()))
+        totals["loss"] = minibatch.policy_weights.new_zeros(())  # logged even if no token is computed
+        for batch in self.network.micro_batches(rollouts, forward_mask & on_this_rank):
+            with gradient_checkpointing(self.network.model, enabled=self.config.gradient_checkpointing):
+                head_inputs = self.network.head_inputs(batch)
+            loss, token_metrics = self._policy_loss(minibatch, batch, head_inputs)
+            totals["loss"] += loss.detach()
+            for name, values in token_metrics.items():
+                totals[name] += values.sum() / forward_mask.sum()
+            if shared_critic:
+                critic_loss = self._value_loss(minibatch, batch, shared_critic.values(head_inputs))
+                totals["value_loss"] += critic_loss.detach()
+                loss = loss + self.config.value_coef * critic_loss
+            loss.backward()
 
-        one_pass = bool(critic and critic.shared and credit.value_targets is not None)
-        wanted = active | valued if one_pass else active
-        own = self.team.own_rows(rollouts.groups, (wanted | valued).sum(-1))[:, None]
-        for batch in network.micro_batches(rollouts, wanted & own):
-            with self._memory_saving(network):
-                states = network.states(batch)
-            loss, metrics = self._policy_loss(batch, states, credit, weights, constants)
-            sums["loss"] += loss.detach()
-            for name, values in metrics.items():
-                sums[name] += values.sum() / wanted.sum()
-            (loss + critic_loss(batch, states) if one_pass else loss).backward()
         if critic and not critic.shared:
-            for batch in critic.network.micro_batches(rollouts, valued & own):
-                with self._memory_saving(critic.network):
+            for batch in critic.network.micro_batches(rollouts, minibatch.value_mask & on_this_rank):
+                with gradient_checkpointing(critic.network.model, enabled=self.config.gradient_checkpointing):
                     hidden = critic.network.hidden_states(batch)
-                critic_loss(batch, hidden).backward()
-        return dict(sums)
+                critic_loss = self._value_loss(minibatch, batch, critic.values(hidden))
+                totals["value_loss"] += critic_loss.detach()
+                (self.config.value_coef * critic_loss).backward()
+        return dict(totals)
 
-    def _with_current(self, credit: Credit) -> Credit:
+    def _prepare(self, credit: Credit) -> _Minibatch:
+        """Every rank does this for the whole optimiser step, so that no split of it changes the gradient."""
+        objective = self.objective
+        if objective.reads_current:
+            credit = self._with_current_signals(credit)
+        action_mask = credit.rollouts.action_mask
+        with wrap_errors(f"The objective {objective.name} failed"):
+            policy_weights = objective.weights(credit.loss_mask)
+            constants = objective.constants(credit)
+            policy_mask = action_mask if "skipping" in self.network.disabled else objective.active(credit)
+        if not objective.local:  # a token's loss reads the rest of its response
+            policy_mask = action_mask & policy_mask.any(-1, keepdim=True)
+
+        # The critic learns every scored token's value, even where a modifier masks the policy: GAE reads them all.
+        if credit.value_targets is None:
+            value_mask = torch.zeros_like(action_mask)
+        else:
+            value_mask = action_mask & ~credit.outcomes.isnan()[:, None]
+        return _Minibatch(credit, policy_mask, policy_weights, constants, value_mask, objective.weights(value_mask))
+
+    def _with_current_signals(self, credit: Credit) -> Credit:
+        """With `current_logprobs` and `current_entropy` on the loss mask, under the weights as they are now."""
         rollouts = credit.rollouts
-        own = self.team.own_rows(rollouts.groups, credit.loss_mask.sum(-1))[:, None]
-        wanted = dataclasses.replace(rollouts, action_mask=credit.loss_mask & own)
-        read = self.network.read(wanted, rollouts.temperature)
-        whole = self.team.total({f"current_{name}": values.cpu() for name, values in read.items()})
-        return dataclasses.replace(credit, rollouts=rollouts.with_signals(**whole))
+        on_this_rank = self.dist.balanced_rows(rollouts.groups, credit.loss_mask.sum(-1))[:, None]
+        share = dataclasses.replace(rollouts, action_mask=credit.loss_mask & on_this_rank)
+        outputs = self.network.compute_logprobs(share, rollouts.temperature)
+        signals = self.dist.all_reduce_sum({f"current_{name}": values.cpu() for name, values in outputs.items()})
+        return dataclasses.replace(credit, rollouts=rollouts.with_signals(**signals))
 
     def _policy_loss(
-        self, batch: MicroBatch, states: Tensor, credit: Credit, weights: Tensor, constants: Mapping[str, Tensor]
+        self, minibatch: _Minibatch, batch: MicroBatch, head_inputs: Tensor
     ) -> tuple[Tensor, Mapping[str, Tensor]]:
-        rollouts, objective = credit.rollouts, self.objective
-        weights, advantages = batch.pick(weights), batch.pick(credit.advantages)
-        constants = {name: batch.pick(values) for name, values in constants.items()}
-        old = batch.pick(rollouts.signals["logprobs"]) if "logprobs" in rollouts.signals else None
-
-        def tokens(logprobs: Tensor, entropy: Tensor, part: slice) -> Tokens:
-            old_logprobs = logprobs.detach() if old is None else old[part]
-            own = {name: values[part] for name, values in constants.items()}
-            return Tokens(logprobs, entropy, old_logprobs, advantages[part], batch.rows[part], own)
-
-        def token_loss(logprobs: Tensor, entropy: Tensor, part: slice) -> Tensor:
-            with wrap_errors(f"The objective {objective.name} failed"):
-                losses = objective.token_loss(tokens(logprobs, entropy, part))
-            require(losses.shape == logprobs.shape, f"{objective.name}.token_loss must return one loss for each token.")
-            return losses.where(weights[part] != 0, 0) * weights[part]
-
-        ids = batch.pick(rollouts.response_ids)
+        """The micro-batch's part of the loss, and the objective's metrics for each of its tokens."""
+        rollouts = minibatch.credit.rollouts
+        token_loss = _TokenLoss(self.objective, minibatch, batch)
         loss, logprobs, entropy = self.network.loss(
-            states, ids, rollouts.temperature, token_loss, local=objective.local
+            head_inputs, batch.pick(rollouts.response_ids), rollouts.temperature, token_loss, local=self.objective.local
         )
-        return loss, objective.metrics(tokens(logprobs, entropy, slice(None)))
+        return loss, self.objective.metrics(token_loss.tokens(logprobs, entropy, slice(None)))
+
+    def _value_loss(self, minibatch: _Minibatch, batch: MicroBatch, values: Tensor) -> Tensor:
+        credit = minibatch.credit
+        assert credit.value_targets is not None
+        old_values = batch.pick(credit.rollouts.signals["values"])
+        losses = value_loss(values, old_values, batch.pick(credit.value_targets), self.config.value_clip)
+        return (losses * batch.pick(minibatch.value_weights)).sum()
 
     def _minibatches(self, credit: Credit) -> Iterator[Credit]:
         """Random parts of each epoch that keep groups together, so that their prefixes can be shared."""
-        groups = credit.rollouts.groups.cpu().unique(return_inverse=True)[1]
+        groups = group_index(credit.rollouts.groups.cpu())
         for _ in range(self.config.epochs):
             if self.config.minibatches == 1:
                 yield credit
-            else:
-                order = torch.randperm(len(groups))[groups].argsort(stable=True)
-                yield from (credit[rows] for rows in order.tensor_split(self.config.minibatches))
-
-    def _memory_saving(self, network: Network) -> AbstractContextManager[None]:
-        return recomputing_layers(network.model) if self.config.gradient_checkpointing else nullcontext()
+                continue
+            group_priority = torch.randperm(len(groups))
+            order = group_priority[groups].argsort(stable=True)
+            for rows in order.tensor_split(self.config.minibatches):
+                yield credit[rows]

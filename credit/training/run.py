@@ -1,5 +1,6 @@
 """`Run`: what a run folder holds, and its report."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,14 +15,23 @@ from credit.interop.export import stored_credit
 from credit.interop.parquet import read_rollouts
 from credit.models.loading import load_tokenizer
 from credit.policy import Policy
-from credit.training.config import read_settings
+from credit.training.config_file import read_settings
 from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder
 from credit.views.curves import Curves, Line
 from credit.views.view import document, render
 
 _DRAWN = (
-    *("reward", "tied_groups", "differs_from_grpo", "length", "entropy", "kl"),
-    *("accuracy", "margin", "loss", "grad_norm", "value_loss"),
+    "reward",
+    "tied_groups",
+    "differs_from_grpo",
+    "length",
+    "entropy",
+    "kl",
+    "accuracy",
+    "margin",
+    "loss",
+    "grad_norm",
+    "value_loss",
 )
 _REPORTED_RESPONSES = 16
 
@@ -36,9 +46,12 @@ class Run:
     """
 
     def __init__(self, folder: Path, policy: Policy | None = None) -> None:
-        self.folder, self._files, self._policy = folder, RunFolder(folder), policy
+        self.folder = folder
+        self._files = RunFolder(folder)
+        self._policy = policy
         self.settings = read_settings(folder / CONFIG)
-        self.metrics, self.evaluations = self._files.read_log(METRICS), self._files.read_log(EVALUATIONS)
+        self.metrics = self._files.read_log(METRICS)
+        self.evaluations = self._files.read_log(EVALUATIONS)
         self.steps = self._files.saved_steps()
 
     @property
@@ -49,10 +62,9 @@ class Run:
             self._policy = Policy.load(self.folder / "model")
         return self._policy
 
-    def holding(self, policy: Policy) -> "Run":
-        """Itself, with the trained model at hand."""
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
         self._policy = policy
-        return self
 
     @property
     def responses_to_target(self) -> float | None:
@@ -61,7 +73,10 @@ class Run:
         if steps is None:
             return None
         size = self.settings["prompts_per_step"] * self.settings["group_size"]
-        redrawn = sum(row.get("redrawn", 0) * min(max(steps - row["step"] + 1, 0), 1) for row in self.metrics)
+        redrawn = 0
+        for row in self.metrics:
+            share_before_target = min(max(steps - row["step"] + 1, 0), 1)
+            redrawn += row.get("redrawn", 0) * share_before_target
         return steps * size + redrawn
 
     def rollouts(self, step: int = -1) -> Rollouts:
@@ -74,20 +89,20 @@ class Run:
         step = self.steps[step] if -len(self.steps) <= step < 0 else step
         shown = self.steps if len(self.steps) < 8 else f"{str(self.steps[:3])[:-1]}, ..., {self.steps[-1]}]"
         require(step in self.steps, f"{self.folder} has no rollouts of step {step}, only of {shown}.")
-        rollouts, saved = read_rollouts(self._files.rollouts_file(step)), self.folder / "model"
+        rollouts = read_rollouts(self._files.rollouts_file(step))
+        saved_model = self.folder / "model"
         if self._policy is not None:
             rollouts = rollouts.with_tokenizer(self._policy.tokenizer)
-        elif (saved / "tokenizer_config.json").exists():
-            rollouts = rollouts.with_tokenizer(load_tokenizer(saved))
+        elif (saved_model / "tokenizer_config.json").exists():
+            rollouts = rollouts.with_tokenizer(load_tokenizer(saved_model))
         return stored_credit(rollouts)
 
     def to_frame(self) -> Any:
-        """The metrics as a pandas DataFrame with a row a step, and the evaluations as its columns "eval/NAME"."""
+        """The metrics as a pandas DataFrame with a row per step, and the evaluations as its columns "eval/NAME"."""
         import pandas as pd
 
-        metrics, held_out = (
-            pd.DataFrame(rows or {"step": []}).set_index("step") for rows in (self.metrics, self.evaluations)
-        )
+        metrics = pd.DataFrame(self.metrics or {"step": []}).set_index("step")
+        held_out = pd.DataFrame(self.evaluations or {"step": []}).set_index("step")
         return metrics.join(held_out.add_prefix("eval/"), how="outer").reset_index()
 
     def plot(self, *names: str) -> Curves:
@@ -100,8 +115,11 @@ class Run:
         # On policy the loss says nothing, so it is drawn only for a run that has no reward.
         for name in names or [name for name in _DRAWN if name != "loss" or "reward" not in known]:
             for label, rows in logs.items():
-                if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
-                    lines.append(Line(name, label, *zip(*points, strict=True)))
+                logged = [row for row in rows if row.get(name) is not None]
+                if logged:
+                    steps = tuple(row["step"] for row in logged)
+                    values = tuple(row[name] for row in logged)
+                    lines.append(Line(name, label, steps, values))
         return Curves(lines, "step")
 
     def write_report(self) -> None:
@@ -125,12 +143,20 @@ class Run:
 
 def steps_to_reach(target: float | None, evaluations: Sequence[Mapping[str, Any]]) -> float | None:
     """Where the line through the held-out rewards first gets there."""
-    before = None
-    for step, reward in ((row["step"], row["reward"]) for row in (evaluations if target is not None else ())):
-        if reward is not None and reward >= target:
-            return step if before is None else step - (step - before[0]) * (reward - target) / (reward - before[1])
-        if reward is not None and reward < target:
-            before = step, reward
+    if target is None:
+        return None
+    last_below = None
+    for row in evaluations:
+        reward = row["reward"]
+        if reward is None or math.isnan(reward):
+            continue
+        if reward < target:
+            last_below = row
+        elif last_below is None:
+            return row["step"]
+        else:
+            steps_between = row["step"] - last_below["step"]
+            return row["step"] - steps_between * (reward - target) / (reward - last_below["reward"])
     return None
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from safetensors import safe_open
@@ -23,16 +23,33 @@ from credit.core.files import LOCK, atomic, lock_dir, remove
 from credit.interop.export import with_credit
 from credit.models.loading import quietly
 from credit.policy import Policy
-from credit.training.config import FORMAT_VERSION, read_settings
+from credit.training.config_file import FORMAT_VERSION, read_settings
 from credit.version import __version__
 
-CONFIG, CHECKPOINT, METRICS, EVALUATIONS = "config.yaml", "checkpoint.safetensors", "metrics.jsonl", "eval.jsonl"
+CONFIG = "config.yaml"
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+EVALUATIONS = "eval.jsonl"
 REPORT = "report.html"  # written last, so it also marks a run as finished
 # These change how long or where a run goes on, or what it records, but not what it learns.
 RESUMABLE_CHANGES = {
-    *("steps", "device", "micro_batch_tokens", "sample_batch", "gradient_checkpointing", "disable"),
-    *("eval_every", "save_every", "rollouts_every", "progress", "log_with"),
+    "steps",
+    "device",
+    "micro_batch_tokens",
+    "sample_batch",
+    "gradient_checkpointing",
+    "disable",
+    "eval_every",
+    "save_every",
+    "rollouts_every",
+    "progress",
+    "log_with",
 }
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    state: dict[str, Tensor]
 
 
 def locate_run(source: Any, out: str | os.PathLike[str] | None, resume: bool, settings: Mapping[str, Any]) -> Any:
@@ -62,28 +79,33 @@ class RunFolder:
 
         If a new run fails before it has done anything, nothing is left to block a retry.
         """
-        unused = (path for number in count(1) if not (path := Path("runs", f"{name}-{number}")).exists())
-        path = next(unused) if out is None else Path(out).expanduser()
-        folder, existed = cls(path), path.exists()
+        folder = cls(_unused_path(name) if out is None else Path(out).expanduser())
+        existed = folder.path.exists()
         folder.require_usable(settings, resume, free)
-        new = False
+        is_new_run = False
         try:
-            with lock_dir(path, "run"):
+            with lock_dir(folder.path, "run"):
+                folder.require_usable(settings, resume, free)  # another run may have come and gone meanwhile
+                is_new_run = not (folder.path / CONFIG).exists()
                 try:
-                    folder.require_usable(settings, resume, free)  # another run may have come and gone meanwhile
-                    new = not (path / CONFIG).exists()
                     yield folder
                 except BaseException:
-                    if new and not folder.read_log(METRICS) and not any(path.glob(f"*/{CONFIG}")):
-                        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
-                            remove(path / entry)
+                    if is_new_run:
+                        folder._clear_unless_started()
                     raise
         finally:
             with suppress(OSError):
-                if new and not (path / CONFIG).exists():
-                    remove(path / LOCK)
+                if is_new_run and not (folder.path / CONFIG).exists():
+                    remove(folder.path / LOCK)
                     if not existed:
-                        path.rmdir()
+                        folder.path.rmdir()
+
+    def _clear_unless_started(self) -> None:
+        """A run has started once it has logged a step; a search, once a trial has its own folder."""
+        if self.read_log(METRICS) or any(self.path.glob(f"*/{CONFIG}")):
+            return
+        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
+            remove(self.path / entry)
 
     def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any], step: int) -> None:
         """Record the config, and forget whatever a killed run wrote after its checkpoint at `step`."""
@@ -93,8 +115,9 @@ class RunFolder:
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
                 self.rewrite_log(name, [row for row in self.read_log(name) if row["step"] <= step])
-        for later in (saved for saved in self.saved_steps() if saved > step):
-            self.rollouts_file(later).unlink()
+        for saved_step in self.saved_steps():
+            if saved_step > step:
+                self.rollouts_file(saved_step).unlink()
 
     def processes(self) -> int | None:
         """How many the run had when it last began, if it has begun."""
@@ -110,16 +133,14 @@ class RunFolder:
         self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def read_log(self, name: str) -> list[dict[str, Any]]:
-        path, remedy = self.path / name, "Remove the line that is not as the trainer wrote it."
+        path = self.path / name
+        remedy = "Remove the line that is not as the trainer wrote it."
         with wrap_errors(f"{path} is damaged", remedy):
             text = path.read_text(encoding="utf-8") if path.exists() else ""
             rows = [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may have cut the last line short
-            for line, row in enumerate(rows if name in (METRICS, EVALUATIONS) else (), 1):
-                numbers = all(
-                    value is None or (math.isfinite(value) if isinstance(value, float) else abs(value) < 2**63)
-                    for value in row.values()
-                )
-                require(numbers and type(row.get("step")) is int, f"{path} is damaged at line {line}. {remedy}")
+            if name in (METRICS, EVALUATIONS):
+                for line, row in enumerate(rows, 1):
+                    require(_is_metrics_row(row), f"{path} is damaged at line {line}. {remedy}")
         return rows
 
     def save_rollouts(self, step: int, credit: Credit) -> None:
@@ -137,17 +158,17 @@ class RunFolder:
         metadata = {"format_version": str(FORMAT_VERSION), "step": str(step), "fingerprint": fingerprint}
         with (
             wrap_errors(
-                "Cannot write the checkpoint", "Any earlier one is intact: make room, and go on with --resume."
+                "Cannot write the checkpoint", "Any earlier one is intact: make room, and continue with --resume."
             ),
             atomic(self.path / CHECKPOINT) as draft,
         ):
             save_file({name: tensor.contiguous() for name, tensor in state.items()}, draft, metadata)
 
-    def load_checkpoint(self, fingerprint: str) -> tuple[int, dict[str, Tensor]]:
+    def load_checkpoint(self, fingerprint: str) -> Checkpoint:
         """The step reached and the state there: 0 and nothing if there is no checkpoint."""
         path = self.path / CHECKPOINT
         if not path.exists():
-            return 0, {}
+            return Checkpoint(step=0, state={})
         with wrap_errors(f"Cannot read {path}", "Remove it to start the run again."), safe_open(path, "pt") as file:
             metadata = file.metadata()
             require(int(metadata["format_version"]) <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
@@ -156,7 +177,8 @@ class RunFolder:
                 f"The prompts or the starting weights are not those that {self.path} began with. Resume with the same "
                 "data and a freshly loaded model: one that has been trained is not the run's reference.",
             )
-            return int(metadata["step"]), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return Checkpoint(int(metadata["step"]), state)
 
     def save_adapter(self, policy: Policy) -> None:
         if hasattr(policy.model, "peft_config"):
@@ -198,7 +220,7 @@ class RunFolder:
             others = [entry for entry in path.glob("*") if entry.name not in (LOCK, f".{CONFIG}.partial")]
             require(not others, f"{path} already exists and holds other files. Choose a new or an empty folder.")
             return
-        require(resume, f"{path} already exists and holds a run. Choose another folder, or go on with it: --resume.")
+        require(resume, f"{path} already exists and holds a run. Choose another folder, or resume it: --resume.")
         stored = read_settings(path / CONFIG)
         # A key that the stored run lacks was added by a later release, with a default that changes nothing.
         changed = [key for key in stored if key not in free and stored[key] != settings.get(key)]
@@ -206,13 +228,19 @@ class RunFolder:
         require(not changed, f"Cannot resume {path}: {differences}. Keep the settings, or choose another folder.")
 
 
-class NullRunFolder(RunFolder):
-    """The run folder as it is to every process but the first, which alone writes it."""
+def _unused_path(name: str) -> Path:
+    paths = (Path("runs", f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
 
-    def _nothing(self, *args: Any) -> None:
-        pass
 
-    begin = log = save_rollouts = save_checkpoint = save_adapter = save_model = _nothing  # type: ignore[assignment]
+def _is_metrics_row(row: Mapping[str, Any]) -> bool:
+    for value in row.values():
+        if value is None:
+            continue
+        in_range = math.isfinite(value) if isinstance(value, float) else abs(value) < 2**63
+        if not in_range:
+            return False
+    return type(row.get("step")) is int
 
 
 def _versions() -> dict[str, str]:

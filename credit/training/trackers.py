@@ -13,7 +13,8 @@ class Trackers:
     def __init__(self, names: Sequence[str]) -> None:
         for name in names:
             require(find_spec(name), f"log_with={name} needs that package: pip install {name}")
-        self._names, self._trackers = names, list[Any]()
+        self._names = names
+        self._trackers: list[Any] = []
 
     def start(self, folder: Path, settings: Mapping[str, Any], done: int) -> None:
         for name in self._names:

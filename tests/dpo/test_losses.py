@@ -5,9 +5,9 @@ import torch
 
 import credit
 from credit import CreditError, Policy, Rollouts
-from credit.dpo.full_kl import Divergence
-from credit.dpo.losses import PairLoss, Pairs
-from credit.dpo.pairs import encode_pairs, with_constants
+from credit.dpo.full_kl import FullKL
+from credit.dpo.losses import PairLoss, Pairs, with_constants
+from credit.dpo.pairs import encode_pairs
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
 from tests.dpo.test_train import PAIRS
@@ -99,8 +99,8 @@ def test_the_gradient_through_the_whole_vocabulary_is_autograds(name, network):
     model, frozen = tiny_model("gemma2"), tiny_model("gemma2", initializer_range=0.2).requires_grad_(False)
     rollouts, loss = batch(**random_lists(0, groups=(4, 4))), PairLoss.build(name)
     policy = Network(model, **network)
-    divergence = Divergence(policy, Network(frozen, **network), masks=2 * ("sparse" in name))
-    for weight in divergence.masks.parameters():
+    full_kl = FullKL(policy, Network(frozen, **network), num_masks=2 if "sparse" in name else 0)
+    for weight in full_kl.masks.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     values = {}
     for row, response in enumerate(rollouts.unpad(rollouts.response_ids)):
@@ -109,7 +109,7 @@ def test_the_gradient_through_the_whole_vocabulary_is_autograds(name, network):
         theirs = frozen(ids, output_hidden_states=True)
         own = from_logits(model(ids).logits[0, before], theirs.logits[0, before], ids[0, len(prompt) :])
         layers = [layer[0, before] for layer in theirs.hidden_states[1:]]
-        own |= {key: mask(layers) for key, mask in zip(("reward_mask", "kl_mask"), divergence.masks, strict=False)}
+        own |= {key: mask(layers) for key, mask in zip(("reward_mask", "kl_mask"), full_kl.masks, strict=False)}
         for key, each in own.items():
             values.setdefault(key, []).append(each)
     values = {key: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True) for key, rows in values.items()}
@@ -117,8 +117,8 @@ def test_the_gradient_through_the_whole_vocabulary_is_autograds(name, network):
     def loss_of(now):
         return loss.losses(Pairs({**now, "ref_logprobs": values["ref_logprobs"]}, rollouts.action_mask, 0.3)).mean()
 
-    implicit = ImplicitRewardModel(policy, lr=1e-3, max_grad_norm=None, divergence=divergence)
-    weights = {f"{part}/{key}": w for part, own in implicit.optimizer.parts.items() for key, w in own.items()}
+    implicit = ImplicitRewardModel(policy, lr=1e-3, max_grad_norm=None, extra_outputs=full_kl, masks=full_kl.masks)
+    weights = implicit.optimizer.named_weights()
     expected = torch.autograd.grad(loss_of(values), list(weights.values()))
     implicit.step(rollouts, implicit.read(rollouts), loss_of)
     state = implicit.optimizer.state_dict()

@@ -9,7 +9,7 @@ import torch
 import credit
 from credit import CreditError, Policy, Rollouts, estimate
 from credit.core.stages import Stage
-from credit.envs.replay import _actions
+from credit.envs.replay import Turn, split_actions
 from tests.helpers import (
     ARCHITECTURES,
     EOS,
@@ -180,11 +180,11 @@ def test_other_refusals(policy, settings, tmp_path):
 
 
 def test_edited_episodes_are_cut_into_their_turns():
-    runs = [(True, [1, 2]), (False, [2, 9]), (True, [3]), (True, [4, 5]), (False, [9]), (True, [6])]
-    assert _actions([1, 7, 2, 9, 3, 4, 5, 9, 6], runs) == [[1, 7], [3], [4, 5], [6]]
-    assert _actions([1, 2, 9, 3, 9, 6], runs) == [[1], [3], [], [6]]
-    assert _actions([2, 9, 3, 4], runs) == [[], [3], [4]]
-    assert _actions([1, 2, 2], runs) == [[1, 2]]
+    turns = [Turn([1, 2], [2, 9]), Turn([3], []), Turn([4, 5], [9]), Turn([6], [])]
+    assert split_actions([1, 7, 2, 9, 3, 4, 5, 9, 6], turns) == [[1, 7], [3], [4, 5], [6]]
+    assert split_actions([1, 2, 9, 3, 9, 6], turns) == [[1], [3], [], [6]]
+    assert split_actions([2, 9, 3, 4], turns) == [[], [3], [4]]
+    assert split_actions([1, 2, 2], turns) == [[1, 2]]
 
 
 def test_edits_are_scored_by_playing_them(policy):

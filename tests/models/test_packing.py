@@ -49,3 +49,13 @@ def test_long_responses_to_a_short_prompt_stay_in_padded_rows():
 
     assert packed(96, 48)
     assert not packed(32, 1000)
+
+
+def test_the_worked_example_of_a_packed_row():
+    a, b, c, d, e, last = 2, 3, 4, 5, 6, 7
+    rollouts = batch([[b, c, last], [b, d, last], [e, last]], [0, 0, 0], [0, 0, 0], [[a]] * 3)
+    (packed,) = micro_batches(rollouts, rollouts.action_mask, max_tokens=64, pack_limit=64, hidden_size=1024)
+    assert packed.input_ids.tolist() == [[a, b, c, d, e]]
+    assert packed.position_ids.tolist() == [[0, 1, 2, 2, 1]]
+    assert packed.subtree_ends.tolist() == [[4, 3, 2, 3, 4]]
+    assert packed.sources.tolist() == [0, 1, 2, 0, 1, 3, 0, 4]

@@ -6,7 +6,8 @@ import pytest
 import credit
 from credit import CreditError
 from credit.cli import main
-from credit.sweeps.search import SearchConfig, on_simplex, propose
+from credit.sweeps.search import on_simplex, propose
+from credit.sweeps.search_config import SearchConfig
 from tests.helpers import share_of_even_ids
 
 

@@ -62,7 +62,7 @@ def test_late_looks_do_not_change_the_samples(monkeypatch):
 
 
 @pytest.mark.parametrize("estimator", ["tempo | ktae | entropy_forks", "kl_penalty | gae"])
-def test_estimating_and_updating_do_not_look_once_a_group(estimator):
+def test_estimating_and_updating_do_not_look_once_per_group(estimator):
     learner = Learner(Network(tiny_model("llama"), micro_batch_tokens=10**5), None, Clip(), Config())
     batches = [batch(**random_lists(0, groups=(6,) * count)) for count in (4, 40)]
     few, many = (count_reads(lambda r=rollouts: learner.update(estimate(r, estimator))) for rollouts in batches)

@@ -7,14 +7,8 @@ import torch
 import yaml
 
 import credit
-from credit import CreditError, Policy, Rollouts, estimate
-from credit.training.metrics import pass_at_k
-from tests.helpers import PROMPTS, batch, close, own_forward, saved_weights, tiny_model, tiny_tokenizer
-
-
-@pytest.fixture
-def train(settings, tmp_path):
-    return lambda out="run", **changes: credit.train(**settings | changes, out=tmp_path / out)
+from credit import CreditError, Rollouts, estimate
+from tests.helpers import PROMPTS, close, own_forward, saved_weights, tiny_model, tiny_tokenizer
 
 
 def changed(run, start):
@@ -80,7 +74,7 @@ def test_before_any_update_the_ratio_is_one_and_kl_zero_despite_dropout_and_temp
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_one_update_a_batch_makes_no_scoring_pass(train, precision):
+def test_one_update_per_batch_makes_no_scoring_pass(train, precision):
     model, passes = tiny_model("llama"), []
 
     def note(module, args, kwargs):
@@ -96,44 +90,13 @@ def test_one_update_a_batch_makes_no_scoring_pass(train, precision):
     assert set(steps) == {"reward", "train", "sample"}
 
 
-def test_no_lever_changes_the_run(train):
+def test_no_speedup_changes_the_run(train):
     from credit.models.speedups import SPEEDUPS
 
     common = {"estimator": "kl_penalty | tempo", "epochs": 2, "minibatches": 2, "steps": 2}
     for fast, plain in zip(train("a", **common).metrics, train("b", disable=SPEEDUPS, **common).metrics, strict=True):
         for key in ("reward", "tokens", "kl", "loss", "grad_norm"):
             assert fast[key] == pytest.approx(plain[key], rel=1e-3, abs=1e-5)
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_lora_trains_adapters_only_and_saves_a_plain_model(train, tmp_path, name):
-    policy = Policy.load(tiny_model(name), tiny_tokenizer())
-    policy.model.save_pretrained(tmp_path / "start")
-    run = train(model=policy, lora_rank=2, estimator="kl_penalty | gae", gradient_checkpointing=True)
-    touched = changed(run, tmp_path / "start")
-    assert touched
-    assert all(("proj" in key or "c_" in key) and key.endswith("weight") for key in touched)
-    assert abs(run.metrics[-1]["kl"]) > 1e-5
-    assert (run.folder / "adapter/adapter_model.safetensors").exists()
-    assert all(weight.requires_grad and "lora" not in key for key, weight in policy.model.named_parameters())
-    rollouts = policy.sample(PROMPTS, 2, max_new_tokens=5)
-    close(Policy.load(run.folder / "model").read(rollouts)["logprobs"], rollouts.signals["logprobs"], atol=1e-4)
-
-
-def test_a_model_that_comes_with_adapters_keeps_them(train, model_folder):
-    from peft import LoraConfig, get_peft_model
-
-    model = get_peft_model(tiny_model("llama"), LoraConfig(target_modules=["v_proj"], lora_dropout=0.5))
-    run = train(model=model, tokenizer=tiny_tokenizer(), kl_coef=0.1)
-    assert changed(run, model_folder) == {f"model.layers.{layer}.self_attn.v_proj.weight" for layer in (0, 1)}
-    assert any("lora" in key for key in model.state_dict())
-
-
-def test_frozen_embeddings_and_half_precision_weights(train, model_folder):
-    touched = changed(train(freeze_embeddings=True), model_folder)
-    assert set(saved_weights(model_folder)) - touched == {"lm_head.weight", "model.embed_tokens.weight"}
-    run = train("half", model=tiny_model("llama").bfloat16(), tokenizer=tiny_tokenizer(), precision="bf16", epochs=2)
-    assert run.policy.model.dtype == torch.float32
 
 
 def test_a_checkpoint_with_contradictory_generation_settings_is_still_saved(train):
@@ -157,7 +120,7 @@ def test_nothing_non_finite_reaches_the_weights(train, model_folder, poison):
         train("longer", objective=Poisoned(), steps=9)
 
 
-def test_a_stage_that_learns_is_updated_once_a_batch_after_estimating(train):
+def test_a_stage_that_learns_is_updated_once_per_batch_after_estimating(train):
     @dataclass(frozen=True)
     class Counting(credit.Baseline):
         updates: list = field(default_factory=list, repr=False)
@@ -188,7 +151,7 @@ def test_an_objective_cannot_hide_a_setting_of_the_trainer(train):
         train(objective=Soft)
 
 
-def test_every_prompt_is_seen_once_an_epoch_and_held_out_ones_never(train):
+def test_every_prompt_is_seen_once_per_epoch_and_held_out_ones_never(train):
     seen = {1: [], 2: [], 3: []}
 
     def reward(prompts):
@@ -198,8 +161,3 @@ def test_every_prompt_is_seen_once_an_epoch_and_held_out_ones_never(train):
     train(reward=reward, held_out=1, eval_samples=3, prompts_per_step=4, group_size=2, steps=2)
     (held_out,) = set(seen[2] + seen[3])
     assert sorted(seen[1][:8:2]) == sorted(seen[1][8::2]) == sorted(set(PROMPTS) - {held_out})
-
-
-def test_pass_at_k():
-    rollouts = batch([[1]] * 8, [1, 0, 0, 0, 1, 1, 0.2, None], [0] * 4 + [1] * 4)
-    assert [pass_at_k(rollouts, k, 0.5) for k in (1, 2, 4)] == pytest.approx([(1 / 4 + 2 / 3) / 2, (1 / 2 + 1) / 2, 1])

@@ -4,13 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 
 import pytest
-import torch
 
 import credit
 from credit import CreditError, Objective, Policy, Tokens
 from credit.core.signals import compute_signals
-from tests.helpers import own_forward, saved_weights, tiny_model
-from tests.training.test_gradients import UPDATE_LEVERS, assert_plain_gradient, credit_for
+from tests.helpers import own_forward, tiny_model
+from tests.training.test_learner import UPDATE_SPEEDUPS, assert_plain_gradient, credit_for
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ OBJECTIVES = [
     ),
     *("hapo", "entropy_band", Damped(kl_coef=0.1)),
 ]
-PATHS = [{}, {"micro_batch_tokens": 1}, *({"disabled": [lever]} for lever in UPDATE_LEVERS)]
+PATHS = [{}, {"micro_batch_tokens": 1}, *({"disabled": [speedup]} for speedup in UPDATE_SPEEDUPS)]
 
 
 def in_one_piece(model, result, objective):
@@ -74,39 +73,10 @@ def test_only_gspo_leaves_the_three_matmul_path():
     assert [name for name, cls in built_in.items() if not cls.local] == ["gspo_token"]
 
 
-def test_one_update_a_batch_gets_a_warning_and_plain_gspo_a_refusal(settings, tmp_path, caplog):
+def test_one_update_per_batch_gets_a_warning_and_plain_gspo_a_refusal(settings, tmp_path, caplog):
     credit.train(out=tmp_path / "run", **settings | {"objective": "cispo", "steps": 1})
     assert "cispo weighs tokens as clip does" in caplog.text
     with pytest.raises(CreditError, match="gspo_token"):
         credit.train(out=tmp_path / "plain", objective="gspo", **settings)
     with pytest.raises(CreditError, match="Unknown setting 'eps_low'"):
         credit.train(out=tmp_path / "plain", objective="sapo", eps_low=0.1, **settings)
-
-
-def only_on_d(prompts, completion_ids):
-    return [float(prompt == "d" and ids[0] % 2) for prompt, ids in zip(prompts, completion_ids, strict=True)]
-
-
-def test_dynamic_sampling_fills_the_batch_counts_what_it_drops_and_resumes(settings, tmp_path):
-    settings |= {"reward": only_on_d, "dynamic_sampling": 50, "estimator": "overlong | kl_penalty", "group_size": 6}
-    run = credit.train(out=tmp_path / "whole", **settings)
-    for row in run.metrics:
-        rollouts = run.rollouts(row["step"])
-        assert rollouts.columns["prompt"] == ("d",) * 18
-        assert len(rollouts.groups.unique()) == 3
-        assert row["redrawn"] == row["extra_samples"] == row["reward_calls"] - 18 > 0
-        assert row["reward"] < rollouts.rewards.mean()
-    credit.train(out=tmp_path / "parts", **settings | {"steps": 1})
-    credit.train(out=tmp_path / "parts", resume=True, **settings)
-    torch.testing.assert_close(
-        *(saved_weights(tmp_path / name / "model") for name in ("whole", "parts")), atol=0, rtol=0
-    )
-    run.settings["target"], run.evaluations = 1, [{"step": 0, "reward": 0}, {"step": 3, "reward": 2}]
-    assert run.responses_to_target == 1.5 * 18 + run.metrics[0]["redrawn"] + run.metrics[1]["redrawn"] / 2
-
-
-def test_when_the_rounds_run_out_tied_groups_fill_the_batch(settings, tmp_path, caplog):
-    settings |= {"reward": lambda completions: [1] * len(completions), "dynamic_sampling": 2}
-    run = credit.train(out=tmp_path, **settings)
-    assert [(row["tied_groups"], row["redrawn"]) for row in run.metrics] == [(1, 12)] * 3
-    assert caplog.text.count("Tied ones fill the batch") == 1

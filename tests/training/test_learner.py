@@ -1,4 +1,4 @@
-"""Every lever, split and path gives the gradient of the plain computation: the model's own forward, row by row."""
+"""Every speedup, split and path gives the gradient of the plain computation: the model's own forward, row by row."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from credit.training.config import Config
 from credit.training.learner import Learner
 from tests.helpers import ARCHITECTURES, batch, close, own_forward, random_lists, tiny_model
 
-UPDATE_LEVERS = ("packing", "skipping", "fused_head")
+UPDATE_SPEEDUPS = ("packing", "skipping", "fused_head")
 AGGREGATIONS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
 
 
@@ -68,10 +68,10 @@ def test_every_architecture(name):
     assert_plain_gradient(model, credit_for(model), Clip())
 
 
-@pytest.mark.parametrize("disabled", [(), *[(lever,) for lever in UPDATE_LEVERS], UPDATE_LEVERS], ids=str)
+@pytest.mark.parametrize("disabled", [(), *[(speedup,) for speedup in UPDATE_SPEEDUPS], UPDATE_SPEEDUPS], ids=str)
 @pytest.mark.parametrize("estimator", ["grpo", "tempo | entropy_forks"])
 @pytest.mark.parametrize("objective", [Clip(), Clip(kl_coef=0.3), Clip(entropy_coef=0.1)], ids=str)
-def test_every_lever(disabled, estimator, objective):
+def test_every_speedup(disabled, estimator, objective):
     model = tiny_model("gpt2")
     assert_plain_gradient(model, credit_for(model, estimator), objective, disabled=disabled)
 

@@ -1,4 +1,4 @@
-"""Tokens' places in their text, and moving amounts between tokenisations."""
+"""Tokens' positions in their text, and moving amounts between tokenisations."""
 
 import random
 from itertools import product

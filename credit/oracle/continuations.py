@@ -1,0 +1,143 @@
+"""Samples many continuations of prefixes of responses, running the model once for each distinct text."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from credit.sampling.builtin import BuiltinSampler
+
+
+class Continuations(NamedTuple):
+    """N samples, each a whole response that starts with its prefix.
+
+    Attributes:
+        responses: the distinct ones.
+        response_of_sample: [N], an index into them.
+        generated_tokens: how many tokens were sampled, as opposed to copied from a prefix.
+    """
+
+    responses: list[list[int]]
+    response_of_sample: Tensor
+    generated_tokens: int
+
+
+@torch.no_grad()
+def continue_prefixes(
+    sampler: BuiltinSampler,
+    prompt: list[int],
+    prefixes: Tensor,
+    prefix_lengths: Tensor,
+    uniform: Tensor,
+    *,
+    temperature: float,
+    max_rows: int,
+) -> Iterator[tuple[slice, Continuations]]:
+    """Continue each of C prefixes of one prompt K times. Yields runs of the C * K samples, in that order.
+
+    Args:
+        prefixes, prefix_lengths: [C, T] and [C].
+        uniform: [K, max_new_tokens]. Every prefix's k-th continuation uses row k, so that a difference between two
+            prefixes' values is far less noisy than either value, and continuations that agree share their work.
+        max_rows: the most distinct texts to decode at once. It changes no result.
+    """
+    samples_per_prefix = len(uniform)
+    total = len(prefixes) * samples_per_prefix
+    batch_size = min(total, 64 * max_rows)
+    first = 0
+    while first < total:
+        samples = torch.arange(first, min(total, first + batch_size))
+        prefix_of_sample = samples // samples_per_prefix
+        continuations = _decode(
+            sampler,
+            prompt,
+            prefixes[prefix_of_sample],
+            prefix_lengths[prefix_of_sample],
+            uniform[samples % samples_per_prefix],
+            temperature=temperature,
+            max_rows=max_rows,
+        )
+        if continuations is None:
+            batch_size = max(max_rows, batch_size // 4)
+        else:
+            yield slice(first, first + len(samples)), continuations
+            first += len(samples)
+
+
+def _decode(
+    sampler: BuiltinSampler,
+    prompt: list[int],
+    prefixes: Tensor,
+    prefix_lengths: Tensor,
+    uniform: Tensor,
+    *,
+    temperature: float,
+    max_rows: int,
+) -> Continuations | None:
+    """Grow a prefix tree of N samples, a level at a time. None if a level has more than `max_rows` nodes.
+
+    A node is a distinct unfinished text, and has one row of the decoder. The arguments have one row per sample.
+    """
+    max_new_tokens = uniform.shape[1]
+    device = sampler.network.model.device
+    stop_ids = sampler.stop_ids.cpu()
+    decoder = sampler.network.decoder([prompt], max_new_tokens, branching=True)
+
+    node_texts = torch.zeros(1, 0, dtype=torch.long)
+    running = torch.arange(len(prefixes))  # the unfinished samples
+    sample_nodes = torch.zeros_like(running)  # and the node that each of them is at
+    responses: list[list[int]] = []
+    response_of_sample = torch.zeros_like(running)
+    generated_tokens = 0
+
+    for position in range(max_new_tokens):
+        # Each sample takes an edge out of its node, numbered node * vocab_size + token.
+        vocab_size = decoder.logits.shape[1]
+        edges = _sample_edges(decoder.logits, sample_nodes, uniform[running, position], temperature)
+        in_prefix = prefix_lengths[running] > position
+        if position < prefixes.shape[1]:
+            prefix_edges = sample_nodes * vocab_size + prefixes[running, position]
+            edges = prefix_edges.where(in_prefix, edges)
+        generated_tokens += int((~in_prefix).sum())
+
+        # The distinct edges lead to the next level's nodes.
+        distinct_edges, sample_nodes = edges.unique(return_inverse=True)
+        parents = distinct_edges // vocab_size
+        tokens = distinct_edges % vocab_size
+        node_texts = torch.column_stack([node_texts[parents], tokens])
+
+        # A node that has ended becomes a response, and its samples are done.
+        node_ended = torch.isin(tokens, stop_ids) | (position + 1 == max_new_tokens)
+        sample_ended = node_ended[sample_nodes]
+        response_of_node = len(responses) + _numbered(node_ended)
+        response_of_sample[running[sample_ended]] = response_of_node[sample_nodes[sample_ended]]
+        responses += node_texts[node_ended].tolist()
+
+        # The other nodes are numbered afresh, as rows of the decoder.
+        node_open = ~node_ended
+        running = running[~sample_ended]
+        sample_nodes = _numbered(node_open)[sample_nodes[~sample_ended]]
+        node_texts = node_texts[node_open]
+        if len(running) == 0:
+            break
+        if len(node_texts) > max_rows:
+            return None
+        decoder.select(parents[node_open].to(device))
+        decoder.append(tokens[node_open].to(device))
+    return Continuations(responses, response_of_sample, generated_tokens)
+
+
+def _sample_edges(logits: Tensor, sample_nodes: Tensor, uniform: Tensor, temperature: float) -> Tensor:
+    """For each sample, node * vocab_size + a token drawn from `logits[node]` by inverting the CDF at `uniform`."""
+    cdf = (logits.double() / temperature).softmax(-1).cumsum_(-1)
+    cdf.div_(cdf[:, -1:].clone())
+    # Node n's CDF is moved to [n, n + 1], so that one search serves all the samples.
+    cdf.add_(torch.arange(len(cdf), device=cdf.device)[:, None])
+    targets = (sample_nodes + uniform.double()).to(cdf.device)
+    return torch.searchsorted(cdf.flatten(), targets, right=True).cpu()
+
+
+def _numbered(flags: Tensor) -> Tensor:
+    """0, 1, 2 and so on at the true entries. The other entries mean nothing."""
+    return flags.cumsum(0) - 1

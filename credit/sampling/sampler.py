@@ -1,0 +1,68 @@
+"""`Sampler`: what the trainer needs from anything that generates responses. Token ids go in and come out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from credit.core.costs import Costs
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Sampling follows the plain softmax at `temperature`: a model's generation config has no say.
+
+    Attributes:
+        group_size: responses per prompt.
+        greedy: take the likeliest token instead of sampling.
+        seed: None draws from torch's global generator.
+        branching, branch_tokens: sample each group as a tree, with this many children per level and tokens per node.
+    """
+
+    group_size: int
+    max_new_tokens: int
+    temperature: float = 1.0
+    greedy: bool = False
+    seed: int | None = None
+    branching: Sequence[int] = ()
+    branch_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """B responses of up to T tokens, in the order of their prompts. Per-token tensors are right-padded with zeros.
+
+    Attributes:
+        prompt_indices: [B] on the CPU, the prompt that each answers.
+        tokens, lengths: [B, T] and [B], the stop token included.
+        truncated: [B], true where `max_new_tokens` cut the response off.
+        logprobs: [B, T], of the sampled tokens at the sampling temperature.
+        costs: of generating them.
+        entropy: [B, T], if the sampler records it. Otherwise it is computed when something needs it.
+        nodes: [B, T], the tree node of each token, if they were sampled as trees.
+    """
+
+    prompt_indices: Tensor
+    tokens: Tensor
+    lengths: Tensor
+    truncated: Tensor
+    logprobs: Tensor
+    costs: Costs
+    entropy: Tensor | None = None
+    nodes: Tensor | None = None
+
+
+class Sampler(Protocol):
+    @property
+    def matches_trainer(self) -> bool:
+        """Whether its log-probabilities are the trainer's up to fp32 rounding, and so can serve as the old ones."""
+
+    def generate(self, prompt_ids: Sequence[list[int]], params: SamplingParams, shard: range) -> Samples:
+        """Responses to the prompts whose indices are in `shard`, which is this rank's share.
+
+        It is given the whole batch's prompts so that a response need not depend on how they are shared out.
+        """
+
+    def sync_weights(self) -> None:
+        """Take up the policy's weights as they are now. The trainer calls this whenever it has changed them."""

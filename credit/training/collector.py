@@ -1,0 +1,113 @@
+"""Generates, scores and computes signals. Each rank does this for its share of the prompts, and all get the batch."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from credit.core.costs import Costs
+from credit.core.origin import Origin
+from credit.core.rollouts import Rollouts
+from credit.core.signals import Signal, compute_signals, resolve
+from credit.policy import Generated
+from credit.sampling.sampler import SamplingParams
+from credit.text.prompts import Example
+from credit.training.build import Setup
+from credit.training.seeding import seed_everything
+
+
+class Round(NamedTuple):
+    """One round of generating and scoring.
+
+    Attributes:
+        rollouts: those of all ranks.
+        metrics: what the reward logged, averaged over all ranks.
+        costs: this rank's.
+    """
+
+    rollouts: Rollouts
+    metrics: dict[str, float]
+    costs: Costs
+
+
+class Collector:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._dist = setup.dist
+
+    def params(self, **changes: Any) -> SamplingParams:
+        """As training samples, but for `changes`."""
+        config = self._setup.config
+        params = SamplingParams(
+            group_size=config.group_size,
+            max_new_tokens=config.max_new_tokens,
+            temperature=config.temperature,
+            branching=config.branching,
+            branch_tokens=config.branch_tokens,
+        )
+        return dataclasses.replace(params, **changes)
+
+    def generate(self, examples: Sequence[Example], params: SamplingParams) -> Generated | None:
+        """Responses or episodes for this rank's share of `examples`; None if it has no share."""
+        setup = self._setup
+        shard = self._dist.shard(len(examples))
+        with self._dist.fail_together():
+            if not shard:
+                return None
+            if setup.reward.env_runner:
+                return setup.policy.generate_episodes(setup.reward.env_runner, examples, params, shard)
+            return setup.policy.generate_responses(setup.sampler, examples, params, shard, chat=setup.chat)
+
+    def score(self, generated: Generated | None) -> Round:
+        """Score what this rank generated, and gather all the ranks' rollouts."""
+        setup = self._setup
+        share = None
+        metrics: dict[str, float] = {}
+        costs = Costs()
+        with self._dist.fail_together():
+            if generated is not None:
+                if not self._dist.is_main:  # or a random reward would repeat its draws on every rank
+                    seed_everything(int(torch.randint(2**31, ())), self._dist.rank)
+                share, metrics = setup.reward.score(generated.rollouts, generated.examples)
+                costs = generated.costs + Costs(reward_calls=len(share))
+
+        runner = setup.reward.env_runner
+        max_actions = runner.max_actions if runner else setup.config.max_new_tokens
+        origin = Origin(setup.policy.tokenizer, max_new_tokens=max_actions)
+        rollouts = self._dist.gather_rollouts(share, origin, setup.policy.device)
+        num_prompts = 0 if share is None else len(share.groups.unique())
+        return Round(rollouts, self._mean_over_ranks(metrics, weight=num_prompts), costs)
+
+    def collect(self, examples: Sequence[Example], **changes: Any) -> Rollouts:
+        """Generate and score, outside a training step. `changes` are those of `params`."""
+        return self.score(self.generate(examples, self.params(**changes))).rollouts
+
+    def compute_signals(self, rollouts: Rollouts, needs: Sequence[str | Signal]) -> tuple[Rollouts, Costs]:
+        """The batch with every needed signal, and what computing them cost this rank."""
+        if all(signal.name in rollouts.signals for signal in resolve(needs)):
+            return rollouts, Costs()
+        compute = compute_signals if self._dist.world_size == 1 else self._compute_signals_in_shares
+        return self._setup.policy.cost_meter.measure(partial(compute, rollouts, needs, self._setup.models))
+
+    def _compute_signals_in_shares(
+        self, rollouts: Rollouts, needs: Sequence[str | Signal], models: dict[str, Any]
+    ) -> Rollouts:
+        """Each rank takes whole groups, whose responses can then share their prompt's forward pass."""
+        groups = rollouts.groups.unique()
+        rows = torch.isin(rollouts.groups, groups[list(self._dist.shard(len(groups)))])
+        computed = {}
+        with self._dist.fail_together():
+            if rows.any():
+                signals = compute_signals(rollouts[rows], needs, models).signals
+                computed = {name: values for name, values in signals.items() if name not in rollouts.signals}
+        return rollouts.with_signals(**self._dist.gather_rows(computed, rows))
+
+    def _mean_over_ranks(self, metrics: dict[str, float], weight: int) -> dict[str, float]:
+        """A rank's NaN is left out of the mean."""
+        known = {name: value for name, value in metrics.items() if not math.isnan(value)}
+        sums = self._dist.all_reduce_sum({name: weight * value for name, value in known.items()})
+        weights = self._dist.all_reduce_sum(dict.fromkeys(known, weight))
+        return metrics | {name: sums[name] / weights[name] for name in sums}

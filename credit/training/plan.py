@@ -1,0 +1,141 @@
+"""`Plan`: how a preset, a recipe, a file and overrides combine into a run's config, task, chain and objective."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from credit.core.chain import Chain
+from credit.core.errors import CreditError, require, require_known, unknown
+from credit.core.objective import Objective
+from credit.core.recipes import recipes, with_own_objective
+from credit.core.registry import Named
+from credit.interop.loading import MAX_CELLS
+from credit.sampling.tree import Branching
+from credit.tasks import Task
+from credit.training.config import CONFIG_KEYS, Config
+from credit.training.config_file import given_settings
+
+NamedT = TypeVar("NamedT", bound=Named)
+# In stored settings, an object that came from Python is only named, as in "<my_reward>".
+_OBJECT_MARK = "<"
+_MAY_BE_OBJECTS = ("model", "tokenizer", "data", "eval_data", "reward", "dpo", "dpo_reference", "environment")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A config with its task, estimator and objective built. Nothing is loaded yet."""
+
+    config: Config
+    task: Task
+    chain: Chain
+    objective: Objective
+
+    @property
+    def environment(self) -> Any:
+        return self.task.environment() if self.config.environment is None else self.config.environment
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting as plain data. An object that came from Python is only named, in angle brackets."""
+        config = self.config
+        settings = vars(config) | self.task.settings() | self.objective.settings()
+        if not isinstance(config.estimator, str):
+            settings["estimator"] = str(self.chain)
+        settings["task"] = _stored_name(config.task, self.task)
+        settings["objective"] = _stored_name(config.objective, self.objective)
+        for key in ("data", "eval_data"):
+            if not isinstance(settings[key], str | os.PathLike | None):
+                settings[key] = "<prompts from Python>"
+        return {key: _plain(value) for key, value in settings.items()}
+
+
+def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Plan:
+    """Later ones win: the defaults, the task's, the recipe's, those in the file `source`, and `overrides`."""
+    user_settings = given_settings(source, overrides)
+    settings = _recipe_settings(user_settings) | user_settings
+    _refuse_stored_objects(settings)
+
+    task = Task.build(settings.get("task", "custom"))
+    objective = Objective.build(settings.get("objective", "clip"))
+    task = _with_its_settings(task, settings)
+    objective = _with_its_settings(objective, settings)
+
+    unknown_keys = sorted(settings.keys() - set(CONFIG_KEYS), key=str)
+    if unknown_keys:
+        key = unknown_keys[0]
+        recipe = settings.get("recipe")
+        require(
+            key in user_settings,
+            f"recipe={recipe} sets {key}, which the objective {objective.name} lacks. Drop one, or write out the "
+            f"settings that you want: see `credit methods {recipe}`.",
+        )
+        raise unknown("setting", key, [*CONFIG_KEYS, *task.settings(), *objective.settings()])
+
+    config = Config(**{**task.presets(), **settings})
+    _check_batch_shape(config)
+    if objective.aggregation == "constant" and objective.max_length is None:
+        objective = dataclasses.replace(objective, max_length=config.max_new_tokens)
+    return Plan(config, task, Chain(config.estimator), objective)
+
+
+def _recipe_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
+    name = str(user_settings.get("recipe"))
+    if name.lower() not in ("none", "null"):
+        require_known("recipe", [name], recipes())
+        recipe = recipes()[name]
+        return {"estimator": recipe.estimator, **recipe.settings}
+    estimator = user_settings.get("estimator")
+    if isinstance(estimator, str) and "objective" not in user_settings:
+        names = with_own_objective(estimator)
+        if names:
+            raise CreditError(f"{names[0]} is more than a chain: it has its own objective. Write recipe={names[0]}.")
+    return {}
+
+
+def _refuse_stored_objects(settings: Mapping[str, Any]) -> None:
+    for key in _MAY_BE_OBJECTS:
+        value = settings.get(key)
+        for item in value if key == "reward" and isinstance(value, list) else [value]:
+            if isinstance(item, str) and item.startswith(_OBJECT_MARK):
+                raise CreditError(
+                    f"{key} was {item}, an object that a file cannot hold. Pass it again: credit.train(..., {key}=...)."
+                )
+
+
+def _with_its_settings(named: NamedT, settings: dict[str, Any]) -> NamedT:
+    """A task or an objective with its own keys, which are removed from `settings`. So each can be swept alone."""
+    clashes = sorted(named.settings().keys() & set(CONFIG_KEYS))
+    require(not clashes, f"{named.name} has the settings {clashes}, which are the trainer's too. Rename them.")
+    its_settings = {key: settings.pop(key) for key in named.settings() if key in settings}
+    return named.build(named, **its_settings)
+
+
+def _check_batch_shape(config: Config) -> None:
+    cells = config.prompts_per_step * config.group_size * config.max_new_tokens
+    require(
+        cells <= MAX_CELLS,
+        f"prompts_per_step x group_size x max_new_tokens is {cells:,}, over the limit of {MAX_CELLS:,}. Lower one.",
+    )
+    tree = Branching.of(config.branching, config.branch_tokens, config.group_size, config.max_new_tokens)
+    responses = config.prompts_per_step * tree.widths[0]  # the fewest that a tree can have
+    require(config.minibatches <= responses, f"minibatches cannot exceed the {responses} responses of a step.")
+
+
+def _stored_name(given: Any, built: Named) -> str:
+    """The name as it was typed, without its settings. An alias is stored as the name that it stands for."""
+    if not isinstance(given, str):
+        return built.name
+    name, _, _ = given.partition("(")
+    is_alias = built.registry.aliases.get(name) == built.name
+    return built.name if is_alias else name
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    return f"{_OBJECT_MARK}{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,81 @@
+"""`credit.train`: plans a run, claims its folder, loads its parts, runs the loop and saves the result."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from credit.core.errors import require
+from credit.distributed import DistContext, init_distributed
+from credit.training.batch_source import ShuffledPrompts
+from credit.training.build import Setup, set_up
+from credit.training.config_file import given_settings
+from credit.training.loop import Trainer
+from credit.training.plan import Plan, make_plan
+from credit.training.recorder import Recorder
+from credit.training.run import Run
+from credit.training.run_folder import RunFolder, locate_run
+from credit.training.trackers import Trackers
+
+logger = logging.getLogger("credit")
+
+
+def train(
+    source: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a model, in place if it is given as an object. Under a launcher, every process makes the same call.
+
+    Args:
+        source: a preset's name or a YAML file.
+        out: the run folder, which must be new or empty; by default a new one under `runs/`.
+        resume: continue from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
+        settings: any key of docs/settings.md, such as `model`, `task`, `estimator` or `steps`.
+    """
+    dist = init_distributed()
+    # Only rank 0 need see the file system that holds the config and the run folder.
+    source_settings = dist.run_on_main(lambda: given_settings(locate_run(source, out, resume, settings), {}))
+    plan = make_plan(None, source_settings | settings)
+    trackers = Trackers(plan.config.log_with if dist.is_main else ())
+
+    with _claim_folder(dist, plan, out, resume) as path:
+        recorder = Recorder(path, plan, trackers, dist)
+        with set_up(plan, dist) as setup, torch.enable_grad(), closing(trackers):
+            _require_same_start(setup)
+            source_of_batches = ShuffledPrompts(setup.examples, plan.config, warn=dist.is_main)
+            Trainer(setup, source_of_batches, recorder).run()
+            recorder.save_adapter(setup.policy)
+        recorder.finish(setup.policy)  # by now LoRA's adapters are merged
+        run = dist.run_on_main(lambda: Run(path))
+    run.policy = setup.policy
+
+    if dist.is_main and run.metrics and not any(row["grad_norm"] for row in run.metrics):
+        logger.warning("No step had a gradient, so nothing was learnt. See tied_groups and unscored in the metrics.")
+    return run
+
+
+@contextmanager
+def _claim_folder(dist: DistContext, plan: Plan, out: str | os.PathLike[str] | None, resume: bool) -> Iterator[Path]:
+    """Rank 0 holds the run folder. Every rank gets its path."""
+    with ExitStack() as stack:
+        path = None
+        with dist.fail_together():
+            if dist.is_main:
+                folder = stack.enter_context(RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume))
+                path = folder.path
+        yield dist.broadcast(path)
+
+
+def _require_same_start(setup: Setup) -> None:
+    starts = setup.dist.all_gather((setup.fingerprint, repr(setup.policy.weight_sample().tolist())))
+    require(
+        len(set(starts)) == 1, "The processes have different prompts or starting weights. Seed whatever makes them."
+    )

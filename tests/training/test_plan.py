@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+
+from credit import Task
+from credit.training.plan import make_plan
+
+
+def test_arithmetic_is_the_task_chain_and_is_stored_as_that():
+    by_alias = make_plan("arithmetic(fillers=3)", {})
+    by_name = make_plan("chain", {"fillers": 3})
+    assert by_alias.task == by_name.task
+    assert by_alias.settings() == by_name.settings()
+
+
+def test_a_users_own_task_called_arithmetic_keeps_that_name(monkeypatch):
+    monkeypatch.setattr(Task.registry, "_classes", Task.registry.classes())
+
+    @dataclass(frozen=True)
+    class Mine(Task, name="arithmetic"):
+        pass
+
+    plan = make_plan("arithmetic", {})
+    assert plan.task == Mine()
+    assert plan.settings()["task"] == "arithmetic"
