@@ -21,7 +21,6 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 SHORT = {"steps": 3, "prompts_per_step": 4, "group_size": 4, "eval_prompts": 4, "progress": False}
-PROMPTS = ["2 +1 *3 +2 *2 =", "1 *2 +3 +4 *3 =", "4 +4 *2 *3 +1 =", "3 *3 +1 *2 +2 ="]
 
 
 def annotator(completions: list[str]) -> list[dict[str, Any]]:
@@ -35,6 +34,8 @@ def annotator(completions: list[str]) -> list[dict[str, Any]]:
 
 def extra_settings(name: str) -> dict[str, Any]:
     """What the estimator or recipe of this name needs beyond the arithmetic task."""
+    import credit
+
     if name in ("abc", "integrated_gradients"):
         return {"reward": "chain_model"}
     if name in ("spo_tree", "treepo"):
@@ -43,13 +44,13 @@ def extra_settings(name: str) -> dict[str, Any]:
         return {"task": "maze"}
     if name in ("spans", "text2grad", "fspo", "rlmec", "rank_grpo"):
         stage = "spans" if name == "text2grad" else name
-        return {"reward": annotator, "estimator": f"{stage}(delimiter=' ')"}
+        threshold = ", threshold=0.5" if name == "fspo" else ""
+        return {"reward": annotator, "estimator": f"{stage}(delimiter=' '{threshold})"}
     if name in ("dpo_reward", "rto"):
-        import credit
-
         return {"dpo": credit.Task.build("chain").model()}
     if name in ("decs", "igpo"):
-        rows = [{"prompt": prompt, "answer": "2", "necessary_prefix_lengths": 3} for prompt in PROMPTS]
+        _, held_out = credit.Task.build("chain").data()
+        rows = [{"prompt": prompt, "answer": "2", "necessary_prefix_lengths": 3} for prompt in held_out[:4]]
         return {"data": rows, "eval_data": rows}
     if name == "par":
         return {"estimator": "par(samples=2)"}

@@ -7,6 +7,7 @@ import pytest
 from credit import Objective, Task, estimators
 from credit.cli.arguments import make_parser
 from credit.cli.methods import methods
+from credit.cli.settings_help import markdown_tables
 from credit.core.recipes import recipes
 from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
@@ -23,7 +24,7 @@ def keys(*classes):
 
 
 def built_in(base):
-    return {name: cls for name, cls in base.registry.classes().items() if cls.__module__.startswith("credit.")}
+    return base.registry.built_in_classes()
 
 
 @pytest.mark.parametrize(
@@ -58,9 +59,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("settings.md", keys(Config)),
-        ("training.md", [*keys(SearchConfig), *built_in(Task).keys() - {"custom"}]),
-        ("preferences.md", [*keys(DPOConfig), *built_in(PairLoss)]),
+        ("settings.md", keys(Config, SearchConfig, DPOConfig, *built_in(Task).values())),
+        ("training.md", [*built_in(Task).keys() - {"custom"}, *Task.registry.aliases]),
+        ("preferences.md", list(built_in(PairLoss))),
         (
             "estimators.md model_stages.md shaping.md objectives.md spans.md environments.md",
             [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
@@ -72,6 +73,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_everything_is_documented(page, names):
     text = "".join((ROOT / "docs" / name).read_text() for name in page.split())
     assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+
+
+def test_the_settings_page_is_generated_from_the_source():
+    _, _, tables = (ROOT / "docs/settings.md").read_text().partition("-->\n\n")
+    assert tables == markdown_tables(), "Paste in the output of: python -m credit.cli.settings_help"
 
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "paper_figures/README.md"]
