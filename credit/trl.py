@@ -111,7 +111,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         _refuse_estimator(estimator, self.chain, given_models)
         super().__init__(*args, **kwargs)
 
-        self._dist = init_distributed()
+        self._ranks = init_distributed()
         self._reward_checked = False
         self._reads_policy = any(need.name in _POLICY_SIGNALS for need in self.chain.needs)
         # These come from TRL's own passes, which work on sharded weights too.
@@ -172,19 +172,19 @@ class GRPOTrainer(trl.GRPOTrainer):
         training = self.model.training
         group_size = self.num_generations if training else self.num_generations_eval
         count, width = batch["completion_ids"].shape
-        rank_rows = slice(self._dist.rank * count, (self._dist.rank + 1) * count)
+        rank_rows = slice(self._ranks.rank * count, (self._ranks.rank + 1) * count)
 
         with self._evaluating():
             share = self._as_rollouts(batch, rank_rows, group_size)
-            with self._dist.fail_together():
+            with self._ranks.fail_together():
                 share = self._compute_signals(share)
-            rollouts = self._dist.gather_rollouts(share, share.origin, share.device)
-            credit = self._dist.estimate_on_main(rollouts, self.chain, self._models)
+            rollouts = self._ranks.gather_rollouts(share, share.origin, share.device)
+            credit = self._ranks.estimate_on_main(rollouts, self.chain, self._models)
             unscored = rollouts.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
             credit = dataclasses.replace(credit, loss_mask=credit.loss_mask | unscored)
             if training:
                 self._save_rollouts(credit)
-                with self._dist.synced_rng():
+                with self._ranks.synced_rng():
                     self.chain.update(credit)
 
         batch["advantages"] = credit.advantages[rank_rows, :width]
@@ -293,7 +293,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _save_rollouts(self, credit: Credit) -> None:
         batch_number = 1 + self._step // (self.args.steps_per_generation * self.num_iterations)
         every = self._rollouts_every
-        if self._dist.is_main and every and (batch_number == 1 or batch_number % every == 0):
+        if self._ranks.is_main and every and (batch_number == 1 or batch_number % every == 0):
             with_credit(credit).save(Path(self.args.output_dir, "rollouts", f"step-{batch_number:06d}.parquet"))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
