@@ -1,4 +1,7 @@
-"""`AutomatonReward`: a reward that can also be read as a finite automaton, so that true values can be computed."""
+"""`AutomatonReward`: a reward that can also be read as a finite automaton, so that true values can be computed.
+
+Shapes: P prompts of L tokens, S states of the automaton, and a vocabulary of V.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,35 +9,41 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-FINISHED = -1
+FINISHED = -1  # the absorbing state, after which there is no more reward
 
 
 class Transitions(NamedTuple):
-    """What each of V tokens does at one position, in each of S states, for each of P prompts. Both are [P, S, V].
+    """What each token does in each state, at one position of the response. Every response begins in state 0.
 
     Attributes:
-        following: the next state, or FINISHED once nothing more can be earned. Every response begins in state 0.
-        earned: the part of the reward that the token settles.
+        next_state: [P, S, V] the state after the token, or FINISHED.
+        reward: [P, S, V] the reward for the token. Along a response, these sum to its reward.
         forced: an environment writes here, and its token is the one that does not lead to FINISHED.
     """
 
-    following: Tensor
-    earned: Tensor
+    next_state: Tensor
+    reward: Tensor
     forced: bool = False
 
 
 class Automaton(Protocol):
-    def moves(self, prompts: Tensor, /) -> Sequence[Transitions]:
-        """For each position, given the prompts' ids, [P, L], on the CPU."""
+    def transitions(self, prompt_ids: Tensor, /) -> Sequence[Transitions]:
+        """One for each position of the response. `prompt_ids` is [P, L], on the CPU."""
 
 
 @dataclass(frozen=True)
 class AutomatonReward:
-    """`grade` takes lists of prompts and of responses' ids. `moves` takes prompts' ids, [P, L], on the CPU."""
+    """A reward function, together with the same reward as an automaton.
+
+    Attributes:
+        name: what the logs call it.
+        grade: the rewards, given the prompts' texts and the responses' ids.
+        transitions: see `Automaton.transitions`.
+    """
 
     name: str
     grade: Callable[[Sequence[str], Sequence[Sequence[int]]], list[float]]
-    moves: Callable[[Tensor], Sequence[Transitions]]
+    transitions: Callable[[Tensor], Sequence[Transitions]]
 
     @property
     def __name__(self) -> str:

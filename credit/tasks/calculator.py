@@ -1,5 +1,6 @@
 """`calculator`: a chat model multiplies two numbers, and may ask a tool first."""
 
+import operator
 import random
 import re
 from collections.abc import Mapping
@@ -8,29 +9,40 @@ from typing import Any
 
 from credit.tasks.task import Task
 
-_SUM = re.compile(r"CALC\s*(\d{1,20})\s*([-+*])\s*(\d{1,20})\s*$")
+_TOOL_CALL = re.compile(r"CALC\s*(\d{1,20})\s*([-+*])\s*(\d{1,20})\s*$")
 _ANSWER = re.compile(r"ANSWER\s*(-?\d+)\.?\s*$")
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _RULES = "To use the calculator, write CALC and a sum. To finish, write ANSWER and the number."
-# With two worked examples, SmolLM2 has nothing left to learn.
-_EXAMPLE = ("What is 12 * 34?", "CALC 12 * 34", "Result: 408", "ANSWER 408")
+_TRAINING_DRAWS = 1024  # repeats are dropped, so there are fewer questions
+_HELD_OUT = 64
 
 
 class Calculator:
-    """Pays 1 for the right answer, and ends at the first answer."""
+    """The reward is 1 for the right answer. An episode ends at its first answer."""
 
     def reset(self, *, seed: int, options: Mapping[str, Any]) -> tuple[list[dict[str, str]], dict[str, Any]]:
         self.answer = str(options["answer"])
-        roles = ["system", *("user", "assistant") * (len(_EXAMPLE) // 2), "user"]
-        texts = [_RULES, *_EXAMPLE, options["prompt"]]
-        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)], {}
+        messages = [
+            {"role": "system", "content": _RULES},
+            # One worked example: with two, SmolLM2 has nothing left to learn.
+            {"role": "user", "content": "What is 12 * 34?"},
+            {"role": "assistant", "content": "CALC 12 * 34"},
+            {"role": "user", "content": "Result: 408"},
+            {"role": "assistant", "content": "ANSWER 408"},
+            {"role": "user", "content": options["prompt"]},
+        ]
+        return messages, {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        if asked := _SUM.search(action):
-            first, second = int(asked[1]), int(asked[3])
-            result = {"+": first + second, "-": first - second, "*": first * second}[asked[2]]
+        """As in Gymnasium: the observation, the reward, terminated, truncated, and info."""
+        tool_call = _TOOL_CALL.search(action)
+        if tool_call:
+            left, symbol, right = tool_call.groups()
+            result = _OPERATORS[symbol](int(left), int(right))
             return f"Result: {result}", 0.0, False, False, {}
-        if given := _ANSWER.search(action):
-            return "", float(given[1] == self.answer), True, False, {}
+        answer = _ANSWER.search(action)
+        if answer:
+            return "", float(answer.group(1) == self.answer), True, False, {}
         return _RULES, 0.0, False, False, {}
 
 
@@ -52,7 +64,8 @@ class CalculatorTask(Task, name="calculator"):
         return Calculator
 
     def data(self) -> tuple[Any, Any]:
-        generator = random.Random(0)
-        sums = dict.fromkeys(tuple(generator.sample(range(13, 100), 2)) for _ in range(1088))
-        rows = [{"prompt": f"What is {a} * {b}?", "answer": str(a * b)} for a, b in sums]
-        return rows[64:], rows[:64]
+        rng = random.Random(0)
+        pairs = [tuple(rng.sample(range(13, 100), 2)) for _ in range(_TRAINING_DRAWS + _HELD_OUT)]
+        distinct_pairs = dict.fromkeys(pairs)
+        rows = [{"prompt": f"What is {a} * {b}?", "answer": str(a * b)} for a, b in distinct_pairs]
+        return rows[_HELD_OUT:], rows[:_HELD_OUT]

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from credit.core.errors import require, wrap_errors
+from credit.core.settings import setting
 from credit.tasks.task import Task
 from credit.text.prompts import Example, find_column
 
 INSTRUCTION = "\nThink step by step, then end with: The answer is <number>."
+_FORMAT_PATTERNS = (r"\d\s*=\s*\$?\d", r"(?i)answer is\W*\d")
 
 
 def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
@@ -21,16 +23,20 @@ def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float
     seconds = 5 if threading.current_thread() is threading.main_thread() else None
     rewards: list[float | None] = []
     for completion, solution in zip(completions, answer, strict=True):
-        gold = parse(f"${str(solution).rpartition('####')[2].strip()}$", parsing_timeout=seconds)
-        given = parse(_text(completion), parsing_timeout=seconds)
-        rewards.append(float(verify(gold, given, timeout_seconds=seconds)) if gold else None)
+        _, _, final_answer = str(solution).rpartition("####")
+        gold = parse(f"${final_answer.strip()}$", parsing_timeout=seconds)
+        predicted = parse(_text(completion), parsing_timeout=seconds)
+        rewards.append(float(verify(gold, predicted, timeout_seconds=seconds)) if gold else None)
     return rewards
 
 
 def answer_format(completions: Sequence[Any]) -> list[float]:
     """0.1 for showing a calculation such as 3 + 4 = 7, and 0.1 for saying "answer is" before a number."""
-    patterns = (r"\d\s*=\s*\$?\d", r"(?i)answer is\W*\d")
-    return [0.1 * sum(bool(re.search(pattern, _text(c))) for pattern in patterns) for c in completions]
+    rewards = []
+    for completion in completions:
+        matches = sum(bool(re.search(pattern, _text(completion))) for pattern in _FORMAT_PATTERNS)
+        rewards.append(0.1 * matches)
+    return rewards
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class GSM8K(Task, name="gsm8k"):
     }
     rewards = {"math_answer": math_answer, "answer_format": answer_format}
 
-    dataset: str = "openai/gsm8k"
+    dataset: str = setting("openai/gsm8k", "the dataset to load, by its name on the hub or its folder")
 
     def data(self) -> tuple[Any, Any]:
         from datasets import load_dataset
@@ -56,14 +62,18 @@ class GSM8K(Task, name="gsm8k"):
             return splits["train"], splits["test"]
 
     def prepare(self, examples: list[Example]) -> list[Example]:
-        answer = find_column("answer", examples[0])
-        require(answer, f"gsm8k needs the column 'answer', but the data has only {list(examples[0])}. Add it.")
+        column = find_column("answer", examples[0])
+        require(column, f"gsm8k needs the column 'answer', but the data has only {list(examples[0])}. Add it.")
         for number, example in enumerate(examples, 1):
-            require(example[str(answer)] not in (None, ""), f"Question {number} has no answer. Add one, or remove it.")
-        return [
-            example | {"prompt": example["prompt"] + INSTRUCTION} if isinstance(example["prompt"], str) else example
-            for example in examples
-        ]
+            require(example[str(column)] not in (None, ""), f"Question {number} has no answer. Add one, or remove it.")
+        return [_with_instruction(example) for example in examples]
+
+
+def _with_instruction(example: Example) -> Example:
+    """Prompts that are chat messages or token ids are left as they are."""
+    if not isinstance(example["prompt"], str):
+        return example
+    return example | {"prompt": example["prompt"] + INSTRUCTION}
 
 
 def _text(completion: Any) -> str:

@@ -1,8 +1,11 @@
-"""Tasks in which a tiny model labels the words of its prompt by a hidden table, which its teacher had partly wrong.
+"""Tasks in which a tiny model labels the words of its prompt by a hidden table.
 
     w7 w2 w7 =   ->   c a c
 
-Every token is a decision, so one reward says little about each. docs/audit.md compares the four.
+The model's warm start imitated a teacher, a script that writes the SFT data, which had the table partly wrong. Every
+token is a decision, so one reward says little about each. docs/audit.md compares the four tasks.
+
+Here a "word" is a word of the prompt, given by its number: 7 for w7. Shapes: P prompts, and a vocabulary of V.
 """
 
 from collections.abc import Sequence
@@ -10,40 +13,54 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import cycle
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.errors import require
+from credit.core.settings import setting
 from credit.rewards.automaton import FINISHED, AutomatonReward, Transitions
 from credit.tasks.task import Task
 from credit.tasks.warm_start import PAD, warm_start
 from credit.text.prompts import Example
 
 LABELS = tuple("abcdefgh")
-TRAINING_PROMPTS, HELD_OUT = 2048, 64
-_TOKENS_A_LESSON = 1024
+TRAINING_PROMPTS = 2048
+HELD_OUT = 64
+_DECISIONS_PER_SFT_BATCH = 1024
+
+
+class TeacherProbs(NamedTuple):
+    """How often the teacher writes the correct label, and one fixed wrong one. The rest is spread over all labels."""
+
+    correct: float
+    wrong: float
+
+
+class LabelTable(NamedTuple):
+    """An entry for each word in each context. In `relay` the context is the previous label; the others have one."""
+
+    correct: Tensor  # [words, contexts] the correct label
+    teacher_probs: Tensor  # [words, contexts, labels]
 
 
 @dataclass(frozen=True)
 class Labelling(Task):
-    """`decisions` is the number of words in a prompt. Each `start` is another warm start, with its own table.
+    """What the four tasks share. A subclass gives the reward twice: as `grade`, and as an automaton."""
 
-    A label's id is its number, and a word's id follows them.
-    """
-
-    teacher: ClassVar[str]  # tasks with one teacher share their warm starts
-    word_count: ClassVar[int]
-    contexts: ClassVar[int] = 1  # the table has an entry for each word in each of these
-    # The teacher's chances of the right label and of one fixed wrong one: for most entries, and for the misled share.
-    sound: ClassVar[tuple[float, float]] = (0.6, 0.3)
-    misled: ClassVar[tuple[float, float]] = (0.3, 0.6)
+    warm_start_name: ClassVar[str]  # tasks with the same one share their warm starts
+    num_words: ClassVar[int]
+    num_contexts: ClassVar[int] = 1
+    tokens_per_decision: ClassVar[int] = 1
+    # The teacher is misled about a share of the table's entries, and there prefers a wrong label.
+    usual_probs: ClassVar[TeacherProbs] = TeacherProbs(correct=0.6, wrong=0.3)
+    misled_probs: ClassVar[TeacherProbs] = TeacherProbs(correct=0.3, wrong=0.6)
     misled_share: ClassVar[float] = 0.5
-    tokens_a_decision: ClassVar[int] = 1
 
-    decisions: int = 32
-    start: int = 0
+    decisions: int = setting(32, "words to label in each prompt, from 1 to 1024")
+    start: int = setting(0, "which hidden table to use, each with its own warm start and prompts")
 
     def check(self) -> None:
         require(1 <= self.decisions <= 1024, f"{self.name}: decisions must be from 1 to 1024.")
@@ -56,7 +73,7 @@ class Labelling(Task):
             "lr": 1e-3,
             "prompts_per_step": 4,
             "group_size": 4,
-            "max_new_tokens": self.tokens_a_decision * self.decisions,
+            "max_new_tokens": self.tokens_per_decision * self.decisions,
             "micro_batch_tokens": 4096,
             "eval_every": 25,
             "eval_prompts": HELD_OUT,
@@ -66,104 +83,126 @@ class Labelling(Task):
         }
 
     @cached_property
-    def words(self) -> tuple[str, ...]:
-        return (*LABELS, *(f"w{number}" for number in range(self.word_count)), "=", PAD)
+    def vocab(self) -> tuple[str, ...]:
+        """A label's id is its number, and a word's id is len(LABELS) plus its number."""
+        words = [f"w{number}" for number in range(self.num_words)]
+        return (*LABELS, *words, "=", PAD)
 
     @cached_property
-    def table(self) -> tuple[Tensor, Tensor]:
-        """The right label of each entry, [words, contexts]; and the teacher's chances, [words, contexts, labels]."""
-        generator, count = torch.Generator().manual_seed(self.start), self.word_count * self.contexts
-        right = torch.randint(len(LABELS), (count, 1), generator=generator)
-        wrong = (right + torch.randint(1, len(LABELS), (count, 1), generator=generator)) % len(LABELS)
-        misled = torch.randperm(count, generator=generator)[:, None] < self.misled_share * count
-        pairs = torch.tensor(self.misled).where(misled, torch.tensor(self.sound))
-        chances = torch.zeros(count, len(LABELS)).scatter_(1, torch.cat([right, wrong], 1), pairs)
-        chances += (1 - chances.sum(-1, keepdim=True)) / len(LABELS)
-        return right.view(self.word_count, -1), chances.view(self.word_count, self.contexts, -1)
+    def table(self) -> LabelTable:
+        generator = torch.Generator().manual_seed(self.start)
+        num_entries = self.num_words * self.num_contexts
+        correct = torch.randint(len(LABELS), (num_entries, 1), generator=generator)
+        offset = torch.randint(1, len(LABELS), (num_entries, 1), generator=generator)
+        wrong = (correct + offset) % len(LABELS)
+        is_misled = torch.randperm(num_entries, generator=generator)[:, None] < self.misled_share * num_entries
 
-    def model(self) -> Path:
-        key = f"{self.teacher}-v1-decisions{self.decisions}-start{self.start}"
-        return warm_start(key, self.words, self.demonstrations, self.decisions + 1, steps=600, seed=self.start)
-
-    def reward(self, name: str) -> Any:
-        return {"labels": AutomatonReward(name, self._grade_all, self._moves_of_ids), "marked": self.marked}.get(
-            name, name
+        correct_and_wrong = torch.where(is_misled, torch.tensor(self.misled_probs), torch.tensor(self.usual_probs))
+        probs = torch.zeros(num_entries, len(LABELS))
+        probs.scatter_(1, torch.cat([correct, wrong], 1), correct_and_wrong)
+        probs += (1 - probs.sum(-1, keepdim=True)) / len(LABELS)
+        return LabelTable(
+            correct=correct.view(self.num_words, self.num_contexts),
+            teacher_probs=probs.view(self.num_words, self.num_contexts, len(LABELS)),
         )
 
+    def model(self) -> Path:
+        key = f"{self.warm_start_name}-v1-decisions{self.decisions}-start{self.start}"
+        prompt_length = self.decisions + 1
+        return warm_start(key, self.vocab, self.demonstrations, prompt_length, steps=600, seed=self.start)
+
+    def reward(self, name: str) -> Any:
+        if name == "labels":
+            return AutomatonReward(name, self._grade_batch, self._prompt_transitions)
+        if name == "marked":
+            return self.marked
+        return name
+
     def marked(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
-        """The reward, and for each label 1 if the table calls it right, else 0: whether or not it is graded."""
-        right, results = self.table[0].tolist(), []
-        for prompt, ids, reward in zip(prompts, completion_ids, self._grade_all(prompts, completion_ids), strict=True):
-            contexts = [0, *ids] if self.contexts > 1 else [0] * len(ids)
-            items = zip(cycle(_word_numbers(prompt)), contexts, ids)
-            scores = [float(right[word][context : context + 1] == [token]) for word, context, token in items]
+        """The reward, and for each label 1 if the table calls it correct, else 0: whether or not it is graded."""
+        correct = self.table.correct.tolist()
+        rewards = self._grade_batch(prompts, completion_ids)
+        results = []
+        for prompt, ids, reward in zip(prompts, completion_ids, rewards, strict=True):
+            words = cycle(_word_numbers(prompt))  # memo goes through them twice
+            contexts = [0, *ids] if self.num_contexts > 1 else [0] * len(ids)
+            scores = []
+            for word, context, token in zip(words, contexts, ids, strict=False):
+                scores.append(float(context < self.num_contexts and correct[word][context] == token))
             results.append({"reward": reward, "tokens": scores})
         return results
 
     def data(self) -> tuple[Any, Any]:
-        drawn = self.draw_words(TRAINING_PROMPTS + HELD_OUT, torch.Generator().manual_seed(self.start + 1))
-        prompts = [" ".join([*(f"w{number}" for number in row), "="]) for row in drawn.tolist()]
+        generator = torch.Generator().manual_seed(self.start + 1)
+        prompts = []
+        for words in self.sample_words(TRAINING_PROMPTS + HELD_OUT, generator).tolist():
+            prompts.append(" ".join(f"w{number}" for number in words) + " =")
         return prompts[HELD_OUT:], prompts[:HELD_OUT]
 
     def prepare(self, examples: list[Example]) -> list[Example]:
-        known = set(self.words[len(LABELS) : -2])
+        known_words = set(self.vocab) - {*LABELS, "=", PAD}
         for example in examples:
             *words, last = str(example["prompt"]).split() or [""]
             require(
-                last == "=" and len(words) == self.decisions and known.issuperset(words),
+                last == "=" and len(words) == self.decisions and known_words.issuperset(words),
                 f"{self.name} cannot grade the prompt {example['prompt']!r:.60}. Write {self.decisions} words from w0 "
-                f"to w{self.word_count - 1}, and then =.",
+                f"to w{self.num_words - 1}, and then =.",
             )
         return examples
 
     def demonstrations(self) -> Tensor:
-        words = torch.randint(self.word_count, (max(4, _TOKENS_A_LESSON // self.decisions), self.decisions))
-        return torch.column_stack(
-            [words + len(LABELS), torch.full((len(words),), len(self.words) - 2), self.teach(words)]
-        )
+        """One batch of SFT data: random prompts, followed by the teacher's responses."""
+        count = max(4, _DECISIONS_PER_SFT_BATCH // self.decisions)
+        words = torch.randint(self.num_words, (count, self.decisions))
+        equals_sign = torch.full((count,), self.vocab.index("="))
+        return torch.column_stack([words + len(LABELS), equals_sign, self.teacher_responses(words)])
 
-    def draw_words(self, count: int, generator: torch.Generator) -> Tensor:
-        return torch.randint(self.word_count, (count, self.decisions), generator=generator)
+    def sample_words(self, count: int, generator: torch.Generator) -> Tensor:
+        """[count, decisions]: the words of random prompts."""
+        return torch.randint(self.num_words, (count, self.decisions), generator=generator)
 
-    def teach(self, words: Tensor) -> Tensor:
-        """The teacher's responses to prompts whose words, by number, are [B, decisions]."""
-        return torch.multinomial(self.table[1][words.flatten(), 0], 1).view_as(words)
+    def teacher_responses(self, words: Tensor) -> Tensor:
+        """The ids of the teacher's responses to prompts whose `words` are [P, decisions]."""
+        probs = self.table.teacher_probs[words.flatten(), 0]
+        return torch.multinomial(probs, 1).view_as(words)
 
-    def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
-        """One response's reward, given each word's row of right labels. It may be edited, or cut short."""
+    def grade(self, correct: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
+        """One response's reward; it may be edited, or cut short. `correct[word][context]` is the correct label."""
         raise NotImplementedError
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
-        """The same reward as an automaton. `hits` is [P, decisions, contexts, V]: true at the right label."""
+    def transitions(self, words: Tensor, is_correct: Tensor) -> list[Transitions]:
+        """`grade` as an automaton. `words` is [P, decisions], and `is_correct` is [P, decisions, contexts, V]."""
         raise NotImplementedError
 
-    def _grade_all(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[float]:
+    def _grade_batch(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[float]:
         require(
-            all(max(ids, default=0) < len(self.words) for ids in completion_ids),
+            all(max(ids, default=0) < len(self.vocab) for ids in completion_ids),
             f"{self.name} grades its own tiny vocabulary. Leave out model=, or use another task.",
         )
-        right, pairs = self.table[0].tolist(), zip(map(_word_numbers, prompts), completion_ids, strict=True)
-        return [self.grade([right[word] for word in words], words, ids) for words, ids in pairs]
+        correct = self.table.correct.tolist()
+        return [
+            self.grade(correct, _word_numbers(prompt), ids) for prompt, ids in zip(prompts, completion_ids, strict=True)
+        ]
 
-    def _moves_of_ids(self, prompt_ids: Tensor) -> list[Transitions]:
+    def _prompt_transitions(self, prompt_ids: Tensor) -> list[Transitions]:
         words = prompt_ids[:, :-1] - len(LABELS)
-        return self.moves(words, self.table[0][words][..., None] == torch.arange(len(self.words)))
+        is_correct = self.table.correct[words][..., None] == torch.arange(len(self.vocab))
+        return self.transitions(words, is_correct)
 
 
 @dataclass(frozen=True)
 class Lookup(Labelling, name="lookup"):
-    """The reward is the share of labels that are right."""
+    """The reward is the share of labels that are correct."""
 
-    teacher, word_count = "lookup", 64
+    warm_start_name = "lookup"
+    num_words = 64
 
-    def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
-        return sum(entry[0] == token for entry, token in zip(entries, ids, strict=False)) / len(words)
+    def grade(self, correct: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
+        num_correct = sum(correct[word][0] == token for word, token in zip(words, ids, strict=False))
+        return num_correct / len(words)
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
-        return [
-            Transitions(torch.zeros_like(hit, dtype=torch.long), hit.double() / self.decisions)
-            for hit in hits.unbind(1)
-        ]
+    def transitions(self, words: Tensor, is_correct: Tensor) -> list[Transitions]:
+        return _one_state_transitions(is_correct.double() / self.decisions)
 
 
 @dataclass(frozen=True)
@@ -171,85 +210,112 @@ class Pivot(Labelling, name="pivot"):
     """The model of `lookup`, but each prompt has one of the words w0 to w7, and only its label is scored."""
 
     defaults = {"eval_samples": 4}
-    teacher, word_count = "lookup", 64
-    pivots: ClassVar[int] = 8
+    warm_start_name = "lookup"
+    num_words = 64
+    num_pivots: ClassVar[int] = 8
 
-    def draw_words(self, count: int, generator: torch.Generator) -> Tensor:
-        words = torch.randint(self.pivots, self.word_count, (count, self.decisions), generator=generator)
-        places, pivots = (
-            torch.randint(high, (count, 1), generator=generator) for high in (self.decisions, self.pivots)
-        )
-        return words.scatter_(1, places, pivots)
+    def sample_words(self, count: int, generator: torch.Generator) -> Tensor:
+        words = torch.randint(self.num_pivots, self.num_words, (count, self.decisions), generator=generator)
+        positions = torch.randint(self.decisions, (count, 1), generator=generator)
+        pivots = torch.randint(self.num_pivots, (count, 1), generator=generator)
+        return words.scatter_(1, positions, pivots)
 
-    def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
-        items = zip(entries, words, ids, strict=False)
-        return float(sum(entry[0] == token for entry, word, token in items if word < self.pivots))
+    def grade(self, correct: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
+        labelled = zip(words, ids, strict=False)
+        return float(sum(correct[word][0] == token for word, token in labelled if word < self.num_pivots))
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
-        scored = hits & (words < self.pivots)[..., None, None]
-        return [Transitions(torch.zeros_like(hit, dtype=torch.long), hit.double()) for hit in scored.unbind(1)]
+    def transitions(self, words: Tensor, is_correct: Tensor) -> list[Transitions]:
+        is_pivot = (words < self.num_pivots)[..., None, None]
+        return _one_state_transitions((is_correct & is_pivot).double())
 
 
 @dataclass(frozen=True)
 class Relay(Labelling, name="relay"):
-    """As `lookup`, but the right label depends on the one written before it. After a non-label, none is right."""
+    """As `lookup`, but the correct label depends on the one written before it. After a non-label, none is correct."""
 
-    teacher, word_count, contexts = "relay", 8, len(LABELS)
+    warm_start_name = "relay"
+    num_words = 8
+    num_contexts = len(LABELS)
 
-    def teach(self, words: Tensor) -> Tensor:
-        labels = [torch.zeros(len(words), dtype=torch.long)]
+    def teacher_responses(self, words: Tensor) -> Tensor:
+        labels = []
+        previous = torch.zeros(len(words), dtype=torch.long)
         for word in words.unbind(1):
-            labels.append(torch.multinomial(self.table[1][word, labels[-1]], 1)[:, 0])
-        return torch.column_stack(labels[1:])
+            previous = torch.multinomial(self.table.teacher_probs[word, previous], 1)[:, 0]
+            labels.append(previous)
+        return torch.column_stack(labels)
 
-    def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
-        items = zip(entries, [0, *ids], ids, strict=False)
-        return sum(before < len(LABELS) and entry[before] == token for entry, before, token in items) / len(words)
+    def grade(self, correct: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
+        labelled = zip(words, [0, *ids], ids, strict=False)
+        num_correct = sum(
+            previous < len(LABELS) and correct[word][previous] == token for word, previous, token in labelled
+        )
+        return num_correct / len(words)
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
-        earned = torch.nn.functional.pad(hits.double(), (0, 0, 0, 1)) / self.decisions
-        following = torch.arange(len(self.words)).clamp(max=len(LABELS))
-        return [Transitions(following.expand_as(each), each) for each in earned.unbind(1)]
+    def transitions(self, words: Tensor, is_correct: Tensor) -> list[Transitions]:
+        """A state is the previous label. One more state, with no reward, stands for any token that is not a label."""
+        rewards = F.pad(is_correct.double(), (0, 0, 0, 1)) / self.decisions
+        next_state = torch.arange(len(self.vocab)).clamp(max=len(LABELS))
+        return [Transitions(next_state.expand_as(reward), reward) for reward in rewards.unbind(1)]
 
 
 @dataclass(frozen=True)
 class Memo(Labelling, name="memo"):
-    """The model notes a label for each word, and then copies its notes as answers. The reward is 1 if all are right.
+    """The model notes a label for each word, and then copies its notes as answers. The reward is 1 if all are correct.
 
     No note is graded, though it decides an answer `decisions` tokens later. Editing one changes no reward.
     """
 
     defaults = {"eval_samples": 4, "lr": 5e-4}
-    teacher, word_count, tokens_a_decision = "memo", 16, 2
-    sound, misled, misled_share = (0.9, 0.08), (0.38, 0.6), 0.25
+    warm_start_name = "memo"
+    num_words = 16
+    tokens_per_decision = 2
+    usual_probs = TeacherProbs(correct=0.9, wrong=0.08)
+    misled_probs = TeacherProbs(correct=0.38, wrong=0.6)
+    misled_share = 0.25
     miscopy_rate: ClassVar[float] = 0.01
 
-    decisions: int = 6
+    decisions: int = setting(6, "words to label in each prompt, from 1 to 10")
 
     def check(self) -> None:
         super().check()
         require(self.decisions <= 10, "memo: decisions must be at most 10, since each doubles the oracle's work.")
 
-    def teach(self, words: Tensor) -> Tensor:
-        notes = super().teach(words)
-        answers = notes.where(torch.rand(notes.shape) >= self.miscopy_rate, torch.randint_like(notes, len(LABELS)))
+    def teacher_responses(self, words: Tensor) -> Tensor:
+        notes = super().teacher_responses(words)
+        is_copied = torch.rand(notes.shape) >= self.miscopy_rate
+        answers = notes.where(is_copied, torch.randint_like(notes, len(LABELS)))
         return torch.column_stack([notes, answers])
 
-    def grade(self, entries: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
-        return float(list(ids[len(words) : 2 * len(words)]) == [entry[0] for entry in entries])
+    def grade(self, correct: Sequence[Sequence[int]], words: Sequence[int], ids: Sequence[int]) -> float:
+        answers = list(ids[len(words) : 2 * len(words)])
+        return float(answers == [correct[word][0] for word in words])
 
-    def moves(self, words: Tensor, hits: Tensor) -> list[Transitions]:
-        """A state's bits say which of the notes not yet copied are right, since that is what the policy will read."""
-        count, moves = self.decisions, []
-        for place, hit in enumerate(hits.unbind(1)):
-            following = torch.arange(2**place)[:, None] + 2**place * hit
-            moves.append(Transitions(following, torch.zeros(()).double().expand_as(following)))
-        for place, hit in enumerate(hits.unbind(1)):
-            following = (torch.arange(2 ** (count - place))[:, None] // 2).where(hit, FINISHED)
-            moves.append(Transitions(following, (hit & (place == count - 1)).double().expand_as(following)))
-        return moves
+    def transitions(self, words: Tensor, is_correct: Tensor) -> list[Transitions]:
+        """A state's bits say which of the notes not yet copied are correct, since that is what the policy will read."""
+        transitions = []
+        # Note i sets bit i if it is correct.
+        for index, correct_note in enumerate(is_correct.unbind(1)):
+            states = torch.arange(2**index)[:, None]
+            next_state = states + 2**index * correct_note
+            no_reward = torch.zeros((), dtype=torch.float64)
+            transitions.append(Transitions(next_state, no_reward.expand_as(next_state)))
+        # A correct answer shifts its note's bit out, and a wrong one loses the reward.
+        for index, correct_answer in enumerate(is_correct.unbind(1)):
+            states = torch.arange(2 ** (self.decisions - index))[:, None]
+            next_state = (states // 2).where(correct_answer, FINISHED)
+            is_last = index == self.decisions - 1
+            reward = (correct_answer & is_last).double()
+            transitions.append(Transitions(next_state, reward.expand_as(next_state)))
+        return transitions
+
+
+def _one_state_transitions(rewards: Tensor) -> list[Transitions]:
+    """The automaton of a reward that is a sum over positions. `rewards` is [P, decisions, 1, V]."""
+    return [Transitions(torch.zeros_like(reward, dtype=torch.long), reward) for reward in rewards.unbind(1)]
 
 
 @lru_cache(maxsize=256)
 def _word_numbers(prompt: str) -> tuple[int, ...]:
+    """(7, 2) for "w7 w2 ="."""
     return tuple(int(word[1:]) for word in prompt.split()[:-1])

@@ -9,82 +9,120 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from credit.core.errors import require
+from credit.core.settings import setting
 from credit.rewards.automaton import FINISHED, Automaton, Transitions
 from credit.tasks.task import Task
 from credit.tasks.warm_start import PAD, warm_start
 from credit.text.prompts import Example
 
-Cell = tuple[int, int]
+
+class RewardScheme(NamedTuple):
+    """The reward for an ordinary move, for a malformed action, and for the move that reaches the goal."""
+
+    move: float
+    malformed: float
+    goal: float
+
+
+Cell = tuple[int, int]  # row, column
 DIRECTIONS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 LAYOUTS = {
-    "u": ["#####", "#...#", "#.#.#", "#.#G#"],
+    "u": [
+        "#####",
+        "#...#",
+        "#.#.#",
+        "#.#G#",
+    ],
     "double_t": [
-        "#" * 13,
+        "#############",
         "#.....#.....#",
-        *["###.#####.###"] * 3,
+        "###.#####.###",
+        "###.#####.###",
+        "###.#####.###",
         "###.......###",
-        *["######.######"] * 2,
+        "######.######",
+        "######.######",
         "######G######",
     ],
 }
-# For a move, a malformed action, and reaching the goal.
-PAYMENTS = {"goal": (0.0, -1.0, 1.0), "steps": (-1.0, -4.0, 0.0)}
-SEEN, WRITTEN = 3, 2  # tokens in an observation, and in an action
+REWARD_SCHEMES = {
+    "goal": RewardScheme(move=0.0, malformed=-1.0, goal=1.0),
+    "steps": RewardScheme(move=-1.0, malformed=-4.0, goal=0.0),
+}
+OBSERVATION_TOKENS = 3
+ACTION_TOKENS = 2
 
 
 @dataclass(frozen=True)
 class Maze(Task, name="maze"):
-    """`payment` "goal" is 1 at the goal and -1 for a malformed action; "steps" is -1 a move and -4 if malformed."""
+    """An episode starts in the cell that its prompt describes, and ends at the goal."""
 
     defaults = {
         "steps": 60,
         "lr": 1e-3,
         "max_turns": 16,
-        "max_new_tokens": WRITTEN,
+        "max_new_tokens": ACTION_TOKENS,
         "micro_batch_tokens": 8192,
         "eval_every": 10,
         "eval_samples": 8,
         "precision": "fp32",
     }
 
-    layout: Literal["double_t", "u"] = "double_t"
-    payment: Literal["goal", "steps"] = "goal"
+    layout: Literal["double_t", "u"] = setting("double_t", "which maze: double_t has 26 cells, and u has 7")
+    payment: Literal["goal", "steps"] = setting(
+        "goal", "the reward: goal is 1 at the goal and -1 if malformed; steps is -1 per move and -4 if malformed"
+    )
 
     @cached_property
     def cells(self) -> list[Cell]:
-        """The goal is the last."""
-        rows = enumerate(LAYOUTS[self.layout])
-        return [(row, column) for row, line in rows for column, mark in enumerate(line) if mark != "#"]
+        """The open cells in reading order, which puts the goal last."""
+        cells = []
+        for row, line in enumerate(LAYOUTS[self.layout]):
+            cells += [(row, column) for column, mark in enumerate(line) if mark != "#"]
+        return cells
 
-    @cached_property
-    def words(self) -> tuple[str, ...]:
-        seen = sorted({word for cell in self.cells for word in self.observe(cell).split()})
-        return (*DIRECTIONS, "move", *seen, PAD)
-
-    def moved(self, cell: Cell, direction: str) -> Cell:
-        target = (cell[0] + DIRECTIONS[direction][0], cell[1] + DIRECTIONS[direction][1])
-        return target if target in self.cells else cell
-
-    def observe(self, cell: Cell) -> str:
-        walls = ",".join(direction for direction in DIRECTIONS if self.moved(cell, direction) == cell)
-        return f"at walls:{walls} r{cell[0]}c{cell[1]}"
-
-    def outcome(self, cell: Cell, action: str) -> tuple[Cell, float]:
-        (verb, _, direction), (step, malformed, goal) = action.strip().partition(" "), PAYMENTS[self.payment]
-        if verb != "move" or direction not in DIRECTIONS:
-            return cell, malformed
-        cell = self.moved(cell, direction)
-        return cell, goal if cell == self.cells[-1] else step
+    @property
+    def goal(self) -> Cell:
+        return self.cells[-1]
 
     @cached_property
     def starts(self) -> dict[str, Cell]:
-        return {self.observe(cell): cell for cell in self.cells[:-1]}
+        """Every cell but the goal, by its observation."""
+        return {self.observe(cell): cell for cell in self.cells if cell != self.goal}
+
+    @cached_property
+    def vocab(self) -> tuple[str, ...]:
+        observed_words: set[str] = set()
+        for cell in self.cells:
+            observed_words.update(self.observe(cell).split())
+        return (*DIRECTIONS, "move", *sorted(observed_words), PAD)
+
+    def moved(self, cell: Cell, direction: str) -> Cell:
+        """The next cell in that direction, or the same one if a wall is in the way."""
+        row, column = cell
+        row_step, column_step = DIRECTIONS[direction]
+        target = (row + row_step, column + column_step)
+        return target if target in self.cells else cell
+
+    def observe(self, cell: Cell) -> str:
+        row, column = cell
+        walls = ",".join(direction for direction in DIRECTIONS if self.moved(cell, direction) == cell)
+        return f"at walls:{walls} r{row}c{column}"
+
+    def outcome(self, cell: Cell, action: str) -> tuple[Cell, float]:
+        """The cell after an action, and its reward."""
+        rewards = REWARD_SCHEMES[self.payment]
+        verb, _, direction = action.strip().partition(" ")
+        if verb != "move" or direction not in DIRECTIONS:
+            return cell, rewards.malformed
+        next_cell = self.moved(cell, direction)
+        return next_cell, rewards.goal if next_cell == self.goal else rewards.move
 
     def environment(self) -> Any:
         return _Rules(self)
@@ -94,48 +132,67 @@ class Maze(Task, name="maze"):
         return list(self.starts), list(self.starts)
 
     def prepare(self, examples: list[Example]) -> list[Example]:
-        for prompt in (str(example["prompt"]) for example in examples):
-            require(
-                prompt in self.starts, f"maze has no start {prompt!r:.60}. Write one as {next(iter(self.starts))!r}."
-            )
+        valid_start = next(iter(self.starts))
+        for example in examples:
+            prompt = str(example["prompt"])
+            require(prompt in self.starts, f"maze has no start {prompt!r:.60}. Write one as {valid_start!r}.")
         return examples
 
     def model(self) -> Path:
-        return warm_start(f"maze-v1-{self.layout}", self.words, self.demonstrations, SEEN, steps=500, window=SEEN)
+        return warm_start(
+            f"maze-v1-{self.layout}",
+            self.vocab,
+            self.demonstrations,
+            prompt_length=OBSERVATION_TOKENS,
+            steps=500,
+            window=OBSERVATION_TOKENS,
+        )
 
     def demonstrations(self, count: int = 128) -> Tensor:
         """Single turns of a teacher who avoids the walls, and has no idea where the goal is."""
-        ways = [[self.moved(cell, each) != cell for each in DIRECTIONS] for cell in self.cells]
-        cells = torch.randint(len(self.cells) - 1, (count,))
-        directions = torch.multinomial(torch.tensor(ways).float()[cells], 1)
-        return torch.column_stack(
-            [self.observed_ids[cells], torch.full((count,), self.words.index("move")), directions]
+        is_open = [[self.moved(cell, direction) != cell for direction in DIRECTIONS] for cell in self.cells]
+        cells = torch.randint(len(self.starts), (count,))
+        verbs = torch.full((count,), self.vocab.index("move"))
+        directions = torch.multinomial(torch.tensor(is_open).float()[cells], 1)  # a direction's id is its number
+        return torch.column_stack([self.observation_ids[cells], verbs, directions])
+
+    @cached_property
+    def observation_ids(self) -> Tensor:
+        """[cells, OBSERVATION_TOKENS]."""
+        return torch.tensor([[self.vocab.index(word) for word in self.observe(cell).split()] for cell in self.cells])
+
+    @cached_property
+    def turn_transitions(self) -> list[Transitions]:
+        """One turn as an automaton, without the axis of prompts: the verb, the direction, and then the observation.
+
+        A state is the index of a cell. Between the verb and the direction it is twice that, plus 1 after "move".
+        """
+        cells = torch.arange(len(self.cells))[:, None]
+        tokens = torch.arange(len(self.vocab))
+        no_reward = torch.zeros(len(cells), len(tokens), dtype=torch.float64)
+        is_move = tokens == self.vocab.index("move")
+        transitions = [Transitions(2 * cells + is_move, no_reward), self._direction_transitions()]
+        for observed in self.observation_ids.T:
+            next_state = cells.where(tokens == observed[:, None], FINISHED)
+            transitions.append(Transitions(next_state, no_reward, forced=True))
+        return transitions
+
+    def _direction_transitions(self) -> Transitions:
+        next_states = []
+        rewards = []
+        for cell in self.cells:
+            for verb in ("", "move "):
+                for word in self.vocab:
+                    next_cell, reward = self.outcome(cell, verb + word)
+                    next_states.append(FINISHED if next_cell == self.goal else self.cells.index(next_cell))
+                    rewards.append(reward)
+        shape = (2 * len(self.cells), len(self.vocab))
+        return Transitions(
+            torch.tensor(next_states).view(shape), torch.tensor(rewards, dtype=torch.float64).view(shape)
         )
 
-    @cached_property
-    def observed_ids(self) -> Tensor:
-        return torch.tensor([[self.words.index(word) for word in self.observe(cell).split()] for cell in self.cells])
 
-    @cached_property
-    def turn(self) -> list[Transitions]:
-        """One turn as an automaton, for one prompt. A state is a cell; after a verb, also whether that was "move"."""
-        cells, tokens = torch.arange(len(self.cells))[:, None], torch.arange(len(self.words))
-        verbs = [(cell, verb) for cell in self.cells for verb in ("", "move ")]
-        outcomes = [[self.outcome(cell, verb + word) for word in self.words] for cell, verb in verbs]
-        landed = torch.tensor([[self.cells.index(cell) for cell, _ in row] for row in outcomes])
-        earned = torch.tensor([[reward for _, reward in row] for row in outcomes], dtype=torch.float64)
-        nothing = torch.zeros(len(cells), len(tokens), dtype=torch.float64)
-        return [
-            Transitions(2 * cells + (tokens == self.words.index("move")), nothing),
-            Transitions(landed.where(landed != len(cells) - 1, FINISHED), earned),
-            *(
-                Transitions(cells.where(tokens == ids[:, None], FINISHED), nothing, forced=True)
-                for ids in self.observed_ids.T
-            ),
-        ]
-
-
-class Walk:
+class MazeEnvironment:
     """One episode."""
 
     def __init__(self, maze: Maze) -> None:
@@ -147,25 +204,44 @@ class Walk:
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         self.cell, reward = self.maze.outcome(self.cell, action)
-        return self.maze.observe(self.cell), reward, self.cell == self.maze.cells[-1], False, {"state": self.cell}
+        terminated = self.cell == self.maze.goal
+        return self.maze.observe(self.cell), reward, terminated, False, {"state": self.cell}
 
 
 @dataclass(frozen=True)
 class _Rules:
-    maze: Maze
-    turns: int = 0
+    """Makes an environment for each episode, and gives the oracle the same rules as an automaton."""
 
-    def __call__(self) -> Walk:
-        return Walk(self.maze)
+    maze: Maze
+
+    def __call__(self) -> MazeEnvironment:
+        return MazeEnvironment(self.maze)
 
     def automaton(self, max_turns: int, max_new_tokens: int) -> Automaton | None:
-        return _Rules(self.maze, max_turns) if max_new_tokens == WRITTEN else None
+        return _MazeAutomaton(self.maze, max_turns) if max_new_tokens == ACTION_TOKENS else None
 
-    def moves(self, prompts: Tensor) -> list[Transitions]:
-        matches = prompts[:, -1:] == self.maze.observed_ids[:, -1]
+
+@dataclass(frozen=True)
+class _MazeAutomaton:
+    maze: Maze
+    max_turns: int
+
+    def transitions(self, prompt_ids: Tensor) -> list[Transitions]:
+        # An observation's last token names its cell.
+        starts_in_cell = prompt_ids[:, -1:] == self.maze.observation_ids[:, -1]
         require(
-            matches.any(-1).all(), "The maze's exact values need its own tiny model. Use oracle(method=monte_carlo)."
+            starts_in_cell.any(-1).all(),
+            "The maze's exact values need its own tiny model. Use oracle(method=monte_carlo).",
         )
-        turn, starts, size = self.maze.turn, matches.int().argmax(-1, keepdim=True), (len(prompts), -1, -1)
-        each = [Transitions(after.expand(size), earned.expand(size), forced) for after, earned, forced in turn]
-        return [Transitions(turn[0].following[starts], turn[0].earned[starts]), *(each * self.turns)[1:]]
+        start_cells = starts_in_cell.int().argmax(-1, keepdim=True)
+
+        shape = (len(prompt_ids), -1, -1)
+        turn = [
+            Transitions(step.next_state.expand(shape), step.reward.expand(shape), step.forced)
+            for step in self.maze.turn_transitions
+        ]
+        episode = turn * self.max_turns
+        # Every response begins in state 0, so at the first position that state stands for the prompt's cell.
+        verb = self.maze.turn_transitions[0]
+        first = Transitions(verb.next_state[start_cells], verb.reward[start_cells])
+        return [first, *episode[1:]]

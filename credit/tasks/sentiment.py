@@ -1,6 +1,7 @@
 """`sentiment`: distilgpt2 learns to continue a review so that a classifier finds it positive."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from credit.tasks.task import Task
@@ -24,9 +25,8 @@ class Sentiment(Task, name="sentiment"):
     }
 
     def data(self) -> tuple[Any, Any]:
-        def openings(subjects: tuple[str, ...]) -> list[str]:
-            return [
-                f"{the} {subject} {verb}" for the in ("The", "This") for subject in subjects for verb in ("was", "is")
-            ]
+        return _openings(SUBJECTS), _openings(HELD_OUT_SUBJECTS)
 
-        return openings(SUBJECTS), openings(HELD_OUT_SUBJECTS)
+
+def _openings(subjects: tuple[str, ...]) -> list[str]:
+    return [" ".join(words) for words in product(("The", "This"), subjects, ("was", "is"))]

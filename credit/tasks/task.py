@@ -1,4 +1,4 @@
-"""`Task`: what a preset supplies."""
+"""`Task`: a preset, which supplies a model, prompts, a reward and default settings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,9 +11,13 @@ from credit.text.prompts import Example
 
 @dataclass(frozen=True)
 class Task(Named):
-    """Each part is used only where the settings do not give one. The fields of a subclass are settings too."""
+    """Its model, data, reward and environment are each used only if the settings give none.
+
+    The fields of a subclass are settings too.
+    """
 
     registry = Registry("task", "credit.tasks", "credit.tasks")
+    # Values for the trainer's settings, which the user's override.
     defaults: ClassVar[Mapping[str, Any]] = {}
     # Reward functions that `reward=` can name under this task.
     rewards: ClassVar[Mapping[str, Callable[..., Any]]] = {}
@@ -30,7 +34,7 @@ class Task(Named):
         return self.rewards.get(name, name)
 
     def environment(self) -> Any:
-        """What makes an episode's environment, if the task has turns."""
+        """A callable that makes one episode's environment, or None if the task has no turns."""
 
     def data(self) -> tuple[Any, Any]:
         """The training prompts, and the held-out ones or None."""

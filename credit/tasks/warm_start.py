@@ -1,8 +1,9 @@
-"""Tiny models for the synthetic tasks: taught from demonstrations once, then loaded from a cache."""
+"""Tiny models for the synthetic tasks: trained once by supervised learning, and then loaded from a cache."""
 
 import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from credit.core.errors import wrap_errors
 from credit.core.files import atomic
 from credit.models.loading import quietly
 
-PAD, EOS = "<pad>", "<eos>"
+PAD = "<pad>"
+EOS = "<eos>"
 logger = logging.getLogger("credit")
 
 
@@ -26,67 +28,92 @@ def cache_folder() -> Path:
 
 def warm_start(
     key: str,
-    words: Sequence[str],
-    demonstrate: Callable[[], Tensor],
+    vocab: Sequence[str],
+    sample_batch: Callable[[], Tensor],
     prompt_length: int,
     steps: int,
     seed: int = 0,
     window: int | None = None,
 ) -> Path:
-    """The folder of a two-layer Llama that has imitated `steps` batches from `demonstrate`. `key` names the recipe.
+    """The folder of a two-layer Llama after SFT on demonstrations.
 
-    With `window`, it has one layer, which sees that many tokens.
+    Args:
+        key: the folder's name in the cache. It must change with anything that changes the weights.
+        sample_batch: gives [B, T] ids, each row a prompt of `prompt_length` tokens and then its response.
+        steps: how many batches to train on.
+        window: if given, the model has one layer, which sees that many tokens.
     """
 
-    def loss(model: Any) -> Tensor:
-        ids = demonstrate()
-        logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
-        return F.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten())
+    def train() -> Any:
+        model = _tiny_llama(vocab, context=2 * prompt_length, window=window)
+        _fit(model, partial(_sft_loss, model, prompt_length), sample_batch, steps, lr=3e-3)
+        return model
 
-    return _cached(key, words, lambda: _fit(_tiny_llama(words, 2 * prompt_length, window), loss, steps, 3e-3), seed)
+    return _cached(key, vocab, train, seed)
 
 
 def tiny_reward_model(
-    key: str, words: Sequence[str], policy: Path, judged: Callable[[], tuple[Tensor, Tensor]], steps: int
+    key: str, vocab: Sequence[str], policy: Path, sample_batch: Callable[[], tuple[Tensor, Tensor]], steps: int
 ) -> Path:
-    """The folder of a classifier on the trunk of `policy`, which tells whether a text has no wrong word.
+    """The folder of a classifier, initialised from `policy`, which tells whether a text has no wrong word.
 
-    `judged` gives padded texts and their corrections. The score is taught at the last position only, as a real reward
-    model's is. A second head, then thrown away, learns each correction and whether all is well so far: without it the
-    score stays near chance.
+    `sample_batch` gives padded texts and their corrections, both [B, T].
     """
     from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
 
-    def loss(parts: Any) -> Tensor:
-        (model, tutor), (ids, corrected) = parts, judged()
-        hidden, well = model.model(input_ids=ids, use_cache=False)[0], (ids == corrected).cumprod(-1)
-        last = hidden[torch.arange(len(ids)), (ids != words.index(PAD)).sum(-1) - 1]
-        corrections, verdicts = tutor(hidden).flatten(0, 1).split([len(words), 2], -1)
-        lessons = F.cross_entropy(corrections, corrected.flatten()) + F.cross_entropy(verdicts, well.flatten())
-        return F.cross_entropy(model.score(last), well[:, -1]) + lessons
+    def train() -> Any:
+        language_model = AutoModelForCausalLM.from_pretrained(policy)
+        config = language_model.config
+        config.id2label = {0: "wrong", 1: "right"}
+        config.label2id = {"wrong": 0, "right": 1}
+        classifier = LlamaForSequenceClassification(config)
+        classifier.model.load_state_dict(language_model.model.state_dict())
+        auxiliary_head = torch.nn.Linear(config.hidden_size, len(vocab) + 2)
+        loss = partial(_reward_model_loss, classifier, auxiliary_head, vocab)
+        _fit(torch.nn.ModuleList([classifier, auxiliary_head]), loss, sample_batch, steps, lr=2e-3)
+        return classifier
 
-    def make() -> Any:
-        start = AutoModelForCausalLM.from_pretrained(policy)
-        start.config.id2label, start.config.label2id = {0: "wrong", 1: "right"}, {"wrong": 0, "right": 1}
-        model = LlamaForSequenceClassification(start.config)
-        model.model.load_state_dict(start.model.state_dict())
-        _fit(torch.nn.ModuleList([model, torch.nn.Linear(start.config.hidden_size, len(words) + 2)]), loss, steps, 2e-3)
-        return model
-
-    return _cached(key, words, make)
+    return _cached(key, vocab, train)
 
 
-def word_tokenizer(words: Sequence[str]) -> Any:
-    """A tokenizer that splits at spaces. `words` must include PAD. Without EOS, responses never stop early."""
+def word_tokenizer(vocab: Sequence[str]) -> Any:
+    """A tokenizer that splits at spaces. `vocab` must include PAD. Without EOS, responses never stop early."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocab)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=EOS if EOS in words else None)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=EOS if EOS in vocab else None)
 
 
-def _cached(key: str, words: Sequence[str], make: Callable[[], Any], seed: int = 0) -> Path:
+def _sft_loss(model: Any, prompt_length: int, ids: Tensor) -> Tensor:
+    """Cross-entropy on the responses alone."""
+    logits = model(input_ids=ids[:, :-1], use_cache=False).logits[:, prompt_length - 1 :]
+    return F.cross_entropy(logits.flatten(0, 1), ids[:, prompt_length:].flatten())
+
+
+def _reward_model_loss(
+    classifier: Any, auxiliary_head: torch.nn.Linear, vocab: Sequence[str], batch: tuple[Tensor, Tensor]
+) -> Tensor:
+    """The score is trained at the last position only, as a real reward model's is.
+
+    That alone leaves it near chance. So at every position an auxiliary head, which is not saved, also learns the
+    corrected word and whether the text is right so far.
+    """
+    ids, corrected = batch
+    hidden = classifier.model(input_ids=ids, use_cache=False).last_hidden_state
+    right_so_far = (ids == corrected).cumprod(-1)
+    last_positions = (ids != vocab.index(PAD)).sum(-1) - 1
+    last_hidden = hidden[torch.arange(len(ids)), last_positions]
+
+    word_logits, right_logits = auxiliary_head(hidden).flatten(0, 1).split([len(vocab), 2], -1)
+    word_loss = F.cross_entropy(word_logits, corrected.flatten())
+    auxiliary_loss = word_loss + F.cross_entropy(right_logits, right_so_far.flatten())
+    return F.cross_entropy(classifier.score(last_hidden), right_so_far[:, -1]) + auxiliary_loss
+
+
+def _cached(key: str, vocab: Sequence[str], train: Callable[[], Any], seed: int = 0) -> Path:
+    """The folder `key` of the cache. If it is missing, the model that `train` returns is saved there first."""
     folder = cache_folder() / key
     if folder.exists():
         return folder
@@ -94,42 +121,45 @@ def _cached(key: str, words: Sequence[str], make: Callable[[], Any], seed: int =
         folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{key}.lock")):
         if not folder.exists():  # another process may have made it while this one waited
-            logger.info("Teaching a tiny model the task, once; it is kept in %s", folder)
+            logger.info("Training a tiny model for the task, once; it is kept in %s", folder)
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 torch.default_generator.manual_seed(seed)
-                model = make()
+                model = train()
             with atomic(folder) as draft, quietly(folder.parent):
                 model.save_pretrained(draft)
-                word_tokenizer(words).save_pretrained(draft)
+                word_tokenizer(vocab).save_pretrained(draft)
     return folder
 
 
-def _tiny_llama(words: Sequence[str], context: int, window: int | None) -> Any:
+def _tiny_llama(vocab: Sequence[str], context: int, window: int | None) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    architecture: dict[str, Any] = {"model_type": "llama", "num_hidden_layers": 2}
+    if window:  # Mistral is Llama with a sliding window
+        architecture = {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": window}
     config = AutoConfig.for_model(
-        **{"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"},
-        vocab_size=len(words),
+        **architecture,
+        vocab_size=len(vocab),
         hidden_size=64,
         intermediate_size=128,
-        num_hidden_layers=1 if window else 2,
         num_attention_heads=4,
         num_key_value_heads=4,
         max_position_embeddings=max(512, context),
-        pad_token_id=words.index(PAD),
+        pad_token_id=vocab.index(PAD),
         bos_token_id=None,
-        eos_token_id=words.index(EOS) if EOS in words else None,
+        eos_token_id=vocab.index(EOS) if EOS in vocab else None,
     )
     return AutoModelForCausalLM.from_config(config)
 
 
-def _fit(model: Any, loss: Callable[[Any], Tensor], steps: int, lr: float) -> Any:
+def _fit(
+    model: torch.nn.Module, loss: Callable[[Any], Tensor], sample_batch: Callable[[], Any], steps: int, lr: float
+) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps, pct_start=0.1)
     for _ in range(steps):
-        loss(model).backward()
+        loss(sample_batch()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    return model
