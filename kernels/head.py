@@ -32,8 +32,8 @@ class _Shaping(NamedTuple):
 
 def backend(tensor: Tensor) -> str:
     """Which row kernels run on this tensor: "triton" on CUDA or under TRITON_INTERPRET=1, otherwise "torch"."""
-    wanted = tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-    return "triton" if wanted and _HAS_TRITON and tensor.dtype != torch.float64 else "torch"
+    can_launch = tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    return "triton" if can_launch and _HAS_TRITON and tensor.dtype != torch.float64 else "torch"
 
 
 def logit_stats(
@@ -106,7 +106,8 @@ class _FromLogits(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, tokens, normalizer, entropy = ctx.saved_tensors
-        out, upstream = logits.new_empty(logits.shape), _or_zeros(grad_logprobs, entropy)
+        out = logits.new_empty(logits.shape)
+        upstream = _or_zeros(grad_logprobs, entropy)
         _row_kernels(logits).gradient(logits, tokens, normalizer, entropy, upstream, grad_entropy, out, *ctx.shaping)
         return out, None, None
 
@@ -116,8 +117,9 @@ class _FromHidden(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, shaping: _Shaping, fp32: bool
     ) -> tuple[Tensor, Tensor]:
-        ctx.settings = shaping, _matmul_dtype(hidden, weight), fp32
-        tiles = _Tiles(hidden, weight, bias, tokens, shaping, ctx.settings[1], fp32, (False, False, False))
+        dtype = _matmul_dtype(hidden, weight)
+        ctx.settings = shaping, dtype, fp32
+        tiles = _Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, needs_grad=(False, False, False))
         for rows, logits in tiles:
             tiles.record_statistics(rows, logits)
         ctx.set_materialize_grads(False)
@@ -130,7 +132,9 @@ class _FromHidden(torch.autograd.Function):
         hidden, weight, bias, tokens, normalizer, entropy = ctx.saved_tensors
         shaping, dtype, fp32 = ctx.settings
         tiles = _Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, ctx.needs_input_grad[:3])
-        tiles.normalizer, tiles.entropy, upstream = normalizer, entropy, _or_zeros(grad_logprobs, entropy)
+        tiles.normalizer = normalizer
+        tiles.entropy = entropy
+        upstream = _or_zeros(grad_logprobs, entropy)
         for rows, logits in tiles:
             tiles.backpropagate(rows, logits, upstream[rows], None if grad_entropy is None else grad_entropy[rows])
         return *tiles.grads, None, None, None
@@ -149,18 +153,22 @@ class _FusedLoss(torch.autograd.Function):
         token_loss: TokenLoss,
         grad_enabled: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wanted = tuple(grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        tiles = _Tiles(hidden, weight, bias, tokens, shaping, _matmul_dtype(hidden, weight), fp32, wanted)
+        needs_grad = tuple(grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        differentiate = any(needs_grad)
+        tiles = _Tiles(hidden, weight, bias, tokens, shaping, _matmul_dtype(hidden, weight), fp32, needs_grad)
         loss = tiles.logprobs.new_zeros(())
         for rows, logits in tiles:
             tiles.record_statistics(rows, logits)
-            inputs = [stat[rows].clone().requires_grad_(any(wanted)) for stat in (tiles.logprobs, tiles.entropy)]
+            logprobs = tiles.logprobs[rows].clone().requires_grad_(differentiate)
+            entropy = tiles.entropy[rows].clone().requires_grad_(differentiate)
             with torch.enable_grad():
-                part = token_loss(inputs[0], inputs[1], rows).sum()
-            loss += part.detach()
-            if any(wanted):
-                upstream = torch.autograd.grad(part, inputs, allow_unused=True) if part.requires_grad else (None, None)
-                tiles.backpropagate(rows, logits, _or_zeros(upstream[0], inputs[0]), upstream[1])
+                tile_loss = token_loss(logprobs, entropy, rows).sum()
+            loss += tile_loss.detach()
+            if differentiate:
+                grad_logprobs = grad_entropy = None
+                if tile_loss.requires_grad:
+                    grad_logprobs, grad_entropy = torch.autograd.grad(tile_loss, (logprobs, entropy), allow_unused=True)
+                tiles.backpropagate(rows, logits, _or_zeros(grad_logprobs, logprobs), grad_entropy)
         ctx.grads = tiles.grads
         ctx.mark_non_differentiable(tiles.logprobs, tiles.entropy)
         return loss, tiles.logprobs, tiles.entropy
@@ -169,10 +177,12 @@ class _FusedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over, not copied: the weight's gradient is as large as the head.
-        grads, ctx.grads = ctx.grads, None
+        grads = ctx.grads
+        ctx.grads = None
         if grads is None:
             raise RuntimeError("fused_loss can be backpropagated only once. Use token_stats to keep the graph.")
-        return *(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None, None
+        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in grads]
+        return *scaled, None, None, None, None, None
 
 
 class _Tiles:
@@ -187,34 +197,40 @@ class _Tiles:
         shaping: _Shaping,
         dtype: torch.dtype,
         fp32_logits: bool,
-        wanted: tuple[bool, ...],
+        needs_grad: tuple[bool, ...],
     ) -> None:
-        self.hidden, self.weight, self.bias = hidden.to(dtype), weight.to(dtype), bias
-        self.tokens, self.shaping, self.kernels = tokens, shaping, _row_kernels(self.hidden)
-        wide = torch.promote_types(dtype, torch.float32)
-        count, vocabulary = len(hidden), len(weight)
-        self.logprobs, self.entropy = hidden.new_empty(count, dtype=wide), hidden.new_empty(count, dtype=wide)
-        self.normalizer = hidden.new_empty(count, 2, dtype=wide)
+        """`dtype` is that of the matmuls. `needs_grad` is for `hidden`, `weight` and `bias`, in that order."""
+        self.hidden = hidden.to(dtype)
+        self.weight = weight.to(dtype)
+        self.bias = bias
+        self.tokens = tokens
+        self.shaping = shaping
+        self.kernels = _row_kernels(self.hidden)
+
+        count = len(hidden)
+        vocab_size = len(weight)
+        wide_dtype = torch.promote_types(dtype, torch.float32)
+        self.logprobs = hidden.new_empty(count, dtype=wide_dtype)
+        self.entropy = hidden.new_empty(count, dtype=wide_dtype)
+        self.normalizer = hidden.new_empty(count, 2, dtype=wide_dtype)
         self.grads = [
-            tensor.new_zeros(tensor.shape, dtype=wide) if tensor is not None and needed else None
-            for tensor, needed in zip((hidden, weight, bias), wanted, strict=True)
+            tensor.new_zeros(tensor.shape, dtype=wide_dtype) if tensor is not None and needed else None
+            for tensor, needed in zip((hidden, weight, bias), needs_grad, strict=True)
         ]
-        limit = max(1, _TILE_ELEMENTS.get(hidden.device.type, 2**25) // vocabulary)
-        self.step = max(1, math.ceil(count / max(1, math.ceil(count / limit))))  # equal tiles: no thin last one
-        self.step += -self.step % 128 if hidden.is_cuda and self.step > 128 else 0  # whole tensor-core tiles
+        self.tile_rows = _tile_rows(count, vocab_size, hidden.device)
 
         def buffer(dtype: torch.dtype) -> Tensor:  # rows aligned for vector loads, whatever the vocabulary
-            return hidden.new_empty(self.step, vocabulary + -vocabulary % 16, dtype=dtype)[:, :vocabulary]
+            return hidden.new_empty(self.tile_rows, _round_up(vocab_size, 16), dtype=dtype)[:, :vocab_size]
 
-        self.logits = buffer(wide if fp32_logits else dtype)
-        self.grad_logits = buffer(dtype) if any(wanted) and self.logits.dtype != dtype else self.logits
+        self.logits = buffer(wide_dtype if fp32_logits else dtype)
+        self.grad_logits = buffer(dtype) if any(needs_grad) and self.logits.dtype != dtype else self.logits
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, len(self.hidden), self.step):
-            rows = slice(start, min(start + self.step, len(self.hidden)))
+        for start in range(0, len(self.hidden), self.tile_rows):
+            rows = slice(start, min(start + self.tile_rows, len(self.hidden)))
             logits = self.logits[: rows.stop - start]
-            for words in vocabulary_blocks(self.weight):
-                _matmul(self.hidden[rows], self.weight[words].T, logits[:, words], accumulate=False)
+            for vocab_slice in vocabulary_blocks(self.weight):
+                _matmul(self.hidden[rows], self.weight[vocab_slice].T, logits[:, vocab_slice], accumulate=False)
             yield rows, logits if self.bias is None else logits.add_(self.bias)
 
     def record_statistics(self, rows: slice, logits: Tensor) -> None:
@@ -223,8 +239,10 @@ class _Tiles:
 
     def backpropagate(self, rows: slice, logits: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> None:
         grad = self.grad_logits[: len(logits)]
-        saved = self.tokens[rows], self.normalizer[rows], self.entropy[rows]
-        self.kernels.gradient(logits, *saved, grad_logprobs, grad_entropy, grad, *self.shaping)
+        tokens = self.tokens[rows]
+        normalizer = self.normalizer[rows]
+        entropy = self.entropy[rows]
+        self.kernels.gradient(logits, tokens, normalizer, entropy, grad_logprobs, grad_entropy, grad, *self.shaping)
         grad_hidden, grad_weight, grad_bias = self.grads
         if grad_hidden is not None:
             _matmul(grad, self.weight, grad_hidden[rows], accumulate=False)
@@ -232,6 +250,20 @@ class _Tiles:
             _matmul(grad.T, self.hidden[rows], grad_weight, accumulate=True)
         if grad_bias is not None:
             grad_bias += grad.sum(0, dtype=grad_bias.dtype)
+
+
+def _tile_rows(count: int, vocab_size: int, device: torch.device) -> int:
+    """How many of the `count` rows of logits go in one tile."""
+    most_rows = max(1, _TILE_ELEMENTS.get(device.type, 2**25) // vocab_size)
+    num_tiles = max(1, math.ceil(count / most_rows))
+    rows = max(1, math.ceil(count / num_tiles))  # equal tiles: no thin last one
+    if device.type == "cuda" and rows > 128:
+        return _round_up(rows, 128)  # whole tensor-core tiles
+    return rows
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
 
 
 def vocabulary_blocks(weight: Tensor) -> list[slice]:
@@ -253,26 +285,28 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool) -> None:
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    device = hidden.device.type
     if dtype != torch.float64 and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-    # A logit's gradient is about 1 / (tokens * vocabulary), which fp16 rounds to zero.
+    # A logit's gradient is about 1 / (tokens * vocab_size), which fp16 rounds to zero.
     return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _row_kernels(tensor: Tensor) -> Any:
-    return import_module(f"credit.kernels.{backend(tensor) if len(tensor) else 'torch'}_rows")
+    name = backend(tensor) if len(tensor) else "torch"
+    return import_module(f"credit.kernels.{name}_rows")
 
 
 def _checked(
-    inputs: Tensor, tokens: Tensor, vocabulary: int, scale: float, softcap: float | None, temperature: float
+    inputs: Tensor, tokens: Tensor, vocab_size: int, scale: float, softcap: float | None, temperature: float
 ) -> _Shaping:
     if inputs.shape[:-1] != tokens.shape or tokens.is_floating_point() or tokens.device != inputs.device:
         raise ValueError(f"tokens must be integers of shape {list(inputs.shape[:-1])} on {inputs.device}.")
     if not (scale > 0 and temperature > 0 and (softcap is None or softcap > 0)):
         raise ValueError(f"scale, softcap and temperature must be positive, not {scale}, {softcap}, {temperature}.")
-    in_range = ((tokens >= 0) & (tokens < vocabulary)).all()
-    message = f"tokens must lie between 0 and {vocabulary - 1}. Leave out ignored positions such as -100."
+    in_range = ((tokens >= 0) & (tokens < vocab_size)).all()
+    message = f"tokens must lie between 0 and {vocab_size - 1}. Leave out ignored positions such as -100."
     if not tokens.is_cpu:
         torch._assert_async(in_range, message)  # checked on the device: the host does not wait
     elif not in_range:

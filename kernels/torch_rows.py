@@ -9,9 +9,13 @@ _FLOOR = -1e30  # stands in for -inf, so that 0 * -inf never arises
 def statistics(
     logits: Tensor, tokens: Tensor, scale: float, softcap: float | None, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probability of `tokens` and entropy for each row of `logits` ([N, V]), and the [N, 2] normaliser."""
+    """Log-probability of `tokens` and entropy for each row of `logits` ([N, V]), and the [N, 2] normaliser.
+
+    The normaliser holds a row's maximum, and the log of its sum of exponentials once that is subtracted.
+    """
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    logprobs, entropy = logits.new_empty(len(logits), dtype=dtype), logits.new_empty(len(logits), dtype=dtype)
+    logprobs = logits.new_empty(len(logits), dtype=dtype)
+    entropy = logits.new_empty(len(logits), dtype=dtype)
     normalizer = logits.new_empty(len(logits), 2, dtype=dtype)
     for rows in _blocks(logits):
         squashed, slope = _squash(logits[rows].to(dtype), scale, softcap, temperature)
@@ -23,7 +27,8 @@ def statistics(
         log_total = total.log()
         logprobs[rows] = chosen - log_total
         entropy[rows] = log_total - weights.mul_(shifted).sum(-1) / total
-        normalizer[rows, 0], normalizer[rows, 1] = peak[:, 0], log_total
+        normalizer[rows, 0] = peak[:, 0]
+        normalizer[rows, 1] = log_total
     return logprobs, entropy, normalizer
 
 

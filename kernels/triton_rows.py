@@ -132,20 +132,21 @@ def gradient_kernel(  # type: ignore[no-untyped-def]
         tl.store(out + tail, grad.to(out.dtype.element_ty), mask=tail < VOCAB)
 
 
-def launch_settings(kernel: Any, vocabulary: int) -> dict[str, int]:
+def launch_settings(kernel: Any, vocab_size: int) -> dict[str, int]:
     """Chosen from the compiler's output, not tuned on a GPU.
 
     Wide blocks spread the cost of the statistics' reductions. The gradient has none, and spills registers at 4096.
     """
     widest = 4096 if kernel is statistics_kernel else 2048
-    return {"BLOCK": widest if vocabulary >= 4096 else 512, "num_warps": 4, "enable_fp_fusion": True}
+    return {"BLOCK": widest if vocab_size >= 4096 else 512, "num_warps": 4, "enable_fp_fusion": True}
 
 
 def statistics(
     logits: Tensor, tokens: Tensor, scale: float, softcap: float | None, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `torch_rows.statistics`. Rows of `logits` and the per-row tensors must be contiguous."""
-    logprobs, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+    logprobs = logits.new_empty(len(logits), dtype=torch.float32)
+    entropy = logits.new_empty(len(logits), dtype=torch.float32)
     normalizer = logits.new_empty(len(logits), 2, dtype=torch.float32)
     with _on_device_of(logits):
         statistics_kernel[(len(logits),)](

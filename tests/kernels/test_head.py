@@ -1,4 +1,4 @@
-"""The three entry points against float64: on the PyTorch twin, on a GPU, and (from test_triton.py) interpreted."""
+"""The three entry points against float64: on the PyTorch twin, on a GPU, and (from test_triton_rows.py) interpreted."""
 
 import math
 import os
@@ -26,14 +26,18 @@ def randn(*shape, dtype=torch.float32, scale=1.0):
     return values.to(DEVICE, dtype).requires_grad_()
 
 
-def some_tokens(count, vocabulary):
-    return torch.linspace(0, vocabulary - 1, count, device=DEVICE).long()
+def some_tokens(count, vocab_size):
+    return torch.linspace(0, vocab_size - 1, count, device=DEVICE).long()
 
 
 def exact(logits, tokens, temperature=1.0, softcap=None, scale=1.0):
     logits = logits.double() * scale
-    log_p = ((softcap * (logits / softcap).tanh() if softcap else logits) / temperature).log_softmax(-1)
-    return log_p.gather(-1, tokens[..., None])[..., 0], -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
+    if softcap:
+        logits = softcap * (logits / softcap).tanh()
+    log_p = (logits / temperature).log_softmax(-1)
+    logprobs = log_p.gather(-1, tokens[..., None])[..., 0]
+    entropy = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
+    return logprobs, entropy
 
 
 def uneven_loss(logprobs, entropy, rows=slice(None)):
@@ -59,11 +63,13 @@ def test_the_expected_kernels_run():
 
 @dtypes
 @shapings
-@pytest.mark.parametrize("vocabulary", [2, 17, 1024, 8201])
-def test_from_logits(dtype, shaping, vocabulary):
-    logits, tokens = randn(7, vocabulary, dtype=dtype, scale=6), some_tokens(7, vocabulary)
+@pytest.mark.parametrize("vocab_size", [2, 17, 1024, 8201])
+def test_from_logits(dtype, shaping, vocab_size):
+    logits = randn(7, vocab_size, dtype=dtype, scale=6)
+    tokens = some_tokens(7, vocab_size)
     before = logits.detach().clone()
-    actual, expected = logit_stats(logits, tokens, **shaping), exact(logits, tokens, **shaping)
+    actual = logit_stats(logits, tokens, **shaping)
+    expected = exact(logits, tokens, **shaping)
     close(torch.stack(actual), torch.stack(expected))
     assert_same_gradients(uneven_loss(*actual).sum(), uneven_loss(*expected).sum(), [logits], dtype)
     assert torch.equal(logits, before)
@@ -74,7 +80,9 @@ def test_from_logits(dtype, shaping, vocabulary):
 @pytest.mark.parametrize("fused", [False, True], ids=["token_stats", "fused_loss"])
 @pytest.mark.usefixtures("small_tiles")
 def test_from_hidden_states(dtype, shaping, fused):
-    inputs = hidden, weight, bias = randn(7, 24, dtype=dtype), randn(4099, 24, dtype=dtype), randn(4099, dtype=dtype)
+    hidden = randn(7, 24, dtype=dtype)
+    weight = randn(4099, 24, dtype=dtype)
+    bias = randn(4099, dtype=dtype)
     tokens = some_tokens(7, 4099)
     if fused:
         loss, *actual = fused_loss(hidden, weight, tokens, uneven_loss, bias=bias, **shaping)
@@ -84,12 +92,14 @@ def test_from_hidden_states(dtype, shaping, fused):
     expected = exact(hidden.double() @ weight.double().T + bias.double(), tokens, **shaping)
     close(torch.stack(list(actual)), torch.stack(expected), atol=3e-5)
     close(loss, uneven_loss(*expected).sum(), atol=2e-4)
-    assert_same_gradients(-3 * loss, -3 * uneven_loss(*expected).sum(), inputs, dtype)
+    assert_same_gradients(-3 * loss, -3 * uneven_loss(*expected).sum(), [hidden, weight, bias], dtype)
 
 
 @pytest.mark.parametrize("output", [0, 1], ids=["logprobs", "entropy"])
 def test_either_output_alone_and_a_frozen_head(output):
-    hidden, weight, tokens = randn(2, 3, 8), randn(33, 8).detach(), some_tokens(6, 33).view(2, 3)
+    hidden = randn(2, 3, 8)
+    weight = randn(33, 8).detach()
+    tokens = some_tokens(6, 33).view(2, 3)
     for loss in (
         token_stats(hidden, weight, tokens)[output].sum(),
         logit_stats(hidden @ weight.T, tokens)[output].sum(),
@@ -100,7 +110,9 @@ def test_either_output_alone_and_a_frozen_head(output):
 
 @pytest.mark.parametrize("fp32_logits", [True, False])
 def test_autocast_computes_in_bf16_and_gives_fp32_gradients(fp32_logits):
-    hidden, weight, tokens = randn(7, 16), randn(100, 16, scale=0.2), some_tokens(7, 100)
+    hidden = randn(7, 16)
+    weight = randn(100, 16, scale=0.2)
+    tokens = some_tokens(7, 100)
     with torch.autocast(DEVICE, torch.bfloat16):
         loss, logprobs, _ = fused_loss(hidden, weight, tokens, uneven_loss, fp32_logits=fp32_logits)
     expected = exact(hidden.bfloat16().double() @ weight.bfloat16().double().T, tokens)
@@ -109,7 +121,8 @@ def test_autocast_computes_in_bf16_and_gives_fp32_gradients(fp32_logits):
 
 
 def test_fp16_keeps_small_gradients():
-    hidden, weight = randn(2, 8, dtype=torch.float16, scale=300), randn(5000, 8, dtype=torch.float16, scale=1e-4)
+    hidden = randn(2, 8, dtype=torch.float16, scale=300)
+    weight = randn(5000, 8, dtype=torch.float16, scale=1e-4)
     tokens = some_tokens(2, 5000)
     (actual,) = torch.autograd.grad(1e-4 * token_stats(hidden, weight, tokens)[0].sum(), weight)
     (expected,) = torch.autograd.grad(1e-4 * exact(hidden.double() @ weight.double().T, tokens)[0].sum(), weight)
@@ -129,8 +142,10 @@ def test_impossible_tokens(dtype, impossible):
 
 
 def test_huge_logits_keep_their_precision_and_nan_is_not_hidden():
-    logits, tokens = (randn(7, 50) + 30_000).detach().requires_grad_(), some_tokens(7, 50)
-    actual, expected = logit_stats(logits, tokens, temperature=0.7), exact(logits, tokens, 0.7)
+    logits = (randn(7, 50) + 30_000).detach().requires_grad_()
+    tokens = some_tokens(7, 50)
+    actual = logit_stats(logits, tokens, temperature=0.7)
+    expected = exact(logits, tokens, 0.7)
     close(torch.stack(actual), torch.stack(expected))
     assert_same_gradients(uneven_loss(*actual).sum(), uneven_loss(*expected).sum(), [logits], torch.float32)
     logits.detach()[3, 1] = math.nan
@@ -138,10 +153,13 @@ def test_huge_logits_keep_their_precision_and_nan_is_not_hidden():
 
 
 def test_views_and_empty_batches():
-    logits, tokens = randn(2, 5, 40), some_tokens(16, 20).view(2, 8)[:, ::2].int()
+    logits = randn(2, 5, 40)
+    tokens = some_tokens(16, 20).view(2, 8)[:, ::2].int()
     for view in (logits[:, :-1], logits[:, :4, :20], logits[:, :4, ::2]):
         close(torch.stack(logit_stats(view, tokens)), torch.stack(exact(view, tokens.long())))
-    hidden, weight, none = randn(0, 4), randn(9, 4), some_tokens(0, 9)
+    hidden = randn(0, 4)
+    weight = randn(9, 4)
+    none = some_tokens(0, 9)
     assert logit_stats(hidden @ weight.T, none)[0].shape == token_stats(hidden, weight, none)[0].shape == (0,)
     fused_loss(hidden, weight, none, uneven_loss)[0].backward()
     assert not weight.grad.any()
@@ -149,12 +167,15 @@ def test_views_and_empty_batches():
 
 def test_row_offsets_past_two_to_the_31():
     """Three rows 2^30 apart: only the pages that they touch take memory on a CPU."""
-    stride, vocabulary = 2**30 + 16, 5000
-    storage = torch.empty(2 * stride + vocabulary, dtype=torch.bfloat16, device=DEVICE)
-    logits, tokens = storage.as_strided((3, vocabulary), (stride, 1)), some_tokens(3, vocabulary)
-    compact = randn(3, vocabulary, dtype=torch.bfloat16, scale=3)
+    stride = 2**30 + 16
+    vocab_size = 5000
+    storage = torch.empty(2 * stride + vocab_size, dtype=torch.bfloat16, device=DEVICE)
+    logits = storage.as_strided((3, vocab_size), (stride, 1))
+    tokens = some_tokens(3, vocab_size)
+    compact = randn(3, vocab_size, dtype=torch.bfloat16, scale=3)
     logits.copy_(compact.detach())
-    kernels, expected = head._row_kernels(logits), exact(compact, tokens)
+    kernels = head._row_kernels(logits)
+    expected = exact(compact, tokens)
     logprobs, entropy, normalizer = kernels.statistics(logits, tokens, 1.0, None, 1.0)
     close(torch.stack([logprobs, entropy]), torch.stack(expected))
     ones = torch.ones_like(entropy)
@@ -167,7 +188,8 @@ def test_the_last_rows_of_a_full_size_batch():
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB of GPU memory")
     logits = torch.randn(16_384, 151_936, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
-    tokens, tail = some_tokens(16_384, 151_936), logits[-7:].detach().clone().requires_grad_()
+    tokens = some_tokens(16_384, 151_936)
+    tail = logits[-7:].detach().clone().requires_grad_()
     logprobs, entropy = logit_stats(logits, tokens)
     expected = exact(tail, tokens[-7:])
     close(torch.stack([logprobs[-7:], entropy[-7:]]), torch.stack(expected))
@@ -193,7 +215,9 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize(("fused", "matmuls"), [(False, 4), (True, 3)])
 @pytest.mark.usefixtures("small_tiles")
 def test_logits_are_never_held_whole_and_logged_entropy_keeps_no_graph(fused, matmuls):
-    hidden, weight, tokens = randn(60, 2), randn(4096, 2), some_tokens(60, 4096)
+    hidden = randn(60, 2)
+    weight = randn(4096, 2)
+    tokens = some_tokens(60, 4096)
     with Recorder() as recorder:
         if fused:
             loss, _, entropy = fused_loss(hidden, weight, tokens, lambda logprobs, entropy, rows: logprobs)
@@ -206,7 +230,9 @@ def test_logits_are_never_held_whole_and_logged_entropy_keeps_no_graph(fused, ma
 
 
 def test_fused_loss_without_a_graph_and_backpropagated_twice():
-    hidden, weight, tokens = randn(7, 4), randn(9, 4), some_tokens(7, 9)
+    hidden = randn(7, 4)
+    weight = randn(9, 4)
+    tokens = some_tokens(7, 9)
     loss = fused_loss(hidden, weight, tokens, uneven_loss)[0]
     with torch.no_grad():
         close(fused_loss(hidden, weight, tokens, uneven_loss)[0], loss)
@@ -216,7 +242,8 @@ def test_fused_loss_without_a_graph_and_backpropagated_twice():
 
 
 def test_bad_arguments():
-    logits, tokens = torch.zeros(2, 5), torch.tensor([0, 4])
+    logits = torch.zeros(2, 5)
+    tokens = torch.tensor([0, 4])
     with pytest.raises(ValueError, match="between 0 and 4"):
         logit_stats(logits, torch.tensor([0, -100]))
     with pytest.raises(ValueError, match=r"shape \[2\]"):

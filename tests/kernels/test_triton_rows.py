@@ -36,8 +36,8 @@ def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
         "prompts_per_step": 2,
         "max_new_tokens": 6,
     }
-    words = [f"{key}={value}" for key, value in settings.items()]
-    result = python("-m", "credit", "train", *words, "--out", tmp_path / "triton", TRITON_INTERPRET="1")
+    arguments = [f"{key}={value}" for key, value in settings.items()]
+    result = python("-m", "credit", "train", *arguments, "--out", tmp_path / "triton", TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stderr
     assert "kernels: triton" in result.stderr
     interpreted = credit.train(out=tmp_path / "triton", resume=True).metrics[0]
@@ -50,9 +50,9 @@ def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="interpreted kernels cannot be compiled")
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("vocabulary", [1000, 50_257, 151_936])  # both block sizes, and an odd tail
+@pytest.mark.parametrize("vocab_size", [1000, 50_257, 151_936])  # both block sizes, and an odd tail
 @pytest.mark.parametrize("types", ["fp32 fp32", "bf16 bf16", "fp16 fp16", "fp32 bf16"])
-def test_every_configuration_compiles_without_spills(architecture, vocabulary, types, tmp_path):
+def test_every_configuration_compiles_without_spills(architecture, vocab_size, types, tmp_path):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
@@ -62,14 +62,15 @@ def test_every_configuration_compiles_without_spills(architecture, vocabulary, t
     kinds = {"logits": f"*{logits}", "out": f"*{out}", "tokens": "*i64", "row_stride": "i32", "out_stride": "i32"}
     kinds |= dict.fromkeys(["squash", "slope", "chain"], "fp32")
     variants = [(gradient_kernel, {"ENTROPY": flag}) for flag in (False, True)]
-    variants += [(statistics_kernel, {})] if logits == out else []
+    if logits == out:
+        variants.append((statistics_kernel, {}))
     # Rows are misaligned only when a caller brings logits of an odd vocabulary.
-    alignments = [True, False] if vocabulary % 16 and logits == out else [True]
+    alignments = [True, False] if vocab_size % 16 and logits == out else [True]
     for (kernel, flags), capped, aligned in itertools.product(variants, [False, True], alignments):
-        options = launch_settings(kernel, vocabulary)
-        constants = {"VOCAB": vocabulary, "BLOCK": options.pop("BLOCK"), "CAPPED": capped, **flags}
+        options = launch_settings(kernel, vocab_size)
+        constants = {"VOCAB": vocab_size, "BLOCK": options.pop("BLOCK"), "CAPPED": capped, **flags}
         signature = {name: "constexpr" if name in constants else kinds.get(name, "*fp32") for name in kernel.arg_names}
-        divisible = ["logits", "out", *(["row_stride", "out_stride"] if aligned else [])]
+        divisible = ["logits", "out", "row_stride", "out_stride"] if aligned else ["logits", "out"]
         hints = {
             (index,): [["tt.divisibility", 16]] for index, name in enumerate(kernel.arg_names) if name in divisible
         }
