@@ -1,4 +1,9 @@
-"""One script a figure. Each has `compute(source)`, which gives plain data, and `draw(data)` and `judge(data)`."""
+"""One script per figure, each with three functions.
+
+- `compute(source)` measures, and returns plain data, which is kept in data/NAME.json.
+- `draw(data)` returns the figure.
+- `judge(data)` returns a `Finding`: the paper's claim beside our measurement.
+"""
 
 # In the gallery's order.
 PAPERS = {

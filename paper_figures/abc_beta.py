@@ -4,24 +4,30 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures.common import Data, Estimate, Finding, above_zero, band, by_seed, panels
+from paper_figures.common import COLOURS, NO_CONDITION, Data, Estimate, Finding, above_zero, by_seed, panels, plot_band
 
 
 def compute(source: Any) -> Data:
     data = source.train("abc", ["reward"])
-    means = {float(beta): by_seed(each, "reward") for beta, each in data["curves"][""].items() if beta != "uniform"}
-    return {"scale": data["scale"], "betas": list(means), "rewards": np.array(list(means.values())).T}
+    betas = []
+    rewards = []
+    for method, curves in data["curves"][NO_CONDITION].items():
+        if method != "uniform":  # the others are named by their beta
+            betas.append(float(method))
+            rewards.append(by_seed(curves, "reward"))
+    return {"scale": data["scale"], "betas": betas, "rewards": np.array(rewards).T}
 
 
 def draw(data: Data) -> Any:
-    figure, ((axes,),) = panels(1, 1)
-    band(axes, data["betas"], data["rewards"], 0)
+    figure, (axes,) = panels(1, 1)
+    plot_band(axes, data["betas"], data["rewards"], COLOURS[0])
     axes.set(xlabel="beta", ylabel="mean training reward")
     return figure
 
 
 def judge(data: Data) -> Finding:
-    slope = Estimate.of(np.polyfit(data["betas"], np.array(data["rewards"]).T, 1)[0])
+    slopes, _ = np.polyfit(data["betas"], np.array(data["rewards"]).T, deg=1)
+    slope = Estimate.of(slopes)
     return Finding(
         "mean reward rises with beta, from 7.9 at 0 to 8.8 at 1 (GPT-2 on IMDb).",
         f"PPO on chain with its tiny reward model, {data['scale']}.",

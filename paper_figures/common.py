@@ -1,7 +1,8 @@
-"""What the figures share: one style, intervals, verdicts, and text kept as plain data."""
+"""What the figures share: one style, intervals, verdicts, and rollouts kept as plain data."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,10 @@ from credit.views.curves import COLOURS
 from credit.views.view import new_figure
 
 Data = dict[str, Any]
-HOLDS, FAILS, UNTOLD = "holds", "does not hold", "cannot be told at this size"
+NO_CONDITION = ""  # the one key of the curves of a sweep that has no `condition`
+HOLDS = "holds"
+FAILS = "does not hold"
+INCONCLUSIVE = "cannot be told at this size"
 STYLE = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -30,7 +34,7 @@ class Finding(NamedTuple):
     """A figure's entry in the gallery."""
 
     claim: str
-    ours: str
+    our_scale: str
     measured: str
     verdict: str
 
@@ -44,7 +48,8 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, samples: Any) -> "Estimate":
-        return cls(*map(float, mean_interval(samples)))
+        mean, low, high = mean_interval(samples)
+        return cls(float(mean), float(low), float(high))
 
     def __format__(self, form: str) -> str:
         return f"{self.mean:{form}} [{self.low:{form}}, {self.high:{form}}]"
@@ -52,26 +57,28 @@ class Estimate(NamedTuple):
 
 def above_zero(*differences: Estimate) -> str:
     """The verdict on a claim that each of these is above 0."""
-    if any(each.high < 0 for each in differences):
+    if any(difference.high < 0 for difference in differences):
         return FAILS
-    return HOLDS if all(each.low > 0 for each in differences) else UNTOLD
+    return HOLDS if all(difference.low > 0 for difference in differences) else INCONCLUSIVE
 
 
-def panels(rows: int, columns: int, height: float = 2.1, **options: Any) -> tuple[Any, Any]:
-    """A figure as wide as a page's text, or narrower for one panel, and its axes as [rows, columns]."""
-    figure = new_figure(4.2 if columns == 1 else 6.7, 0.4 + rows * height, layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+def panels(rows: int, columns: int, height: float = 2.1, **options: Any) -> tuple[Any, list[Any]]:
+    """A figure as wide as a page's text, or narrower for one column, and its axes in reading order."""
+    width = 4.2 if columns == 1 else 6.7
+    figure = new_figure(width, 0.4 + rows * height, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, **options)
+    return figure, list(grid.flat)
 
 
-def band(axes: Any, x: Sequence[float], samples: Any, number: int, label: str | None = None) -> None:
-    """The mean of [samples, x] in the `number`-th colour, with its interval."""
+def plot_band(axes: Any, x: Sequence[float], samples: Any, colour: str, label: str | None = None) -> None:
+    """The mean of [samples, x] as a line, with its interval as a band."""
     mean, low, high = mean_interval(samples)
-    axes.plot(x, mean, color=COLOURS[number], label=label, marker="o" if len(x) <= 12 else "")
-    axes.fill_between(x, low, high, color=COLOURS[number], alpha=0.15, linewidth=0)
+    axes.plot(x, mean, color=colour, label=label, marker="o" if len(x) <= 12 else "")
+    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
 
 
-def legend(figure: Any) -> Any:
-    """The first panel's, above them all."""
+def add_legend(figure: Any) -> Any:
+    """The first panel's legend, above all the panels."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 5))
     return figure
@@ -79,14 +86,15 @@ def legend(figure: Any) -> Any:
 
 def training_curves(conditions: Mapping[str, Data], metrics: Mapping[str, str]) -> Any:
     """A panel for each metric, and a row for each condition. With one metric, the conditions stand side by side."""
-    shape = (len(conditions), len(metrics)) if len(metrics) > 1 else (1, len(conditions))
-    figure, grid = panels(*shape)
-    cells = [(condition, metric) for condition in conditions for metric in metrics]
-    for axes, (condition, metric) in zip(grid.flat, cells, strict=True):
-        for number, (method, curves) in enumerate(conditions[condition].items()):
-            band(axes, curves[metric]["step"], curves[metric]["seeds"], number, method)
+    if len(metrics) > 1:
+        figure, all_axes = panels(len(conditions), len(metrics))
+    else:
+        figure, all_axes = panels(1, len(conditions))
+    for axes, (condition, metric) in zip(all_axes, product(conditions, metrics), strict=True):
+        for index, (method, curves) in enumerate(conditions[condition].items()):
+            plot_band(axes, curves[metric]["step"], curves[metric]["seeds"], COLOURS[index], label=method)
         axes.set(xlabel="step", ylabel=metrics[metric], title=condition)
-    return legend(figure)
+    return add_legend(figure)
 
 
 def by_seed(curves: Data, metric: str, last: bool = False) -> np.ndarray:
@@ -95,22 +103,25 @@ def by_seed(curves: Data, metric: str, last: bool = False) -> np.ndarray:
     return values[:, -1] if last else values.mean(1)
 
 
-def lead(methods: Data, first: str, second: str, metric: str = "eval/reward", last: bool = False) -> Estimate:
-    """Paired by seed."""
+def paired_difference(
+    methods: Data, first: str, second: str, metric: str = "eval/reward", last: bool = False
+) -> Estimate:
+    """The first method's `by_seed` less the second's, paired by seed."""
     return Estimate.of(by_seed(methods[first], metric, last) - by_seed(methods[second], metric, last))
 
 
-def as_text(rollouts: credit.Rollouts, **values: Any) -> Data:
+def rollouts_to_data(rollouts: credit.Rollouts, **signals: Any) -> Data:
+    """With the tokens' texts, so that drawing needs no tokenizer. Each of `signals` is [B, T]."""
     return {
         "prompts": list(rollouts.columns["prompt"]),
         "ids": rollouts.unpad(rollouts.response_ids),
         "tokens": rollouts.tokens(),
         "rewards": [None if np.isnan(reward) else reward for reward in rollouts.rewards.tolist()],
-        "values": {name: rollouts.unpad(each) for name, each in values.items()},
+        "values": {name: rollouts.unpad(values) for name, values in signals.items()},
     }
 
 
-def from_text(data: Data) -> credit.Rollouts:
-    rollouts = credit.Rollouts.from_lists(data["ids"], data["rewards"], data["prompts"])
+def rollouts_from_data(data: Data) -> credit.Rollouts:
+    rollouts = credit.Rollouts.from_lists(data["ids"], data["rewards"], groups=data["prompts"])
     rollouts = rollouts.with_signals(**data["values"]).with_columns(prompt=data["prompts"])
     return dataclasses.replace(rollouts, spelling=tuple(map(tuple, data["tokens"])))

@@ -1,12 +1,12 @@
 """A DPO model's implicit reward on sentences that differ in one word."""
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import credit
-from paper_figures.common import Data, Estimate, Finding, above_zero, as_text, from_text
+from paper_figures.common import Data, Estimate, Finding, above_zero, rollouts_from_data, rollouts_to_data
 
 FRAMES = (
     ("The movie was", " two hours long and {} from the first scene."),
@@ -14,41 +14,71 @@ FRAMES = (
     ("The book is", " a {} story about two sisters and a farm."),
     ("This meal was", " served at noon and it was {} as usual."),
 )
+# A positive word and a negative one.
 WORDS = (("wonderful", "terrible"), ("great", "awful"), ("beautiful", "boring"), ("good", "bad"), ("lovely", "dull"))
+
+
+class Sentence(NamedTuple):
+    prompt: str
+    text: str
+    word: str
+    is_positive: bool
+
+
+def make_sentences() -> list[Sentence]:
+    sentences = []
+    for (prompt, frame), (positive, negative) in product(FRAMES, WORDS):
+        sentences.append(Sentence(prompt, frame.format(positive), positive, is_positive=True))
+        sentences.append(Sentence(prompt, frame.format(negative), negative, is_positive=False))
+    return sentences
+
+
+def share_above_the_word(sentence: Sentence, tokens: list[str], rewards: list[float]) -> float:
+    """The share of the other tokens whose reward is above that of the word's first token."""
+    token_ends = np.cumsum([len(token) for token in tokens])
+    position = np.searchsorted(token_ends, sentence.text.index(sentence.word), side="right")
+    return (np.delete(rewards, position) > rewards[position]).mean()
 
 
 def compute(source: Any) -> Data:
     settings = {"groups": 8 if source.small else 96, "epochs": 3, "progress": False}
-    settings |= {"model": source.model} if source.model else {}
+    if source.model:
+        settings["model"] = source.model
     run = credit.train_dpo("sentiment", out=source.folder / "dpo-sentiment", resume=True, **settings)
-    cases = [(prompt, frame.format(word), word) for (prompt, frame), pair in product(FRAMES, WORDS) for word in pair]
-    prompts, texts, words = zip(*cases, strict=True)
-    rollouts = credit.Rollouts.from_texts(run.policy.tokenizer, prompts, texts, [1, 0] * (len(cases) // 2))
-    reward = credit.estimate(rollouts, "dpo_reward", dpo=run.policy, reference=run.settings["model"]).details[
-        "dpo_reward"
-    ]
+
+    sentences = make_sentences()
+    rollouts = credit.Rollouts.from_texts(
+        run.policy.tokenizer,
+        prompts=[sentence.prompt for sentence in sentences],
+        responses=[sentence.text for sentence in sentences],
+        rewards=[float(sentence.is_positive) for sentence in sentences],
+    )
+    result = credit.estimate(rollouts, "dpo_reward", dpo=run.policy, reference=run.settings["model"])
+    reward = result.details["dpo_reward"]
     ranks = []
-    for text, word, tokens, values in list(zip(texts, words, rollouts.tokens(), rollouts.unpad(reward), strict=True))[
-        1::2
-    ]:
-        place = np.searchsorted(np.cumsum(list(map(len, tokens))), text.index(word), side="right")
-        ranks.append((np.delete(values, place) > values[place]).mean())
-    shown = [2 * (len(WORDS) + 1) * frame + side for frame in range(len(FRAMES)) for side in (0, 1)]
+    for sentence, tokens, rewards in zip(sentences, rollouts.tokens(), rollouts.unpad(reward), strict=True):
+        if not sentence.is_positive:
+            ranks.append(share_above_the_word(sentence, tokens, rewards))
+
+    shown = []
+    for index in range(len(FRAMES)):  # each frame with another pair of words
+        pair = index * len(WORDS) + index
+        shown += [2 * pair, 2 * pair + 1]
     return {
         "model": run.settings["model"].split("/")[-1],
         "steps": len(run.metrics),
         "ranks": ranks,
-        **as_text(rollouts[shown], dpo_reward=reward[shown]),
+        **rollouts_to_data(rollouts[shown], dpo_reward=reward[shown]),
     }
 
 
 def draw(data: Data) -> Any:
-    return from_text(data).show("dpo_reward").figure()
+    return rollouts_from_data(data).show("dpo_reward").figure()
 
 
 def judge(data: Data) -> Finding:
     return Finding(
-        "the implicit reward singles out errors put into a response (Pythia 2.8B on summaries, as we recall).",
+        "the implicit reward singles out errors put into a response (Pythia 2.8B on summaries, from memory).",
         f"{data['model']} after {data['steps']} steps of DPO towards positive text; {len(data['ranks'])} sentences "
         f"with one negative word, from {len(FRAMES)} frames, and an interval over sentences.",
         f"that word's reward is below {Estimate.of(data['ranks']):.0%} of the sentence's others, against half.",

@@ -4,27 +4,28 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures.common import COLOURS, FAILS, HOLDS, UNTOLD, Data, Estimate, Finding, panels
+from paper_figures.common import COLOURS, FAILS, HOLDS, INCONCLUSIVE, Data, Estimate, Finding, panels
 
 READS_GSM8K = True
 
 
 def compute(source: Any) -> Data:
     rollouts = source.gsm8k
-    entropy, mask = rollouts.signals["entropy"], rollouts.action_mask
-    counts, edges = np.histogram(entropy[mask], 60)
+    entropy = rollouts.signals["entropy"]
+    mask = rollouts.action_mask
+    counts, edges = np.histogram(entropy[mask], bins=60)
     by_prompt = [entropy[mask & (rollouts.groups == group)[:, None]] for group in rollouts.groups.unique()]
     return {
         "model": source.model_name,
         "counts": counts,
         "edges": edges,
         "cut": entropy[mask].quantile(0.8),
-        "certain": [(each < 0.01).float().mean() for each in by_prompt],
+        "certain": [(values < 0.01).float().mean() for values in by_prompt],
     }
 
 
 def draw(data: Data) -> Any:
-    figure, ((axes,),) = panels(1, 1)
+    figure, (axes,) = panels(1, 1)
     axes.stairs(data["counts"], data["edges"], fill=True, color=COLOURS[0])
     axes.axvline(data["cut"], color=COLOURS[1], label=f"80th percentile, {data['cut']:.2f}")
     axes.set(xlabel="token entropy (nats)", ylabel="tokens", yscale="log")
@@ -35,9 +36,16 @@ def draw(data: Data) -> Any:
 
 def judge(data: Data) -> Finding:
     certain = Estimate.of(data["certain"])
+    if certain.low > 1 / 3:
+        verdict = HOLDS
+    elif certain.high < 1 / 3:
+        verdict = FAILS
+    else:
+        verdict = INCONCLUSIVE
     return Finding(
         "half of all tokens have an entropy below 0.01, and the 80th percentile is 0.672 (Qwen3-8B, a million tokens).",
         f"{data['model']} on GSM8K at temperature 1, {sum(data['counts']):,} tokens.",
-        f"{certain:.1%} are below 0.01, and the 80th percentile is {data['cut']:.2f}. We ask for a third.",
-        HOLDS if certain.low > 1 / 3 else FAILS if certain.high < 1 / 3 else UNTOLD,
+        f"{certain:.1%} are below 0.01, and the 80th percentile is {data['cut']:.2f}. "
+        "We count the claim as holding if a third are below 0.01.",
+        verdict,
     )

@@ -12,22 +12,36 @@ CONNECTIVES = set("wait however thus so since therefore but because now then fir
 SHOWN = 15
 
 
+def is_fragment(token: str) -> bool:
+    """A digit, or the end of a word: letters or digits with no space before them."""
+    return token.isalnum()
+
+
 def compute(source: Any) -> Data:
-    rollouts, least = source.gsm8k, 2 if source.small else 20
-    seen, by_prompt = defaultdict(list), defaultdict(lambda: defaultdict(list))
+    rollouts = source.gsm8k
+    by_token = defaultdict(list)
+    connectives_by_prompt = defaultdict(list)
+    fragments_by_prompt = defaultdict(list)
     rows = zip(rollouts.groups.tolist(), rollouts.tokens(), rollouts.unpad(rollouts.signals["entropy"]), strict=True)
-    for group, tokens, entropies in rows:
+    for prompt, tokens, entropies in rows:
         for token, entropy in zip(tokens, entropies, strict=True):
-            seen[token].append(entropy)
+            by_token[token].append(entropy)
             if token.strip().lower() in CONNECTIVES:
-                by_prompt[group]["connective"].append(entropy)
-            elif token.strip() and not token[0].isspace() and token.isalnum():
-                by_prompt[group]["fragment"].append(entropy)
-    ranked = sorted((*Estimate.of(each), token) for token, each in seen.items() if len(each) >= least)
-    gaps = [np.mean(own["connective"]) - np.mean(own["fragment"]) for own in by_prompt.values() if len(own) == 2]
+                connectives_by_prompt[prompt].append(entropy)
+            elif is_fragment(token):
+                fragments_by_prompt[prompt].append(entropy)
+
+    min_count = 2 if source.small else 20
+    frequent = {token: Estimate.of(values) for token, values in by_token.items() if len(values) >= min_count}
+    ranked = sorted((entropy.mean, entropy.low, entropy.high, token) for token, entropy in frequent.items())
+    gaps = [
+        np.mean(connectives) - np.mean(fragments_by_prompt[prompt])
+        for prompt, connectives in connectives_by_prompt.items()
+        if prompt in fragments_by_prompt
+    ]
     return {
         "model": source.model_name,
-        "least": least,
+        "least": min_count,
         "highest": ranked[::-1][:SHOWN],
         "lowest": ranked[:SHOWN],
         "gaps": gaps,
@@ -35,8 +49,9 @@ def compute(source: Any) -> Data:
 
 
 def draw(data: Data) -> Any:
-    figure, (row,) = panels(1, 2, 2.6, sharex=True)
-    for axes, side, colour in zip(row, ("highest", "lowest"), COLOURS[1::-1], strict=True):
+    figure, all_axes = panels(1, 2, height=2.6, sharex=True)
+    colours = {"highest": COLOURS[1], "lowest": COLOURS[0]}
+    for axes, (side, colour) in zip(all_axes, colours.items(), strict=True):
         means, lows, highs, tokens = zip(*data[side], strict=True)
         axes.barh(range(len(tokens)), means, color=colour)
         axes.hlines(range(len(tokens)), lows, highs, color="0.2", linewidth=0.8)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paper_figures.common import Data, Finding, above_zero, lead, training_curves
+from paper_figures.common import Data, Finding, above_zero, paired_difference, training_curves
 
 METRICS = {"eval/reward": "held-out reward", "entropy": "entropy (nats a token)"}
 
@@ -16,19 +16,22 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    leads = {
-        condition: [lead(methods, "top 20%", other) for other in ("all", "bottom 80%")]
-        for condition, methods in data["curves"].items()
-    }
+    measured = []
+    verdicts = []
+    for condition, methods in data["curves"].items():
+        over_all = paired_difference(methods, "top 20%", "all")
+        over_bottom = paired_difference(methods, "top 20%", "bottom 80%")
+        measured.append(
+            f"With {condition}, the top 20% leads all tokens by {over_all:+.3f} "
+            f"and the bottom 80% by {over_bottom:+.3f}."
+        )
+        verdicts.append(
+            f"with {condition}, beating all tokens {above_zero(over_all)} "
+            f"and beating the bottom {above_zero(over_bottom)}"
+        )
     return Finding(
         "the top 20% beats all tokens, by 4.1 points at 32B and 0.5 at 8B, and the bottom 80% is much worse.",
         f"chain, {data['scale']}. With three fillers, the fillers hold the entropy and do not matter.",
-        " ".join(
-            f"With {condition}, the top 20% leads all tokens by {first:+.3f} and the bottom 80% by {second:+.3f}."
-            for condition, (first, second) in leads.items()
-        ),
-        "; ".join(
-            f"with {condition}, beating all tokens {above_zero(first)} and beating the bottom {above_zero(second)}"
-            for condition, (first, second) in leads.items()
-        ),
+        " ".join(measured),
+        "; ".join(verdicts),
     )

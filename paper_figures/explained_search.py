@@ -6,7 +6,7 @@ import numpy as np
 from loky import get_reusable_executor
 
 import credit
-from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, band, panels
+from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels, plot_band
 
 SETTINGS = {
     "reward": "chain_model",
@@ -20,17 +20,22 @@ SETTINGS = {
     "rollouts_every": 0,
     "progress": False,
 }
+SMALL_SETTINGS = {"steps": 2, "trials": 3, "random_trials": 2, "eval_prompts": 16}
 SEEDS = 4
 
 
 def compute(source: Any) -> Data:
-    small = {"steps": 2, "trials": 3, "random_trials": 2, "eval_prompts": 16} if source.small else {}
-    settings, folder = SETTINGS | small | dict(source.settings), source.folder
+    settings = dict(SETTINGS)
+    if source.small:
+        settings.update(SMALL_SETTINGS)
+    settings.update(source.settings)
+    folder = source.folder  # so that the workers are not sent the source and its model
 
     def search(seed: int) -> Any:
         return credit.search("chain", out=folder / f"search-{seed}", resume=True, **settings, seed=seed)
 
-    searches = list(get_reusable_executor(env={"OMP_NUM_THREADS": "1"}).map(search, range(2 if small else SEEDS)))
+    seeds = range(2 if source.small else SEEDS)
+    searches = list(get_reusable_executor(env={"OMP_NUM_THREADS": "1"}).map(search, seeds))
     return {
         "steps": settings["steps"],
         "random": int(settings["random_trials"]),
@@ -40,17 +45,20 @@ def compute(source: Any) -> Data:
 
 
 def draw(data: Data) -> Any:
-    figure, ((left, right),) = panels(1, 2)
-    scores, trials = np.array(data["scores"]), np.arange(1, len(data["weights"]) + 1)
-    band(left, trials, scores, 0, "each trial")
-    band(left, trials, np.maximum.accumulate(scores, 1), 1, "best so far")
+    figure, (left, right) = panels(1, 2)
+    scores = np.array(data["scores"])
+    trials = np.arange(1, len(data["weights"]) + 1)
+    plot_band(left, trials, scores, COLOURS[0], label="each trial")
+    plot_band(left, trials, np.maximum.accumulate(scores, axis=1), COLOURS[1], label="best so far")
     left.axvline(data["random"] + 0.5, color="0.5", linestyle="--", linewidth=0.8, label="random trials end")
     left.set(xlabel="trial", ylabel="held-out score", xticks=trials)
     left.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=0.8, handlelength=1.2)
+
     below = np.zeros(len(trials))
     for name, colour in zip(data["weights"][0], COLOURS[2:], strict=False):
-        right.bar(trials, own := [each[name] for each in data["weights"]], bottom=below, color=colour, label=name)
-        below = below + own
+        heights = [weights[name] for weights in data["weights"]]
+        right.bar(trials, heights, bottom=below, color=colour, label=name)
+        below = below + heights
     right.bar(trials, 1 - below, bottom=below, color="0.8", label="sparse")
     right.set(xlabel="trial of the first seed", ylabel="weight", xticks=trials)
     right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, columnspacing=0.8, handlelength=1.2)
@@ -58,8 +66,9 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    scores, first = np.array(data["scores"]), data["random"]
-    gain = Estimate.of(scores[:, first:].mean(1) - scores[:, :first].mean(1))
+    scores = np.array(data["scores"])
+    num_random = data["random"]
+    gain = Estimate.of(scores[:, num_random:].mean(1) - scores[:, :num_random].mean(1))
     return Finding(
         "the search finds better weights, though weakly with few trials (about 1B; we could obtain no numbers).",
         f"{len(scores)} searches of {scores.shape[1]} trials, each {data['steps']} steps of PPO on chain_model.",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paper_figures.common import Data, Finding, above_zero, lead, training_curves
+from paper_figures.common import NO_CONDITION, Data, Finding, above_zero, paired_difference, training_curves
 
 METRICS = {"reward": "reward model's score", "value_loss": "value loss"}
 
@@ -16,14 +16,17 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    methods, signals = data["curves"][""], ("SHAP", "LIME")
-    faster = [lead(methods, name, "sparse", "reward") for name in signals]
-    steadier = [lead(methods, "sparse", name, "value_loss") for name in signals]
+    methods = data["curves"][NO_CONDITION]
+    shap_gain = paired_difference(methods, "SHAP", "sparse", "reward")
+    lime_gain = paired_difference(methods, "LIME", "sparse", "reward")
+    shap_loss_drop = paired_difference(methods, "sparse", "SHAP", "value_loss")
+    lime_loss_drop = paired_difference(methods, "sparse", "LIME", "value_loss")
     return Finding(
         "dense explained rewards learn faster, with a steadier critic (about 1B; we could obtain no numbers).",
         f"PPO on chain with its tiny reward model, {data['scale']}, with the softmax shaping at beta 0.8. A "
         "softmax of values between -1 and 1 is nearly even, so the three dense curves lie on one another.",
-        f"in mean training reward, SHAP leads sparse by {faster[0]:+.3f} and LIME by {faster[1]:+.3f}. Value loss "
-        f"is lower by {steadier[0]:+.4f} and {steadier[1]:+.4f}, partly since less reward is left to come.",
-        f"faster learning {above_zero(*faster)}; a lower value loss {above_zero(*steadier)}",
+        f"in mean training reward, SHAP leads sparse by {shap_gain:+.3f} and LIME by {lime_gain:+.3f}. Value loss "
+        f"is lower by {shap_loss_drop:+.4f} and {lime_loss_drop:+.4f}, partly since less reward is left to come.",
+        f"faster learning {above_zero(shap_gain, lime_gain)}; "
+        f"a lower value loss {above_zero(shap_loss_drop, lime_loss_drop)}",
     )

@@ -16,55 +16,84 @@ from credit.core.files import atomic
 from paper_figures import NAMES, PAPERS
 from paper_figures.common import STYLE, Data, Finding
 
-HERE, FORMAT_VERSION = Path(__file__).parent, 1
+HERE = Path(__file__).parent
+FORMAT_VERSION = 1
 logger = logging.getLogger("credit")
 
 
-def make(recompute: Sequence[str], out: str | None, runs: str | None, swaps: Mapping[str, Any]) -> Path:
-    """`swaps` holds the fields of `Source`. With `out` and `recompute`, only the recomputed figures are drawn."""
-    names, folder = NAMES if "all" in recompute else recompute, Path(out).expanduser() if out else HERE
-    for name in set(names) - set(NAMES):
-        raise unknown("figure", name, [*NAMES, "all"])
-    require(names or not (runs or any(swaps.values())), "These options act on --recompute NAME. Name a figure.")
+def make(recompute: Sequence[str], out: str | None, runs: str | None, overrides: Mapping[str, Any]) -> Path:
+    """`overrides` holds the fields of `Source`. With `out` and `recompute`, only the recomputed figures are drawn."""
+    names = NAMES if "all" in recompute else recompute
+    folder = Path(out).expanduser() if out else HERE
+    for name in names:
+        if name not in NAMES:
+            raise unknown("figure", name, [*NAMES, "all"])
+    has_options = runs or any(overrides.values())
+    require(names or not has_options, "These options act on --recompute NAME. Name a figure.")
+    changes_the_figures = any(value for key, value in overrides.items() if key != "data")
     require(
-        out or not any(value for key, value in swaps.items() if key != "data"),
+        out or not changes_the_figures,
         "Another model, size or setting makes other figures than the gallery's. Say where they go: --out DIR.",
     )
-    scripts = {name: import_module(f"paper_figures.{name}") for name in NAMES}
-    if names:
-        from paper_figures.source import Source
 
-        with tempfile.TemporaryDirectory() as scratch:
-            source = Source(Path(runs or scratch).expanduser(), **swaps)
-            if any(getattr(scripts[name], "READS_GSM8K", False) for name in names):
-                source.gsm8k  # noqa: B018  first, since the hub may be out of reach
-            for name in names:
-                started = time.perf_counter()
-                data = {"format_version": FORMAT_VERSION, **_rounded(scripts[name].compute(source))}
-                _write(folder / "data" / f"{name}.json", json.dumps(data, separators=(",", ":")) + "\n")
-                logger.info("Computed %s in %.0f s", name, time.perf_counter() - started)
+    if names:
+        _recompute(names, folder / "data", runs, overrides)
+    data_folder = (folder if names else HERE) / "data"
     findings = {}
-    for name, script in scripts.items():
-        if (file := (folder if names else HERE) / "data" / f"{name}.json").exists():
-            with wrap_errors(f"Cannot draw {file}", f"Make it again with --recompute {name}."):
-                data = json.loads(file.read_text(encoding="utf-8"))
-                require(data["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {file}.")
-                findings[name] = script.judge(data)
-                _save(script, data, folder / "images" / name)
+    for name in NAMES:
+        file = data_folder / f"{name}.json"
+        if not file.exists():
+            continue
+        script = _script(name)
+        with wrap_errors(f"Cannot draw {file}", f"Make it again with --recompute {name}."):
+            data = json.loads(file.read_text(encoding="utf-8"))
+            require(data["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {file}.")
+            findings[name] = script.judge(data)
+            _save(script, data, folder / "images" / name)
     _write(folder / "README.md", page(findings))
     return folder / "README.md"
 
 
 def page(findings: Mapping[str, Finding]) -> str:
+    """The gallery, in Markdown."""
     lines = [(HERE / "preface.md").read_text(encoding="utf-8"), "| Figure | Verdict |", "|---|---|"]
     lines += [f"| [{name}](#{name}) | {finding.verdict} |" for name, finding in findings.items()]
     for paper, names in PAPERS.items():
-        lines += ["", f"## {paper}"] * any(name in findings for name in names)
-        for name in (name for name in names if name in findings):
-            headings = ("The paper", "Our scale", "Measured", "Verdict")
-            lines += ["", f"### {name}", "", f"[![{name}](images/{name}.png)](images/{name}.pdf)", ""]
-            lines += [f"- **{heading}:** {text}" for heading, text in zip(headings, findings[name], strict=True)]
+        drawn = [name for name in names if name in findings]
+        if drawn:
+            lines += ["", f"## {paper}"]
+        for name in drawn:
+            finding = findings[name]
+            lines += [
+                "",
+                f"### {name}",
+                "",
+                f"[![{name}](images/{name}.png)](images/{name}.pdf)",
+                "",
+                f"- **The paper:** {finding.claim}",
+                f"- **Our scale:** {finding.our_scale}",
+                f"- **Measured:** {finding.measured}",
+                f"- **Verdict:** {finding.verdict}",
+            ]
     return "\n".join(lines) + "\n"
+
+
+def _script(name: str) -> Any:
+    return import_module(f"paper_figures.{name}")
+
+
+def _recompute(names: Sequence[str], data_folder: Path, runs: str | None, overrides: Mapping[str, Any]) -> None:
+    from paper_figures.source import Source
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Source(Path(runs or scratch).expanduser(), **overrides)
+        if any(getattr(_script(name), "READS_GSM8K", False) for name in names):
+            source.gsm8k  # noqa: B018  first, since the hub may be out of reach
+        for name in names:
+            started = time.perf_counter()
+            data = {"format_version": FORMAT_VERSION, **_rounded(_script(name).compute(source))}
+            _write(data_folder / f"{name}.json", json.dumps(data, separators=(",", ":")) + "\n")
+            logger.info("Computed %s in %.0f s", name, time.perf_counter() - started)
 
 
 def _save(script: Any, data: Data, stem: Path) -> None:
@@ -81,7 +110,9 @@ def _write(path: Path, text: str) -> None:
 
 
 def _rounded(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    """Plain lists and dicts, to four significant digits."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _rounded(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

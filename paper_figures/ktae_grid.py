@@ -5,19 +5,22 @@ from typing import Any
 import numpy as np
 
 import credit
-from paper_figures.common import UNTOLD, Data, Finding, as_text, from_text
+from paper_figures.common import INCONCLUSIVE, Data, Finding, rollouts_from_data, rollouts_to_data
 
 
 def compute(source: Any) -> Data:
-    whole = source.arithmetic
-    group = whole[whole.groups == source.mixed.groups[0]]
-    rows = [row for side in (1, 0) for row in (group.rewards == side).nonzero()[:2, 0].tolist()]
+    rollouts = source.arithmetic
+    group = rollouts[rollouts.groups == source.mixed.groups[0]]
+    right_rows = (group.rewards == 1).nonzero()[:, 0].tolist()
+    wrong_rows = (group.rewards == 0).nonzero()[:, 0].tolist()
+    rows = right_rows[:2] + wrong_rows[:2]
     bonus = credit.estimate(group, "ktae").details["ktae_bonus"]
-    return {"model": source.model_name, "right": group.rewards.sum(), **as_text(group[rows], bonus=bonus[rows])}
+    shown = rollouts_to_data(group[rows], bonus=bonus[rows])
+    return {"model": source.model_name, "right": group.rewards.sum(), **shown}
 
 
 def draw(data: Data) -> Any:
-    return from_text(data).show("bonus", limit=1).figure()
+    return rollouts_from_data(data).show("bonus", limit=1).figure()
 
 
 def judge(data: Data) -> Finding:
@@ -27,5 +30,5 @@ def judge(data: Data) -> Finding:
         f"{data['model']}: the first right and wrong answers of a group of 16, in which {data['right']:.0f} are right.",
         f"{(sizes > 0.5).mean():.0%} of these tokens get a bonus beyond ±0.5. An id seen on one side only can get "
         "the full bonus, whatever it means.",
-        UNTOLD,
+        INCONCLUSIVE,
     )

@@ -6,23 +6,33 @@ import numpy as np
 import torch
 
 from credit.estimators.preplan_anchor import Rhythm, middle_layers
-from paper_figures.common import UNTOLD, Data, Finding, panels
+from paper_figures.common import INCONCLUSIVE, Data, Finding, panels
+
+
+def mean_map(maps: torch.Tensor) -> torch.Tensor:
+    """[T, T] in thousandths: the mean of [heads, T, P + T], without the prompt's columns."""
+    response_length = maps.shape[1]
+    return (1000 * maps.mean(0)[:, -response_length:]).round().to(torch.int)
 
 
 def compute(source: Any) -> Data:
-    response, rhythm = source.arithmetic[int(source.arithmetic.response_lengths.argmax())], Rhythm()
-    maps = source.policy.read_attention(response, middle_layers, lambda layer: layer)[0].cpu()
-    order, count = rhythm.per_head(maps)[:, 0].mean(-1).argsort(), max(1, int(rhythm.head_fraction * len(maps)))
-    thousandths = [
-        (1000 * maps[heads].mean(0)[:, -maps.shape[1] :]).round() for heads in (order[:count], order[-count:])
-    ]
-    local, far = (each.to(torch.int) for each in thousandths)
-    return {"model": source.model_name, "heads": [count, len(maps)], "local": local, "global": far}
+    maps_by_row = source.policy.read_attention(source.longest_answer, middle_layers, lambda layer: layer)
+    maps = maps_by_row[0].cpu()
+    rhythm = Rhythm()
+    mean_distances = rhythm.per_head(maps)[:, 0].mean(-1)  # how far back each head looks
+    order = mean_distances.argsort()
+    count = max(1, int(rhythm.head_fraction * len(maps)))
+    return {
+        "model": source.model_name,
+        "heads": [count, len(maps)],
+        "local": mean_map(maps[order[:count]]),
+        "global": mean_map(maps[order[-count:]]),
+    }
 
 
 def draw(data: Data) -> Any:
-    figure, (row,) = panels(1, 2, 2.4)
-    for axes, name in zip(row, ("local", "global"), strict=True):
+    figure, all_axes = panels(1, 2, height=2.4)
+    for axes, name in zip(all_axes, ("local", "global"), strict=True):
         weights = np.array(data[name]) / 1000
         image = axes.imshow(weights, cmap="Blues", vmin=0, vmax=np.quantile(weights, 0.995))
         axes.set(title=f"{name} heads", xlabel="response token attended to", ylabel="response token attending")
@@ -31,12 +41,17 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    local, far = (np.array(data[name]) / 1000 for name in ("local", "global"))
-    near = [np.triu(each, -3).sum() / len(each) for each in (local, far)]
+    local_map = np.array(data["local"]) / 1000
+    global_map = np.array(data["global"]) / 1000
+    length = len(local_map)
+    local_near = np.triu(local_map, -3).sum() / length
+    global_near = np.triu(global_map, -3).sum() / length
+    global_on_prompt = 1 - global_map.sum() / length
+    chosen_heads, all_heads = data["heads"]
     return Finding(
         "local heads make a sawtooth along the diagonal, and global heads vertical stripes (Qwen3-4B-Base).",
-        f"{data['model']}: a response of {len(local)} tokens; {data['heads'][0]} of {data['heads'][1]} heads each.",
-        f"{near[0]:.0%} of the local heads' attention is within three tokens, and {near[1]:.0%} of the global heads'. "
-        f"{1 - far.sum() / len(far):.0%} of the latter goes to the prompt, which is not drawn.",
-        UNTOLD,
+        f"{data['model']}: a response of {length} tokens; {chosen_heads} of {all_heads} heads each.",
+        f"{local_near:.0%} of the local heads' attention is within three tokens, and {global_near:.0%} of the global "
+        f"heads'. {global_on_prompt:.0%} of the latter goes to the prompt, which is not drawn.",
+        INCONCLUSIVE,
     )

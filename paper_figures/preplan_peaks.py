@@ -3,49 +3,57 @@
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.signal import find_peaks
 
-from credit.estimators.preplan_anchor import Rhythm
+import credit
 from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels
 
 READS_GSM8K = True
+TAIL = 10  # the last tokens of a response, which have no FAI
 MEASURES = {"entropy": "entropy at WAAD peaks (nats)", "anchors": "share of FAI peaks at or after one"}
 
 
 def peaks(values: np.ndarray) -> np.ndarray:
-    """Local maxima among the response's top 30%. The paper gives no definition."""
-    return np.isin(np.arange(len(values)), find_peaks(values, height=np.quantile(values, 0.7))[0])
+    """True at the local maxima among the response's top 30%. The paper gives no definition."""
+    positions, _ = find_peaks(values, height=np.quantile(values, 0.7))
+    return np.isin(np.arange(len(values)), positions)
 
 
 def compute(source: Any) -> Data:
-    rollouts = source.gsm8k[::2]  # one response a prompt
+    rollouts = source.gsm8k[::2]  # one response per prompt
     rollouts = rollouts[rollouts.response_lengths >= 30]
-    with torch.no_grad():
-        read = Rhythm(horizon_hi=10_000)(source.policy, rollouts, 1.0)  # as in the paper's analysis
+    # With no limit on the horizon, as in the paper's analysis.
+    details = credit.estimate(rollouts, "preplan_anchor(horizon_hi=10000)", policy=source.policy).details
+    waads = rollouts.unpad(details["waad"])
+    fais = rollouts.unpad(details["fai"])
+    entropies = rollouts.unpad(rollouts.signals["entropy"])
+
+    # For each response, each measure as chance would have it, and as observed.
     data: Data = {"model": source.model_name, "entropy": [], "anchors": []}
-    for row in zip(*map(rollouts.unpad, (read["waad"], read["fai"], rollouts.signals["entropy"])), strict=True):
-        waad, fai, entropy = np.array(row)[:, :-10]
-        preplans, anchors = peaks(waad), peaks(fai)
-        near = preplans | np.append(False, preplans[:-1])
+    for signals in zip(waads, fais, entropies, strict=True):
+        waad, fai, entropy = np.array(signals)[:, :-TAIL]
+        preplans = peaks(waad)
+        anchors = peaks(fai)
+        at_or_after_preplan = preplans | np.append(False, preplans[:-1])
         if preplans.any() and anchors.any():
             data["entropy"].append([entropy.mean(), entropy[preplans].mean()])
-            data["anchors"].append([near.mean(), near[anchors].mean()])
+            data["anchors"].append([at_or_after_preplan.mean(), at_or_after_preplan[anchors].mean()])
     return data
 
 
 def draw(data: Data) -> Any:
-    figure, (row,) = panels(1, 2)
-    for axes, (name, label) in zip(row, MEASURES.items(), strict=True):
-        means, lows, highs = zip(*map(Estimate.of, np.array(data[name]).T), strict=True)
-        axes.bar(("chance", "observed"), means, 0.55, color=("0.7", COLOURS[0]))
-        axes.vlines((0, 1), lows, highs, color="0.2")
+    figure, all_axes = panels(1, 2)
+    for axes, (name, label) in zip(all_axes, MEASURES.items(), strict=True):
+        by_chance, observed = map(Estimate.of, np.array(data[name]).T)
+        axes.bar(("chance", "observed"), (by_chance.mean, observed.mean), width=0.55, color=("0.7", COLOURS[0]))
+        axes.vlines((0, 1), (by_chance.low, observed.low), (by_chance.high, observed.high), color="0.2")
         axes.set_ylabel(label)
     return figure
 
 
 def judge(data: Data) -> Finding:
-    entropy, anchors = (Estimate.of(np.diff(data[name])[:, 0]) for name in MEASURES)
+    entropy = Estimate.of([observed - by_chance for by_chance, observed in data["entropy"]])
+    anchors = Estimate.of([observed - by_chance for by_chance, observed in data["anchors"]])
     return Finding(
         "entropy is 0.36 at WAAD peaks against 0.24 by chance, and 53% of FAI peaks are at or right after one against "
         "37% (Qwen3-4B-Base, 70 GSM8K problems).",

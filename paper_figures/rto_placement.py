@@ -3,7 +3,7 @@
 from typing import Any
 
 import credit
-from paper_figures.common import Data, Finding, above_zero, lead, training_curves
+from paper_figures.common import NO_CONDITION, Data, Finding, above_zero, paired_difference, training_curves
 
 METRICS = {"eval/reward": "reward model's score, held out"}
 
@@ -19,12 +19,14 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    methods = data["curves"][""]
-    first, second = lead(methods, "token", "sentence"), lead(methods, "sentence", "last token")
+    methods = data["curves"][NO_CONDITION]
+    token_over_sentence = paired_difference(methods, "token", "sentence")
+    sentence_over_last = paired_difference(methods, "sentence", "last token")
+    token_over_ppo = paired_difference(methods, "token", "PPO")
     return Finding(
         "on AlpacaEval 2, token rewards score 27.0, sentences 23.8, the last token 21.1 and PPO 19.5 (Llama-3-8B).",
         f"chain with its tiny reward model, {data['scale']}. A sentence is a step of three tokens.",
-        f"token leads sentence by {first:+.3f}, sentence leads last token by {second:+.3f}, and token leads PPO by "
-        f"{lead(methods, 'token', 'PPO'):+.3f}.",
-        above_zero(first, second),
+        f"token leads sentence by {token_over_sentence:+.3f}, sentence leads last token by {sentence_over_last:+.3f}, "
+        f"and token leads PPO by {token_over_ppo:+.3f}.",
+        above_zero(token_over_sentence, sentence_over_last),
     )

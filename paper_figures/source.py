@@ -1,34 +1,40 @@
 """`Source`: the rollouts and the runs that figures are computed from, each made once."""
 
 import hashlib
+import operator
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 import credit
 from credit.training.build import load_examples
-from credit.training.config import make_plan, read_settings
-from paper_figures.common import Data
+from credit.training.config import make_plan
+from paper_figures.common import NO_CONDITION, Data
 
 SWEEPS = Path(__file__).parent.parent / "experiments/figures"
+ANSWERS_PER_PROBLEM = 16
+MIXED_GROUP_SIZE = 8
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROBLEMS: tuple[tuple[str, Callable[[int, int], int]], ...] = (
-    ("A shelf holds {} books. Someone adds {} more. How many books are on it now?", lambda a, b: a + b),
-    ("A baker has {} rolls and sells {}. How many rolls are left?", lambda a, b: a - b),
-    ("There are {} boxes with {} pens in each. How many pens are there?", lambda a, b: a * b),
+_PROBLEMS = (
+    ("A shelf holds {} books. Someone adds {} more. How many books are on it now?", operator.add),
+    ("A baker has {} rolls and sells {}. How many rolls are left?", operator.sub),
+    ("There are {} boxes with {} pens in each. How many pens are there?", operator.mul),
 )
 
 
 def last_number_is_right(completions: Sequence[str], answer: Sequence[int]) -> list[float]:
-    return [
-        float(re.findall(r"\d+", text)[-1:] == [str(right)]) for text, right in zip(completions, answer, strict=True)
-    ]
+    rewards = []
+    for text, expected in zip(completions, answer, strict=True):
+        numbers = re.findall(r"\d+", text)
+        rewards.append(float(bool(numbers) and numbers[-1] == str(expected)))
+    return rewards
 
 
 @dataclass
@@ -61,54 +67,83 @@ class Source:
     @cached_property
     def gsm8k(self) -> credit.Rollouts:
         """Unscored answers, since a small model's are nearly all wrong. Figures keep only statistics of them."""
-        examples = load_examples(make_plan("gsm8k", {"data": self.data}))[0][: 2 if self.small else 48]
-        return self._sample([example["prompt"] for example in examples], 2, None, 40 if self.small else 160, 1.0)
+        examples, _ = load_examples(make_plan("gsm8k", {"data": self.data}))
+        count = 2 if self.small else 48
+        prompts = [example["prompt"] for example in examples[:count]]
+        max_new_tokens = 40 if self.small else 160
+        return self._sample(prompts, group_size=2, reward=None, max_new_tokens=max_new_tokens, temperature=1.0)
 
     @cached_property
     def arithmetic(self) -> credit.Rollouts:
         """Sixteen answers to each of some one-step word problems, which a small model gets right at times."""
-        rng, problems = random.Random(0), []
-        for number in range(3 if self.small else 18):
-            (text, solve), pair = _PROBLEMS[number % len(_PROBLEMS)], (rng.randint(11, 39), rng.randint(3, 9))
-            problems.append({"prompt": text.format(*pair), "answer": solve(*pair)})
-        return self._sample(problems, 16, last_number_is_right, 64, 0.7)
+        rng = random.Random(0)
+        problems = []
+        for index in range(3 if self.small else 18):
+            template, solve = _PROBLEMS[index % len(_PROBLEMS)]
+            first = rng.randint(11, 39)
+            second = rng.randint(3, 9)
+            problems.append({"prompt": template.format(first, second), "answer": solve(first, second)})
+        return self._sample(problems, ANSWERS_PER_PROBLEM, last_number_is_right, max_new_tokens=64, temperature=0.7)
+
+    @cached_property
+    def longest_answer(self) -> credit.Rollouts:
+        return self.arithmetic[int(self.arithmetic.response_lengths.argmax())]
 
     @cached_property
     def mixed(self) -> credit.Rollouts:
         """The first eight answers to each of those problems, where some are right and some wrong."""
-        rollouts = self.arithmetic[torch.arange(len(self.arithmetic)) % 16 < 8]
-        rights = rollouts.rewards.view(-1, 8).sum(-1)
-        rows = ((rights > 0) & (rights < 8)).repeat_interleave(8)
-        if rows.sum() < 16:
+        index_in_group = torch.arange(len(self.arithmetic)) % ANSWERS_PER_PROBLEM
+        rollouts = self.arithmetic[index_in_group < MIXED_GROUP_SIZE]
+        num_right = rollouts.rewards.view(-1, MIXED_GROUP_SIZE).sum(-1)
+        is_mixed = (num_right > 0) & (num_right < MIXED_GROUP_SIZE)
+        if is_mixed.sum() < 2:
             raise credit.CreditError(f"{self.model_name} has mixed outcomes on under two problems. Use another model.")
-        return rollouts[rows]
+        return rollouts[is_mixed.repeat_interleave(MIXED_GROUP_SIZE)]
 
     @cached_property
     def thr(self) -> credit.Credit:
         return credit.estimate(self.mixed, "thr", policy=self.policy)
 
     def train(self, name: str, metrics: Sequence[str], **base: Any) -> Data:
-        """From the sweep experiments/figures/NAME.yaml: its scale, and curves by condition, method and metric."""
+        """Run the sweep experiments/figures/NAME.yaml.
+
+        Returns its `scale` in words, and its `curves`. curves[condition][method][metric] holds `step`, and `seeds`
+        with a list of values for each seed.
+        """
         file = SWEEPS / f"{name}.yaml"
-        base = base | ({"steps": 4, "eval_prompts": 16} if self.small else {}) | dict(self.settings)
+        if self.small:
+            base.update(steps=4, eval_prompts=16)
+        base.update(self.settings)
         sweep = credit.sweep(file, base=base, seeds=2 if self.small else None, out=self.folder / name)
-        for cause in sweep.failed.values():
+        if sweep.failed:
+            cause = next(iter(sweep.failed.values()))
             raise credit.CreditError(f"A run of {file.name} failed: {cause.splitlines()[0]}")
-        logs, curves = sweep.metrics(), dict[str, Data]()
-        logs["condition"] = logs.get("condition", "")
+
+        logs = sweep.metrics()
+        if "condition" not in logs:
+            logs["condition"] = NO_CONDITION
+        curves: dict[str, Data] = {}
         for (condition, method), runs in logs.groupby(["condition", "method"], sort=False):
-            tables = {key: runs.pivot(index="step", columns="seed", values=key).dropna() for key in metrics}
-            own = {key: {"step": each.index.tolist(), "seeds": each.T.values.tolist()} for key, each in tables.items()}
-            curves.setdefault(condition, {})[method] = own
-        about = read_settings(file)["base"] | base
+            curves.setdefault(condition, {})[method] = {metric: _curve(runs, metric) for metric in metrics}
+
+        settings = yaml.safe_load(file.read_text(encoding="utf-8"))["base"] | base
         changes = "".join(f", {key}={value}" for key, value in self.settings.items())
-        scale = f"{about['steps']} steps, {logs['seed'].nunique()} seeds{changes}"
+        scale = f"{settings['steps']} steps, {logs['seed'].nunique()} seeds{changes}"
         return {"scale": scale, "curves": curves}
 
-    def _sample(self, prompts: Sequence[Any], group_size: int, reward: Any, length: int, temperature: float) -> Any:
-        options = {"max_new_tokens": length, "temperature": temperature, "seed": 0}
+    def _sample(
+        self, prompts: Sequence[Any], group_size: int, reward: Any, max_new_tokens: int, temperature: float
+    ) -> credit.Rollouts:
+        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": 0}
         key = hashlib.sha256(repr((self.model, prompts, group_size, options)).encode()).hexdigest()[:12]
-        if not (file := self.folder / f"rollouts-{key}.parquet").exists():
+        file = self.folder / f"rollouts-{key}.parquet"
+        if not file.exists():
             chat = bool(self.policy.tokenizer.chat_template)
             self.policy.sample(prompts, group_size, reward, chat=chat, **options).save(file)
         return credit.Rollouts.load(file)
+
+
+def _curve(runs: Any, metric: str) -> Data:
+    """From a DataFrame with a row for each seed and step. Steps at which a seed lacks the metric are left out."""
+    table = runs.pivot(index="step", columns="seed", values=metric).dropna()
+    return {"step": table.index.tolist(), "seeds": table.T.values.tolist()}

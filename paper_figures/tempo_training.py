@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paper_figures.common import Data, Finding, above_zero, lead, training_curves
+from paper_figures.common import Data, Finding, above_zero, paired_difference, training_curves
 
 METRICS = {"eval/reward": "held-out reward"}
 
@@ -16,12 +16,16 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    leads = {task: [lead(each, "TEMPO", other) for other in ("GRPO", "PPO")] for task, each in data["curves"].items()}
+    measured = []
+    verdicts = []
+    for task, methods in data["curves"].items():
+        over_grpo = paired_difference(methods, "TEMPO", "GRPO")
+        over_ppo = paired_difference(methods, "TEMPO", "PPO")
+        measured.append(f"On {task} it leads GRPO by {over_grpo:+.3f} and PPO by {over_ppo:+.3f}.")
+        verdicts.append(f"on {task}, beating GRPO {above_zero(over_grpo)} and beating PPO {above_zero(over_ppo)}")
     return Finding(
         "TEMPO learns faster and ends higher than GRPO and PPO (Qwen3-1.7B and 4B, on MATH and MedQA).",
         f"chain and lookup, {data['scale']}.",
-        " ".join(f"On {task} it leads GRPO by {a:+.3f} and PPO by {b:+.3f}." for task, (a, b) in leads.items()),
-        "; ".join(
-            f"on {task}, beating GRPO {above_zero(a)} and beating PPO {above_zero(b)}" for task, (a, b) in leads.items()
-        ),
+        " ".join(measured),
+        "; ".join(verdicts),
     )

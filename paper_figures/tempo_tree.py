@@ -3,22 +3,24 @@
 from typing import Any
 
 import credit
-from paper_figures.common import UNTOLD, Data, Finding, as_text, from_text
+from paper_figures.common import INCONCLUSIVE, Data, Finding, rollouts_from_data, rollouts_to_data
 
 
 def compute(source: Any) -> Data:
-    return {"model": source.model_name, **as_text(source.mixed[:8])}
+    return {"model": source.model_name, **rollouts_to_data(source.mixed[:8])}
 
 
 def draw(data: Data) -> Any:
-    return from_text(data).tree().figure()
+    return rollouts_from_data(data).tree().figure()
 
 
 def judge(data: Data) -> Finding:
-    td = credit.estimate(from_text(data), "tempo").details["td"]
+    td_errors = credit.estimate(rollouts_from_data(data), "tempo").details["td"]
+    num_credited = int((td_errors.abs() > 1e-6).sum())
+    num_tokens = sum(len(ids) for ids in data["ids"])
     return Finding(
-        "responses share prefixes, whose values give credit to the tokens where they part (Qwen3-1.7B and 4B).",
+        "responses share prefixes, whose values give credit to the tokens where they diverge (Qwen3-1.7B and 4B).",
         f"{data['model']}: the first word problem with both right and wrong answers among eight, at temperature 0.7.",
-        f"{int((td.abs() > 1e-6).sum())} of {sum(map(len, data['ids']))} tokens get credit from the tree.",
-        UNTOLD,
+        f"{num_credited} of {num_tokens} tokens get credit from the tree.",
+        INCONCLUSIVE,
     )

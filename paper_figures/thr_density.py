@@ -8,25 +8,33 @@ from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, p
 
 
 def compute(source: Any) -> Data:
-    rollouts, scores = source.thr.rollouts, source.thr.details["thr"]
-    mask, right = rollouts.action_mask, (rollouts.rewards > 0)[:, None]
-    edges = np.histogram_bin_edges(scores[mask], 60)
-    sizes = [
-        scores[mask & (rollouts.groups == group)[:, None]].abs().sort().values for group in rollouts.groups.unique()
-    ]
+    rollouts = source.thr.rollouts
+    scores = source.thr.details["thr"]
+    mask = rollouts.action_mask
+    right = (rollouts.rewards > 0)[:, None]
+    edges = np.histogram_bin_edges(scores[mask], bins=60)
+    right_density, _ = np.histogram(scores[mask & right], edges, density=True)
+    wrong_density, _ = np.histogram(scores[mask & ~right], edges, density=True)
+
+    top_fifth_shares = []
+    for group in rollouts.groups.unique():
+        in_group = mask & (rollouts.groups == group)[:, None]
+        magnitudes = scores[in_group].abs().sort().values
+        top_fifth = magnitudes[len(magnitudes) * 4 // 5 :]
+        top_fifth_shares.append(top_fifth.sum() / magnitudes.sum())
     return {
         "model": source.model_name,
         "tokens": mask.sum(),
         "edges": edges,
-        "right": np.histogram(scores[mask & right], edges, density=True)[0],
-        "wrong": np.histogram(scores[mask & ~right], edges, density=True)[0],
-        "top_fifth": [each[len(each) * 4 // 5 :].sum() / each.sum() for each in sizes],
+        "right": right_density,
+        "wrong": wrong_density,
+        "top_fifth": top_fifth_shares,
     }
 
 
 def draw(data: Data) -> Any:
-    figure, ((axes,),) = panels(1, 1)
-    for side, colour in zip(("right", "wrong"), COLOURS[1::-1], strict=True):
+    figure, (axes,) = panels(1, 1)
+    for side, colour in (("right", COLOURS[1]), ("wrong", COLOURS[0])):
         axes.stairs(data[side], data["edges"], color=colour, label=f"{side} responses", linewidth=1.2)
     axes.set(xlabel="token hidden reward", ylabel="density", yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
@@ -38,6 +46,7 @@ def judge(data: Data) -> Finding:
     return Finding(
         "scores mass near 0 in right and wrong responses alike, and a few tokens dominate (Qwen2.5, 1.5B to 7B).",
         f"{data['model']} on the {len(data['top_fifth'])} problems with mixed outcomes, {data['tokens']:,} tokens.",
-        f"the top fifth of tokens hold {Estimate.of(data['top_fifth']):.0%} of the scores' size. We ask for half.",
+        f"the top fifth of tokens hold {Estimate.of(data['top_fifth']):.0%} of the scores' total magnitude. "
+        "We count the claim as holding if they hold half.",
         above_zero(Estimate.of(np.array(data["top_fifth"]) - 0.5)),
     )

@@ -5,7 +5,7 @@ import pytest
 
 from credit.cli import main
 from paper_figures import NAMES, gallery
-from paper_figures.common import FAILS, HOLDS, UNTOLD, Estimate, above_zero
+from paper_figures.common import FAILS, HOLDS, INCONCLUSIVE, Estimate, above_zero
 from tests.helpers import ROOT
 
 FOLDER = ROOT / "paper_figures"
@@ -32,7 +32,8 @@ def test_recomputing_an_analysis_figure_with_another_model_and_other_questions(t
     arguments = [f"--{key}={value}" for key, value in options.items()]
     assert main(["figures", "--recompute", "entropy_histogram", "--small", *arguments]) == 0
     data = json.loads((tmp_path / "out/data/entropy_histogram.json").read_text())
-    assert (data["model"], data["certain"]) == ("mine", [0, 0])  # random weights are never certain
+    assert data["model"] == "mine"
+    assert data["certain"] == [0, 0]  # random weights are never certain
     assert 0 < sum(data["counts"]) <= 2 * 2 * 40
     assert f"**Verdict:** {FAILS}" in (tmp_path / "out/README.md").read_text()
     assert len(list((tmp_path / "out/images").iterdir())) == 2
@@ -63,5 +64,9 @@ def test_refusals(arguments, message, capsys):
 
 
 def test_verdicts():
-    above, across, below = Estimate(2, 1, 3), Estimate(1, -1, 3), Estimate(-2, -3, -1)
-    assert [above_zero(above), above_zero(above, across), above_zero(across, below)] == [HOLDS, UNTOLD, FAILS]
+    above = Estimate(2, 1, 3)
+    across = Estimate(1, -1, 3)
+    below = Estimate(-2, -3, -1)
+    assert above_zero(above) == HOLDS
+    assert above_zero(above, across) == INCONCLUSIVE
+    assert above_zero(across, below) == FAILS

@@ -14,11 +14,12 @@ def test_the_notebook_runs_from_top_to_bottom_and_draws(path, tmp_path, monkeypa
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("JUPYTER_PATH", f"{sys.prefix}/share/jupyter")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=1200)
-    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        shown = [output.get("data", {}) for output in cell.outputs]
-        assert sum("image/png" in data for data in shown) == cell.source.endswith(".figure()")
-    assert any(
-        'class="tc ' in output.get("data", {}).get("text/html", "")
-        for c in notebook.cells
-        for output in c.get("outputs", ())
-    )
+    shows_a_view = False
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        outputs = [output.get("data", {}) for output in cell.outputs]
+        num_images = sum("image/png" in data for data in outputs)
+        assert num_images == (1 if cell.source.endswith(".figure()") else 0)
+        shows_a_view |= any('class="tc ' in data.get("text/html", "") for data in outputs)
+    assert shows_a_view
