@@ -14,11 +14,40 @@ import tempfile
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from transformers import AutoTokenizer
 
 import credit
 from experiments.measuring import median_seconds, write
+
+REPEATS = 3
+
+
+class Solution(NamedTuple):
+    question: str
+    text: str
+    is_correct: bool
+
+
+def read_solutions(path: Path) -> list[Solution]:
+    solutions = []
+    for line in path.read_text(encoding="utf-8").splitlines()[:1000]:
+        row = json.loads(line)
+        for graded in row.values():
+            if isinstance(graded, dict):
+                solutions.append(Solution(row["question"], graded["solution"], graded["is_correct"]))
+    return solutions
+
+
+def write_rollouts(solutions: list[Solution], count: int, folder: str) -> Path:
+    """A file of `count` rows. The prompts are numbered, so that a repeated question is a new group."""
+    path = Path(folder, f"{count}.jsonl")
+    with path.open("w", encoding="utf-8") as file:
+        for index, solution in enumerate(islice(cycle(solutions), count)):
+            prompt = f"{index // 4}. {solution.question}"
+            file.write(json.dumps({"prompt": prompt, "response": solution.text, "reward": solution.is_correct}) + "\n")
+    return path
 
 
 def main() -> None:
@@ -27,42 +56,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    questions = map(json.loads, args.data.read_text(encoding="utf-8").splitlines()[:1000])
-    graded = [(row["question"], each) for row in questions for each in row.values() if isinstance(each, dict)]
-    tokenizer, results = AutoTokenizer.from_pretrained(args.model), {}
+    solutions = read_solutions(args.data)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
-
-        def file_of(count: int) -> Path:
-            path = Path(folder, f"{count}.jsonl")
-            with path.open("w", encoding="utf-8") as file:
-                for number, (question, each) in enumerate(islice(cycle(graded), count)):
-                    row = {
-                        "prompt": f"{number // 4}. {question}",
-                        "response": each["solution"],
-                        "reward": each["is_correct"],
-                    }
-                    file.write(json.dumps(row) + "\n")
-            return path
-
-        command = [
-            sys.executable,
-            "-m",
-            "credit",
-            "explain",
-            file_of(4000),
-            "--model",
-            args.model,
-            "--estimator",
-            "ktae",
-        ]
+        file = write_rollouts(solutions, 4000, folder)
+        command = [sys.executable, "-m", "credit", "explain", file, "--model", args.model, "--estimator", "ktae"]
         for suffix in (".html", ".jsonl", ".parquet"):
             out = Path(folder, f"credit{suffix}")
-            seconds = median_seconds(partial(subprocess.run, [*command, "--out", out], check=True), 3)
+            explain = partial(subprocess.run, [*command, "--out", out], check=True)
+            seconds = median_seconds(explain, REPEATS)
             results[f"explain to {suffix}"] = {"seconds": seconds, "mib": out.stat().st_size / 2**20}
         for count in (10_000, 100_000):
-            results[f"load {count}"] = {
-                "seconds": median_seconds(partial(credit.Rollouts.load, file_of(count), tokenizer), 3)
-            }
+            load = partial(credit.Rollouts.load, write_rollouts(solutions, count, folder), tokenizer)
+            results[f"load {count}"] = {"seconds": median_seconds(load, REPEATS)}
     print(results)
     write(results, args.out)
 

@@ -20,28 +20,64 @@ import yaml
 
 from experiments.measuring import DEVICE, ROOT, write
 
-TESTS = ["kernels/test_head.py", "estimators", "models", "training/test_gradients.py", "training/test_loop.py"]
+TESTS = [
+    "tests/kernels/test_head.py",
+    "tests/estimators",
+    "tests/models",
+    "tests/envs",
+    "tests/rewards",
+    "tests/test_policy.py",
+    "tests/training/test_gradients.py",
+    "tests/training/test_loop.py",
+]
 
 
-def run(arguments: list[Any], seconds: float, scratch: Path) -> dict[str, Any]:
+def run_module(arguments: list[Any], seconds: float, scratch: Path) -> dict[str, Any]:
+    """Run `python -m ARGUMENTS` for at most `seconds`, and say how it went."""
     start = time.perf_counter()
+    command = [sys.executable, "-m", *map(str, arguments)]
     environment = os.environ | {"CREDIT_CACHE": str(scratch), "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryFile("w+") as log:  # a pipe would stay open as long as any child of the child
         try:
-            command = [sys.executable, "-m", *map(str, arguments)]
             status = subprocess.call(command, cwd=ROOT, env=environment, stdout=log, stderr=log, timeout=seconds)
         except subprocess.TimeoutExpired:
             status = None
         log.seek(0)
         output = log.read()
     print(output[-4000:], flush=True)
-    ending = output.strip().splitlines()[-1 if status == 0 else -40 :]
+    lines_kept = 1 if status == 0 else 40
     return {
         "passed": status == 0,
         "timed_out": status is None,
         "seconds": time.perf_counter() - start,
-        "output": ending,
+        "output": output.strip().splitlines()[-lines_kept:],
     }
+
+
+def check_tests(seconds: float, scratch: Path) -> dict[str, Any]:
+    workers = min(6, os.cpu_count() or 1)
+    return run_module(["pytest", "-q", "-n", workers, *TESTS], seconds, scratch)
+
+
+def check_training(seconds: float, scratch: Path) -> dict[str, Any]:
+    """It passes if the model learns, and on a GPU does so with the Triton kernels."""
+    folder = scratch / "run"
+    settings = ["estimator=tempo", "steps=60", "precision=auto", "progress=false"]
+    result = run_module(["credit", "train", "chain", *settings, "--out", folder], seconds, scratch)
+    if not result["passed"]:
+        return result
+    rewards = [json.loads(line)["reward"] for line in (folder / "eval.jsonl").read_text().splitlines()]
+    about = yaml.safe_load((folder / "config.yaml").read_text())["about"]
+    expected_kernels = about["kernels"] == "triton" or DEVICE == "cpu"
+    return result | {"held_out_rewards": rewards, "about": about, "passed": expected_kernels and rewards[-1] > 0.8}
+
+
+def check_benchmark(seconds: float, scratch: Path) -> dict[str, Any]:
+    file = scratch / "head.json"
+    size = "gpu" if DEVICE == "cuda" else "small"
+    result = run_module(["experiments.head_benchmark", "--size", size, "--out", file], seconds, scratch)
+    result["results"] = json.loads(file.read_text()) if file.exists() else None
+    return result
 
 
 def main() -> int:
@@ -49,34 +85,18 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=470, help="the time limit, which the three parts share")
     args = parser.parse_args()
-    out, limit, deadline = args.out, args.seconds, time.perf_counter() + args.seconds
+    deadline = time.perf_counter() + args.seconds
     results: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        workers = min(6, os.cpu_count() or 1)
-        results["tests"] = run(
-            ["pytest", "-q", "-n", workers, *(f"tests/{path}" for path in TESTS)], limit / 2, scratch
-        )
-        write(results, out)
-
-        settings = ["estimator=tempo", "steps=60", "precision=auto", "progress=false"]
-        training = results["training"] = run(
-            ["credit", "train", "chain", *settings, "--out", scratch / "run"], limit / 5, scratch
-        )
-        if training["passed"]:
-            rewards = [json.loads(line)["reward"] for line in (scratch / "run/eval.jsonl").read_text().splitlines()]
-            about = yaml.safe_load((scratch / "run/config.yaml").read_text())["about"]
-            expected_path = about["kernels"] == "triton" or DEVICE == "cpu"
-            training |= {"held_out_rewards": rewards, "about": about, "passed": expected_path and rewards[-1] > 0.8}
-        write(results, out)
-
-        head, size = scratch / "head.json", "gpu" if DEVICE == "cuda" else "small"
-        arguments = ["experiments.head_benchmark", "--size", size, "--out", head]
-        results["benchmark"] = run(arguments, deadline - time.perf_counter(), scratch)
-        results["benchmark"]["results"] = json.loads(head.read_text()) if head.exists() else None
-        write(results, out)
-    print({name: "passed" if part["passed"] else "FAILED" for name, part in results.items()}, "->", out)
-    return 0 if all(part["passed"] for part in results.values()) else 1
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        results["tests"] = check_tests(args.seconds / 2, scratch)
+        write(results, args.out)
+        results["training"] = check_training(args.seconds / 5, scratch)
+        write(results, args.out)
+        results["benchmark"] = check_benchmark(deadline - time.perf_counter(), scratch)
+        write(results, args.out)
+    print({name: "passed" if result["passed"] else "FAILED" for name, result in results.items()}, "->", args.out)
+    return 0 if all(result["passed"] for result in results.values()) else 1
 
 
 if __name__ == "__main__":

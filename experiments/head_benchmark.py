@@ -2,8 +2,8 @@
 
     python -m experiments.head_benchmark --out head.json
 
-Every contender computes the same clipped policy loss with an entropy bonus, and its gradient is compared with ours.
-Liger has no entropy, so it does a little less.
+Every implementation computes the same clipped policy loss with an entropy bonus, and its gradient is compared with
+ours. Liger has no entropy, so it does a little less.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,29 +20,41 @@ from torch import Tensor
 from credit.kernels.head import backend, fused_loss, logit_stats, token_stats
 from experiments.measuring import DEVICE, median_seconds, peak_mib, restart_with_tuned_allocator, write
 
-# tokens, vocabulary, widths, dtype, repeats
+
+class Size(NamedTuple):
+    tokens: int
+    vocab_size: int
+    widths: tuple[int, ...]
+    dtype: torch.dtype
+    repeats: int
+
+
 SIZES = {
-    "gpu": (16_384, 151_936, (896, 2048, 4096), torch.bfloat16, 10),
-    "cpu": (512, 151_936, (896,), torch.float32, 7),
-    "small": (64, 5000, (32,), torch.float32, 2),
+    "gpu": Size(tokens=16_384, vocab_size=151_936, widths=(896, 2048, 4096), dtype=torch.bfloat16, repeats=10),
+    "cpu": Size(tokens=512, vocab_size=151_936, widths=(896,), dtype=torch.float32, repeats=7),
+    "small": Size(tokens=64, vocab_size=5000, widths=(32,), dtype=torch.float32, repeats=2),
 }
 RESPONSES = 16
-Contenders = Iterator[tuple[str, Callable[[], Tensor]]]
+Implementations = dict[str, Callable[[], Tensor]]  # by name, a function that computes the loss
 
 
 class Problem:
-    def __init__(self, count: int, vocabulary: int) -> None:
-        self.tokens = torch.randint(vocabulary, (count,), device=DEVICE)
+    """Random tokens and advantages, and the loss on them."""
+
+    def __init__(self, count: int, vocab_size: int) -> None:
+        self.tokens = torch.randint(vocab_size, (count,), device=DEVICE)
         self.advantages = torch.randn(RESPONSES, device=DEVICE).repeat_interleave(count // RESPONSES)
 
     def token_loss(self, logprobs: Tensor, entropy: Tensor, rows: slice = slice(None)) -> Tensor:
-        ratio, advantages = (logprobs - logprobs.detach()).exp(), self.advantages[rows]
-        return (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) - 0.01 * entropy) / len(
-            self.tokens
-        )
+        ratio = (logprobs - logprobs.detach()).exp()
+        advantages = self.advantages[rows]
+        surrogate = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        return (-surrogate - 0.01 * entropy) / len(self.tokens)
 
-    def loss(self, stats: Callable[..., Any], *arguments: Any, **keywords: Any) -> Tensor:
-        return self.token_loss(*stats(*arguments, **keywords)[:2]).sum()
+    def loss(self, stats: Callable[..., Any], *inputs: Tensor) -> Tensor:
+        """The loss from `stats(*inputs, tokens)`, which gives the log-probabilities and the entropy first."""
+        logprobs, entropy, *_ = stats(*inputs, self.tokens)
+        return self.token_loss(logprobs, entropy).sum()
 
 
 def plain_from_logits(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,98 +66,132 @@ def plain_from_hidden(hidden: Tensor, weight: Tensor, tokens: Tensor) -> tuple[T
     return plain_from_logits(hidden @ weight.T, tokens)
 
 
-def from_logits(problem: Problem, logits: Tensor) -> Contenders:
-    def trl(*arguments: Tensor) -> Any:
-        from trl.kernels import selective_log_softmax_and_entropy
+def trl_from_logits(logits: Tensor, tokens: Tensor) -> Any:
+    from trl.kernels import selective_log_softmax_and_entropy
 
-        return selective_log_softmax_and_entropy(*arguments)
+    return selective_log_softmax_and_entropy(logits, tokens)
 
-    ways = {"logit_stats": logit_stats, "pytorch": plain_from_logits}
-    ways["torch.compile"] = torch.compile(plain_from_logits, dynamic=False)
+
+def trl_from_hidden(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Any:
+    from trl.kernels import ChunkedLogProbFunction
+
+    # `apply` takes no keywords.
+    bias = None
+    temperature = 1.0
+    chunk_size = 32_768  # what TRL's trainer passes
+    softcap = None
+    scale = 1.0
+    outputs = ("entropy",)
+    return ChunkedLogProbFunction.apply(hidden, weight, bias, tokens, temperature, chunk_size, softcap, scale, outputs)
+
+
+def our_fused_loss(problem: Problem, hidden: Tensor, weight: Tensor, fp32_logits: bool = True) -> Tensor:
+    loss, _, _ = fused_loss(hidden, weight, problem.tokens, problem.token_loss, fp32_logits=fp32_logits)
+    return loss
+
+
+def liger_loss(problem: Problem, hidden: Tensor, weight: Tensor) -> Tensor:
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    tokens = problem.tokens.view(RESPONSES, -1)
+    loss_function = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="bnpo")
+    advantages = problem.advantages.view(RESPONSES, -1)[:, 0]
+    loss, *_ = loss_function(hidden.view(*tokens.shape, -1), weight, tokens, torch.ones_like(tokens), advantages)
+    return loss
+
+
+def from_logits(problem: Problem, logits: Tensor) -> Implementations:
+    functions = {
+        "logit_stats": logit_stats,
+        "pytorch": plain_from_logits,
+        "torch.compile": torch.compile(plain_from_logits, dynamic=False),
+    }
     if find_spec("trl") and DEVICE == "cuda":  # this one of TRL's has no path for a CPU
-        ways["trl"] = trl
-    for name, stats in ways.items():
-        yield name, partial(problem.loss, stats, logits, problem.tokens)
+        functions["trl"] = trl_from_logits
+    return {name: partial(problem.loss, stats, logits) for name, stats in functions.items()}
 
 
-def from_hidden(problem: Problem, hidden: Tensor, weight: Tensor) -> Contenders:
-    def trl() -> Tensor:
-        from trl.kernels import ChunkedLogProbFunction
-
-        # 32,768 columns a tile is what TRL's trainer passes.
-        arguments = hidden, weight, None, problem.tokens, 1.0, 32_768, None, 1.0, ("entropy",)
-        return problem.loss(ChunkedLogProbFunction.apply, *arguments)
-
-    def liger() -> Tensor:
-        from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
-
-        tokens = problem.tokens.view(RESPONSES, -1)
-        loss = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="bnpo")
-        advantages = problem.advantages.view(RESPONSES, -1)[:, 0]
-        return loss(hidden.view(*tokens.shape, -1), weight, tokens, torch.ones_like(tokens), advantages)[0]
-
-    inputs = hidden, weight, problem.tokens
-    yield "fused_loss", lambda: fused_loss(*inputs, problem.token_loss)[0]
+def from_hidden(problem: Problem, hidden: Tensor, weight: Tensor) -> Implementations:
+    functions = {"fused_loss": partial(our_fused_loss, problem)}
     if hidden.dtype == torch.bfloat16:
-        yield "fused_loss, bf16 logits", lambda: fused_loss(*inputs, problem.token_loss, fp32_logits=False)[0]
-    yield "token_stats", partial(problem.loss, token_stats, *inputs)
-    yield "pytorch", partial(problem.loss, plain_from_hidden, *inputs)
-    yield "torch.compile", partial(problem.loss, torch.compile(plain_from_hidden, dynamic=False), *inputs)
+        functions["fused_loss, bf16 logits"] = partial(our_fused_loss, problem, fp32_logits=False)
+    functions["token_stats"] = partial(problem.loss, token_stats)
+    functions["pytorch"] = partial(problem.loss, plain_from_hidden)
+    functions["torch.compile"] = partial(problem.loss, torch.compile(plain_from_hidden, dynamic=False))
     if find_spec("trl"):
-        yield "trl", trl
+        functions["trl"] = partial(problem.loss, trl_from_hidden)
     if find_spec("liger_kernel"):
-        yield "liger", liger
+        functions["liger"] = partial(liger_loss, problem)
+    return {name: partial(loss, hidden, weight) for name, loss in functions.items()}
 
 
-def race(contenders: Contenders, inputs: list[Tensor], repeats: int) -> dict[str, Any]:
-    """The first contender is ours, and may not fail. Another's failure, such as running out of memory, is recorded."""
+@torch.no_grad()
+def forward_only(loss: Callable[[], Tensor]) -> Tensor:
+    return loss()
+
+
+def gradients(loss: Callable[[], Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(loss(), inputs)
+
+
+def compare(implementations: Implementations, inputs: list[Tensor], repeats: int) -> dict[str, Any]:
+    """The first implementation is ours, and may not fail. Another's failure, such as lack of memory, is recorded."""
     results: dict[str, Any] = {}
     timed: dict[tuple[str, str], Callable[[], Any]] = {}
-    ours = None
-    for name, loss in contenders:
-
-        def both(loss: Callable[[], Tensor] = loss) -> tuple[Tensor, ...]:
-            return torch.autograd.grad(loss(), inputs)
-
+    our_gradient = None
+    for name, loss in implementations.items():
+        forward = partial(forward_only, loss)
+        forward_backward = partial(gradients, loss, inputs)
         try:
-            forward = torch.no_grad()(loss)
-            forward()
-            gradient = both()[0][:256].float().clone()
-            ours = gradient if ours is None else ours
-            difference = float((gradient - ours).norm() / ours.norm())
-            results[name] = {"peak_mib": peak_mib(both), "gradient_difference": difference}
-            timed |= {(name, "forward_ms"): forward, (name, "forward_backward_ms"): both}
+            forward()  # to warm up
+            gradient = forward_backward()[0][:256].float().clone()  # some rows of the first input's
+            if our_gradient is None:
+                our_gradient = gradient
+            difference = float((gradient - our_gradient).norm() / our_gradient.norm())
+            results[name] = {"peak_mib": peak_mib(forward_backward), "gradient_difference": difference}
+            timed[name, "forward_ms"] = forward
+            timed[name, "forward_backward_ms"] = forward_backward
         except Exception as error:
             if not results:
                 raise
             results[name] = {"error": f"{type(error).__name__}: {error}"[:300]}
+
     # In turns, so that a drift in the machine's speed falls on all alike.
-    rounds = [{key: median_seconds(work, 1) for key, work in timed.items()} for _ in range(repeats)]
-    for name, figure in timed:
-        results[name][figure] = 1000 * median(seconds[name, figure] for seconds in rounds)
+    seconds: dict[tuple[str, str], list[float]] = {key: [] for key in timed}
+    for _ in range(repeats):
+        for key, work in timed.items():
+            seconds[key].append(median_seconds(work, repeats=1))
+    for (name, column), times in seconds.items():
+        results[name][column] = 1000 * median(times)
     for name, result in results.items():
         print(f"  {name}: {result}", flush=True)
     return results
 
 
-def benchmark(size: str) -> Iterator[tuple[str, Any]]:
-    count, vocabulary, widths, dtype, repeats = SIZES[size]
+def benchmark(size: Size) -> Iterator[tuple[str, Any]]:
     torch.manual_seed(0)
-    problem = Problem(count, vocabulary)
+    problem = Problem(size.tokens, size.vocab_size)
 
     def random(*shape: int, scale: float) -> Tensor:
-        return torch.randn(shape, device=DEVICE, dtype=dtype).mul_(scale).requires_grad_()
+        return torch.randn(shape, device=DEVICE, dtype=size.dtype).mul_(scale).requires_grad_()
 
-    logits = random(count, vocabulary, scale=3)
-    shape = {"tokens": count, "vocabulary": vocabulary, "dtype": str(dtype), "threads": torch.get_num_threads()}
-    yield "workload", shape | {"kernels": backend(logits)}
+    logits = random(size.tokens, size.vocab_size, scale=3)
+    workload = {
+        "tokens": size.tokens,
+        "vocabulary": size.vocab_size,
+        "dtype": str(size.dtype),
+        "threads": torch.get_num_threads(),
+        "kernels": backend(logits),
+    }
+    yield "workload", workload
     print("from logits")
-    yield "from logits", race(from_logits(problem, logits), [logits], repeats)
+    yield "from logits", compare(from_logits(problem, logits), [logits], size.repeats)
     del logits
-    for width in widths:
+    for width in size.widths:
         print(f"width {width}")
-        hidden, weight = random(count, width, scale=1), random(vocabulary, width, scale=3 / width**0.5)
-        yield f"width {width}", race(from_hidden(problem, hidden, weight), [hidden, weight], repeats)
+        hidden = random(size.tokens, width, scale=1)
+        weight = random(size.vocab_size, width, scale=3 / width**0.5)
+        yield f"width {width}", compare(from_hidden(problem, hidden, weight), [hidden, weight], size.repeats)
 
 
 def main() -> None:
@@ -157,7 +203,7 @@ def main() -> None:
     restart_with_tuned_allocator()
     torch.set_num_threads(args.threads)
     results = {}
-    for name, result in benchmark(args.size):
+    for name, result in benchmark(SIZES[args.size]):
         results[name] = result
         write(results, args.out)  # after each part, so that a time limit loses little
 

@@ -15,7 +15,9 @@ github.com/openai/grade-school-math.
 import argparse
 import json
 import re
-from itertools import accumulate, combinations
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, combinations, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +26,22 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import credit
 
-LANGUAGE_MODEL, RERANKER = "distilbert/distilgpt2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-FROM_THE_GROUP = {"grpo": "grpo", "tempo": "tempo", "ktae": "ktae(threshold=0.5)"}
+LANGUAGE_MODEL = "distilbert/distilgpt2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+GROUP_ESTIMATORS = {"grpo": "grpo", "tempo": "tempo", "ktae": "ktae(threshold=0.5)"}
+# The first answer's share of a comparison, by its `preference`: a tie, the first wins, or the second wins.
+FIRST_SHARE = {0: 0.5, 1: 1.0, 2: 0.0}
+
+Spans = list[tuple[int, int]]  # ranges of characters
 
 
-def on_labelled(rollouts: credit.Rollouts, errors: list[Any], make: Any) -> torch.Tensor:
-    """[B, T] from `make(rollouts)`, computed for the labelled responses alone."""
-    rows, values = (
-        [row for row, spans in enumerate(errors) if spans is not None],
-        torch.zeros(rollouts.action_mask.shape),
-    )
-    values[rows] = make(rollouts[rows]).float()
+def on_labelled(
+    rollouts: credit.Rollouts, errors: list[Spans | None], compute: Callable[[credit.Rollouts], torch.Tensor]
+) -> torch.Tensor:
+    """[B, T] from `compute`, which is run on the labelled responses alone."""
+    labelled = [row for row, spans in enumerate(errors) if spans is not None]
+    values = torch.zeros(rollouts.action_mask.shape)
+    values[labelled] = compute(rollouts[labelled]).float()
     return values
 
 
@@ -42,58 +49,86 @@ def reward_blind(rollouts: credit.Rollouts) -> torch.Tensor:
     return credit.estimate(rollouts, "reward_blind", policy=LANGUAGE_MODEL).advantages
 
 
-def spans(files: list[Path], tokenizer: Any) -> Any:
-    prompts, answers, rewards, errors = [], [], [], []
+def sentence_rewards(rollouts: credit.Rollouts, estimator: str, reward: Callable[..., list[float]]) -> torch.Tensor:
+    return credit.estimate(rollouts, f"{estimator}(players=sentences)", reward=reward).token_rewards
+
+
+def win_rates(preferences: list[int]) -> list[float]:
+    """For each of four answers, from the comparisons of their six pairs."""
+    rates = [0.0] * 4
+    for (first, second), preference in zip(combinations(range(4), 2), preferences, strict=True):
+        rates[first] += FIRST_SHARE[preference] / 3
+        rates[second] += (1 - FIRST_SHARE[preference]) / 3
+    return rates
+
+
+def audit_spans(files: list[Path], tokenizer: Any) -> Any:
+    prompts = []
+    answers = []
+    rewards = []
+    errors: list[Spans | None] = []
     for record in json.loads(files[0].read_text(encoding="utf-8")):
-        wins = [0.0] * 4
-        for (first, second), verdict in zip(combinations(range(4), 2), record["preference"], strict=True):
-            wins[first] += (0.5, 1, 0)[verdict] / 3
-            wins[second] += (0.5, 0, 1)[verdict] / 3
         prompts += [f"{record['question']}\n"] * 4
         answers += [record[f"prediction {number}"] for number in range(1, 5)]
-        rewards += wins
-        errors += [[(error["start"], error["end"]) for error in record["feedback"]["errors"]], None, None, None]
+        rewards += win_rates(record["preference"])
+        marked = [(error["start"], error["end"]) for error in record["feedback"]["errors"]]
+        errors += [marked, None, None, None]
     rollouts = credit.Rollouts.from_texts(tokenizer, prompts, answers, rewards)
-    reranker, pairs = (
-        AutoModelForSequenceClassification.from_pretrained(RERANKER),
-        AutoTokenizer.from_pretrained(RERANKER),
-    )
+    reranker = AutoModelForSequenceClassification.from_pretrained(RERANKER)
+    reranker_tokenizer = AutoTokenizer.from_pretrained(RERANKER)
 
     def relevance(prompts: list[str], completions: list[str]) -> list[float]:
-        return reranker(**pairs(prompts, completions, padding=True, return_tensors="pt")).logits[:, 0].tolist()
+        inputs = reranker_tokenizer(prompts, completions, padding=True, return_tensors="pt")
+        return reranker(**inputs).logits[:, 0].tolist()
 
-    estimators = FROM_THE_GROUP | {"reward_blind": on_labelled(rollouts, errors, reward_blind)}
+    estimators = GROUP_ESTIMATORS | {"reward_blind": on_labelled(rollouts, errors, reward_blind)}
     for name in ("leave_one_out", "red"):
-        estimators[f"{name}, by sentence"] = on_labelled(
-            rollouts,
-            errors,
-            lambda part, name=name: credit.estimate(part, f"{name}(players=sentences)", reward=relevance).token_rewards,
-        )
+        explain = partial(sentence_rewards, estimator=name, reward=relevance)
+        estimators[f"{name}, by sentence"] = on_labelled(rollouts, errors, explain)
     return credit.audit_labels(rollouts, estimators, errors)
 
 
-def steps(files: list[Path], tokenizer: Any) -> Any:
-    graded = {row["question"]: row for row in map(json.loads, files[1].read_text(encoding="utf-8").splitlines())}
-    prompts, solutions, rewards, groups, errors, all_steps = [], [], [], [], [], []
-    for group, record in enumerate(json.loads(files[0].read_text(encoding="utf-8"))):
-        # One layout for all, or an estimator would find that a way of writing steps or answers predicts the reward.
-        lines = [re.sub(r"^Step \d+:\s*", "", step) + "\n" for step in record["model_output_steps"]]
-        lines = [re.sub("^(####|The answer is:)", "A:", line) for line in lines]
-        ends, row = list(accumulate(map(len, lines))), graded[record["question"]]
-        own = list(zip([0, *ends], ends, strict=False))
-        others = [
-            {"solution": row["ground_truth"], "is_correct": True},
-            *(v for v in row.values() if isinstance(v, dict)),
-        ]
-        prompts += [f"{record['question']}\n"] * (1 + len(others))
-        solutions += ["".join(lines), *(re.sub("<<.*?>>", "", other["solution"]) + "\n" for other in others)]
-        rewards += [record["model_output_answer_correctness"] == "correct", *(other["is_correct"] for other in others)]
-        groups += [group] * (1 + len(others))
-        errors += [[own[int(record["model_output_solution_first_error_step"]) - 1]], *[None] * len(others)]
-        all_steps += [own, *[None] * len(others)]
+def in_gsm8k_layout(step: str) -> str:
+    """With two layouts, an estimator would find that a way of writing steps or answers predicts the reward."""
+    step = re.sub(r"^Step \d+:\s*", "", step)
+    return re.sub("^(####|The answer is:)", "A:", step) + "\n"
+
+
+def audit_steps(files: list[Path], tokenizer: Any) -> Any:
+    records = json.loads(files[0].read_text(encoding="utf-8"))
+    graded_rows = map(json.loads, files[1].read_text(encoding="utf-8").splitlines())
+    graded_by_question = {row["question"]: row for row in graded_rows}
+
+    prompts = []
+    solutions = []
+    rewards = []
+    groups = []
+    errors: list[Spans | None] = []
+    steps: list[Spans | None] = []
+    for group, record in enumerate(records):
+        lines = [in_gsm8k_layout(step) for step in record["model_output_steps"]]
+        step_spans = list(pairwise(accumulate(map(len, lines), initial=0)))
+        first_error = int(record["model_output_solution_first_error_step"]) - 1
+        solutions.append("".join(lines))
+        rewards.append(record["model_output_answer_correctness"] == "correct")
+        errors.append([step_spans[first_error]])
+        steps.append(step_spans)
+
+        row = graded_by_question[record["question"]]
+        unlabelled = [{"solution": row["ground_truth"], "is_correct": True}]
+        unlabelled += [graded for graded in row.values() if isinstance(graded, dict)]
+        for graded in unlabelled:
+            solutions.append(re.sub("<<.*?>>", "", graded["solution"]) + "\n")  # without the calculator's notes
+            rewards.append(graded["is_correct"])
+            errors.append(None)
+            steps.append(None)
+
+        group_size = 1 + len(unlabelled)
+        prompts += [f"{record['question']}\n"] * group_size
+        groups += [group] * group_size
     rollouts = credit.Rollouts.from_texts(tokenizer, prompts, solutions, rewards, groups)
-    estimators = FROM_THE_GROUP | {"reward_blind": on_labelled(rollouts, errors, reward_blind)}
-    return credit.audit_labels(rollouts, estimators, errors, all_steps)
+    estimators = GROUP_ESTIMATORS | {"reward_blind": on_labelled(rollouts, errors, reward_blind)}
+    return credit.audit_labels(rollouts, estimators, errors, steps)
 
 
 def main() -> None:
@@ -102,8 +137,10 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
+    audit_function = audit_spans if args.kind == "spans" else audit_steps
+    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
     with torch.no_grad():
-        audit = {"spans": spans, "steps": steps}[args.kind](args.files, AutoTokenizer.from_pretrained(LANGUAGE_MODEL))
+        audit = audit_function(args.files, tokenizer)
     print(audit.markdown())
     audit.table.round(4).to_csv(args.out, index=False)
 

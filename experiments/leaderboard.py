@@ -24,48 +24,68 @@ from credit.sweeps.intervals import mean_interval, with_ends
 from credit.views.tables import interval_text, markdown
 from experiments.measuring import ROOT
 
-RESULTS, PAGE = ROOT / "experiments/results/leaderboard", ROOT / "docs/leaderboard.md"
+RESULTS = ROOT / "experiments/results/leaderboard"
+PAGE = ROOT / "docs/leaderboard.md"
 TASKS = ("relay", "lookup", "memo", "chain(fillers=3)", "chain", "pivot")
-TRAINED_ON = ("lookup", "relay", "memo")
-# Deleting a token would move every later one to another item.
-BLANK, LOCAL = "placeholder='='", "group_returns(gamma=0)"
-OURS = {
-    "counterfactual": "counterfactual",
-    "counterfactual(edits=4)": "counterfactual(edits=4)",
-    "probe": "probe",
-}
-TRAINED = [*OURS, "leave_one_out", "tempo", "gae", "red"]
+TRAINING_TASKS = ("lookup", "relay", "memo")
+FRESH_STARTS = (1, 2)  # the warm starts of --confirm
+# Edited tokens are replaced, since deleting one would move every later label to another word.
+PLACEHOLDER = "placeholder='='"
+# A token's advantage comes from its own reward alone.
+IMMEDIATE = "group_returns(gamma=0)"
+OUR_ESTIMATORS = ["counterfactual", "counterfactual(edits=4)", "probe"]
+TRAINED_ESTIMATORS = [*OUR_ESTIMATORS, "leave_one_out", "tempo", "gae", "red"]
 # For --confirm. Chosen from trials on the warm starts numbered 0 and 100; our estimators were developed on the second.
-FIXED_RATES = {
+FIXED_LRS = {
     "lookup": {"grpo": 2e-3, "oracle": 4e-3, "counterfactual": 4e-3, "counterfactual(edits=4)": 4e-3, "probe": 2e-3},
     "relay": {"grpo": 1e-3, "oracle": 4e-3, "counterfactual": 4e-3, "counterfactual(edits=4)": 2e-3, "probe": 2e-3},
     "memo": {"grpo": 1e-3, "oracle": 1e-3, "probe": 1e-3},
 }
 
 
+def by_name(names: list[str]) -> dict[str, Any]:
+    return {name: name for name in names}
+
+
 def estimators(task: str, dpo: Path) -> dict[str, Any]:
-    """Those that apply: some need rewards of 0 or 1, and some a final answer to vote on."""
-    recipes = ["bnpo", "dler", "em_rl_sequence", "em_rl_token", "endogenous", "gtpo_conflict", "hapo", "hicra", "lopti"]
-    recipes += ["pf_ppo", "rl_zvp", *(["copo", "spine"] if "chain" in task else [])]
-    stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo", *(["ttrl"] if "chain" in task else [])]
-    stages += [] if task in ("lookup", "relay") else ["noisy_backward", "noisy_forward"]
-    plain = ("dr_grpo", "rloo", "reinforce_pp", "gae", "tempo", "entropy_forks", "preplan_anchor", "uniform", "prime")
-    chain = "chain" in task
-    steps = f"segments=tokens, every={3 if chain else 4}"
+    """The audit's entries, by the name of their row: those that apply to the task."""
+    is_chain = "chain" in task
+    plain = ["dr_grpo", "rloo", "reinforce_pp", "gae", "tempo", "entropy_forks", "preplan_anchor", "uniform", "prime"]
+    recipes = [
+        "bnpo",
+        "dler",
+        "em_rl_sequence",
+        "em_rl_token",
+        "endogenous",
+        "gtpo_conflict",
+        "hapo",
+        "hicra",
+        "lopti",
+        "pf_ppo",
+        "rl_zvp",
+    ]
+    stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo"]
+    if is_chain:  # these need a final answer to vote on
+        recipes += ["copo", "spine"]
+        stages += ["ttrl"]
+    if task not in ("lookup", "relay"):  # these need rewards of 0 or 1
+        stages += ["noisy_backward", "noisy_forward"]
+    segments = f"segments=tokens, every={3 if is_chain else 4}"
+    branching = (2, 2, 2) if is_chain else (2, 2)
     return {
-        **OURS,
-        "leave_one_out": f"leave_one_out({BLANK}) | {LOCAL}",
-        **{name: name for name in plain},
+        **by_name(OUR_ESTIMATORS),
+        "leave_one_out": f"leave_one_out({PLACEHOLDER}) | {IMMEDIATE}",
+        **by_name(plain),
         "ktae": "ktae(threshold=0.5)",
         "thr": "thr(threshold=0.5)",
         "nthr": "thr(variant=nthr, threshold=0.5)",
         "abc": "abc(attention=policy)",
-        "red": f"red({BLANK}) | {LOCAL}",
-        "shap": f"shap({BLANK}, budget=65, keep_sum=False) | {LOCAL}",
-        "lime": f"lime({BLANK}, budget=65, keep_sum=False) | {LOCAL}",
-        "mix": f"mix({BLANK}, budget=65, shap=0.5)",
+        "red": f"red({PLACEHOLDER}) | {IMMEDIATE}",
+        "shap": f"shap({PLACEHOLDER}, budget=65, keep_sum=False) | {IMMEDIATE}",
+        "lime": f"lime({PLACEHOLDER}, budget=65, keep_sum=False) | {IMMEDIATE}",
+        "mix": f"mix({PLACEHOLDER}, budget=65, shap=0.5)",
         **{name: {"recipe": name} for name in recipes},
-        **{name: name for name in stages},
+        **by_name(stages),
         "decs": "decs(chunk=4, threshold=0.5)",
         "effective_rank": "effective_rank(stride=3)",
         "entropy_gtpo": "entropy_gtpo(threshold=0.5)",
@@ -73,136 +93,160 @@ def estimators(task: str, dpo: Path) -> dict[str, Any]:
         "par": "par(samples=4) | gae",
         "dcpo": "dcpo",
         "ma_rlhf": {"recipe": "ma_rlhf"},
-        "segment_reward": f"segment_reward({steps}) | {LOCAL}",
-        "vineppo": f"vineppo({steps})",
+        "segment_reward": f"segment_reward({segments}) | {IMMEDIATE}",
+        "vineppo": f"vineppo({segments})",
         "spo_chain": "spo_chain",
-        **{name: {"estimator": name, "branching": (2, 2, 2) if chain else (2, 2)} for name in ("spo_tree", "treepo")},
-        "spans": {"estimator": f"spans(outcome=0) | {LOCAL}", "reward": "marked"},
+        "spo_tree": {"estimator": "spo_tree", "branching": branching},
+        "treepo": {"estimator": "treepo", "branching": branching},
+        "spans": {"estimator": f"spans(outcome=0) | {IMMEDIATE}", "reward": "marked"},
         "text2grad": {"recipe": "text2grad", "reward": "marked"},
         "fspo": {"estimator": "fspo(threshold=0.5)", "reward": "marked"},
         "rlmec": {"estimator": "rlmec(threshold=0.5)", "reward": "marked"},
         "rank_grpo": {"estimator": "rank_grpo(delimiter=' ', items=32, length_bonus=0)", "reward": "marked"},
-        "dpo_reward": {"estimator": f"dpo_reward | {LOCAL}", "dpo": dpo},
+        "dpo_reward": {"estimator": f"dpo_reward | {IMMEDIATE}", "dpo": dpo},
         "rto": {"estimator": "rto", "dpo": dpo},
     }
 
 
-ON_THE_MAZE = {
-    **{name: name for name in ("dr_grpo", "tempo", "gae", "gigpo", "poad", "turn_gae", "entropy_forks")},
-    "gigpo(gamma=1)": "gigpo(gamma=1)",
-    "poad(bootstrap=False)": "poad(bootstrap=False)",
+MAZE_ESTIMATORS = {
+    **by_name(["dr_grpo", "tempo", "gae", "gigpo", "poad", "turn_gae", "entropy_forks"]),
+    **by_name(["gigpo(gamma=1)", "poad(bootstrap=False)"]),
     "vineppo": "vineppo(segments=turns, every=4, samples=4)",
 }
 
 
-def file_of(task: str) -> Path:
-    return RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', task).strip('-')}.csv"
+def results_file(task: str) -> Path:
+    stem = re.sub(r"[^a-z0-9]+", "-", task).strip("-")
+    return RESULTS / f"{stem}.csv"
+
+
+def on_fresh_starts(task: str) -> list[str]:
+    return [f"{task}(start={start})" for start in FRESH_STARTS]
 
 
 def audit_task(task: str) -> None:
     torch.set_num_threads(1)
+    file = results_file(task)
     if task == "maze":
-        credit.audit(ON_THE_MAZE, task, add_to=file_of(task), progress=False)
+        credit.audit(MAZE_ESTIMATORS, task, add_to=file, progress=False)
         return
-    dpo = Path("runs", "leaderboard", f"dpo-{file_of(task).stem}")
-    made = set(pd.read_csv(file_of(task))["estimator"]) if file_of(task).exists() else set()
-    if not made >= {"dpo_reward", "rto"}:
+    dpo = Path("runs", "leaderboard", f"dpo-{file.stem}")
+    recorded = set(pd.read_csv(file)["estimator"]) if file.exists() else set()
+    if not recorded.issuperset(["dpo_reward", "rto"]):
         credit.train_dpo(task, out=dpo, resume=True, progress=False)
-    training = {"train": TRAINED, "workers": 1} if task in TRAINED_ON else {}
-    credit.audit(estimators(task, dpo), task, add_to=file_of(task), progress=False, **training)
+    training = {"train": TRAINED_ESTIMATORS, "workers": 1} if task in TRAINING_TASKS else {}
+    credit.audit(estimators(task, dpo), task, add_to=file, progress=False, **training)
 
 
 def confirm(task: str) -> None:
-    """On a warm start that no tuning has seen."""
+    """Train at fixed learning rates, on a warm start that no tuning has seen."""
     torch.set_num_threads(1)
-    rates = FIXED_RATES[task.partition("(")[0]]
-    done = credit.sweep(
+    task_name, _, _ = task.partition("(")
+    methods = {name: {"estimator": name, "lr": lr} for name, lr in FIXED_LRS[task_name].items()}
+    sweep = credit.sweep(
         preset=task,
         base={"target": 0.9, "steps": 200, "eval_every": 0, "save_every": 0, "rollouts_every": 0},
-        grid={"method": {name: {"estimator": name, "lr": rate} for name, rate in rates.items()}},
+        grid={"method": methods},
         seeds=4,
-        out=Path("runs", "leaderboard", file_of(task).stem),
+        out=Path("runs", "leaderboard", results_file(task).stem),
         workers=1,
         threads=1,
     )
     columns = ["method", "seed", "responses_to_target", "responses", "reward_calls"]
-    done.to_frame()[columns].round(1).to_csv(file_of(task), index=False)
+    sweep.to_frame()[columns].round(1).to_csv(results_file(task), index=False)
 
 
-def screen_table(frames: dict[str, pd.DataFrame], column: str) -> str:
-    def cell(row: Any) -> str:
-        reach = max(row[f"{column}_high"] - row[column], row[column] - row[f"{column}_low"])
-        return "" if math.isnan(row[column]) else f"{row[column]:.2f} ± {reach:.2f}"
+def cosine_cell(frame: pd.DataFrame, estimator: str, column: str) -> str:
+    """The value, plus or minus the longer side of its interval."""
+    if estimator not in frame.index:
+        return "n/a"
+    row = frame.loc[estimator]
+    value = row[column]
+    if math.isnan(value):
+        return ""
+    margin = max(row[f"{column}_high"] - value, value - row[f"{column}_low"])
+    return f"{value:.2f} ± {margin:.2f}"
 
-    order = pd.concat(frame["over_grpo"] for frame in frames.values()).groupby(level=0).mean().sort_values()[::-1]
-    rows = [
-        [name, *(cell(frame.loc[name]) if name in frame.index else "n/a" for frame in frames.values())]
-        for name in order.index
-    ]
-    return markdown([["estimator", *frames], *rows], [])
+
+def cosine_table(frames: dict[str, pd.DataFrame], column: str) -> str:
+    """A column for each task, and the estimators in the order of their mean lead over GRPO."""
+    leads = pd.concat(frame["over_grpo"] for frame in frames.values())
+    mean_leads = leads.groupby(level="estimator").mean()
+    rows = [["estimator", *frames]]
+    for estimator in mean_leads.sort_values().index[::-1]:
+        cells = [cosine_cell(frame, estimator, column) for frame in frames.values()]
+        rows.append([estimator, *cells])
+    return markdown(rows, [])
 
 
 def cost_table(frame: pd.DataFrame) -> str:
-    rows = [
-        [
-            name,
-            row["chain"].partition(";")[0],
-            f"{1000 * row['seconds']:.2g}",
-            f"{row['extra_samples']:.0f}",
-            f"{row['reward_calls']:.0f}",
-            *(f"{row[column]:.2f}" for column in ("correlation", "auroc")),
-        ]
-        for name, row in frame.iterrows()
-    ]
-    return markdown([["estimator", "chain", "ms", "extra samples", "reward calls", "correlation", "AUROC"], *rows], [])
+    rows = [["estimator", "chain", "ms", "extra samples", "reward calls", "correlation", "AUROC"]]
+    for estimator, row in frame.iterrows():
+        chain, _, _ = row["chain"].partition(";")
+        costs = [f"{1000 * row['seconds']:.2g}", f"{row['extra_samples']:.0f}", f"{row['reward_calls']:.0f}"]
+        rows.append([estimator, chain, *costs, f"{row['correlation']:.2f}", f"{row['auroc']:.2f}"])
+    return markdown(rows, [])
 
 
 def maze_table(frame: pd.DataFrame) -> str:
-    columns = ("batch_cosine", "limit_cosine", "correlation")
-    rows = [
-        [row["estimator"], *(interval_text(row, column, ".2f") for column in columns), f"{row['extra_samples']:.0f}"]
-        for row in frame.to_dict("records")
-    ]
-    return markdown([["estimator", "batch cosine", "limit cosine", "correlation", "extra samples"], *rows], [])
+    rows = [["estimator", "batch cosine", "limit cosine", "correlation", "extra samples"]]
+    for row in frame.sort_values("batch_cosine", ascending=False).to_dict("records"):
+        cells = [interval_text(row, column, ".2f") for column in ("batch_cosine", "limit_cosine", "correlation")]
+        rows.append([row["estimator"], *cells, f"{row['extra_samples']:.0f}"])
+    return markdown(rows, [])
 
 
 def training_table(frames: dict[str, pd.DataFrame]) -> str:
-    rows = []
-    for task in TRAINED_ON:
+    rows = [["task", "estimator", "lr", "responses", "gain", "reward calls"]]
+    for task in TRAINING_TASKS:
         trained = frames[task].dropna(subset="training").sort_values("responses")
-        for name, row in trained.iterrows():
-            rate, *figures = training_cells(row.to_dict())
+        for estimator, row in trained.iterrows():
+            lr, responses, gain = training_cells(row.to_dict())
+            if row["lr_at_edge"] == 1:
+                lr += " (edge)"
             calls = "" if math.isnan(row["training_calls"]) else f"{row['training_calls']:.1f}"
-            rows.append([task, name, rate + " (edge)" * (row["lr_at_edge"] == 1), *figures, calls])
-    return markdown([["task", "estimator", "lr", "responses", "gain", "reward calls"], *rows], [])
+            rows.append([task, estimator, lr, responses, gain, calls])
+    return markdown(rows, [])
+
+
+def geometric_mean_cell(logs: np.ndarray, form: str) -> str:
+    """The geometric mean and its interval, from the logarithms of the samples."""
+    return interval_text(with_ends("mean", np.exp(mean_interval(logs))), "mean", form)
 
 
 def confirmation_table() -> str:
-    rows = []
-    for task in TRAINED_ON:
-        runs = pd.concat(pd.read_csv(file_of(f"{task}(start={start})")) for start in (1, 2))
-        runs["needed"] = np.log(runs["responses_to_target"].fillna(runs["responses"]))
-        theirs = runs[runs["method"] == "grpo"]["needed"].to_numpy()
-        for name, own in runs.groupby("method", sort=False):
-            row = with_ends("responses", np.exp(mean_interval(own["needed"])))
-            row |= with_ends("gain", np.exp(mean_interval(theirs - own["needed"].to_numpy())))
-            arrived = f"{own['responses_to_target'].count()} of {len(own)}"
-            rows.append(
-                [task, name, interval_text(row, "responses", ".0f"), interval_text(row, "gain", ".1f"), arrived]
-            )
-    return markdown([["task", "estimator", "responses", "gain", "arrived"], *rows], [])
+    rows = [["task", "estimator", "responses", "gain", "reached the target"]]
+    for task in TRAINING_TASKS:
+        runs = pd.concat(pd.read_csv(results_file(name)) for name in on_fresh_starts(task))
+        # A run that never reaches the target counts with all the responses that it used.
+        runs["log_responses"] = np.log(runs["responses_to_target"].fillna(runs["responses"]))
+        grpo_logs = runs[runs["method"] == "grpo"]["log_responses"].to_numpy()
+        for estimator, estimator_runs in runs.groupby("method", sort=False):
+            logs = estimator_runs["log_responses"].to_numpy()
+            responses = geometric_mean_cell(logs, ".0f")
+            gain = geometric_mean_cell(grpo_logs - logs, ".1f")  # paired by warm start and seed
+            reached = f"{estimator_runs['responses_to_target'].count()} of {len(estimator_runs)}"
+            rows.append([task, estimator, responses, gain, reached])
+    return markdown(rows, [])
 
 
 def write_page() -> None:
-    frames = {task: pd.read_csv(file_of(task)).set_index("estimator") for task in sorted(TASKS)}
-    tables = {column: screen_table(frames, column) for column in ("batch_cosine", "limit_cosine")}
-    tables |= {"training": training_table(frames), "costs": cost_table(frames["lookup"])}
-    tables["maze"] = maze_table(pd.read_csv(file_of("maze")).sort_values("batch_cosine", ascending=False))
-    tables |= {"confirmation": confirmation_table()} if file_of("memo(start=2)").exists() else {}
+    """Put each table between its comments in the page: <!-- NAME --> and <!-- end -->."""
+    frames = {task: pd.read_csv(results_file(task)).set_index("estimator") for task in sorted(TASKS)}
+    tables = {
+        "batch_cosine": cosine_table(frames, "batch_cosine"),
+        "limit_cosine": cosine_table(frames, "limit_cosine"),
+        "training": training_table(frames),
+        "costs": cost_table(frames["lookup"]),
+        "maze": maze_table(pd.read_csv(results_file("maze"))),
+    }
+    if results_file("memo(start=2)").exists():  # the last that --confirm starts
+        tables["confirmation"] = confirmation_table()
     text = PAGE.read_text(encoding="utf-8")
     for name, table in tables.items():
         before, opening, rest = text.partition(f"<!-- {name} -->\n")
-        text = before + opening + table.rstrip() + "\n" + rest[rest.index("<!-- end -->") :]
+        after = rest[rest.index("<!-- end -->") :]
+        text = before + opening + table.rstrip() + "\n" + after
     PAGE.write_text(text, encoding="utf-8")
 
 
@@ -211,12 +255,16 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=(*TASKS, "maze"))
     parser.add_argument("--confirm", action="store_true")
     parser.add_argument("--workers", type=int, default=2)
-    args, started = parser.parse_args(), time.perf_counter()
-    fresh = [f"{task}(start={start})" for task in TRAINED_ON for start in (1, 2)]
-    work, tasks = (confirm, fresh) if args.confirm else (audit_task, args.tasks)
-    list(get_reusable_executor(args.workers, env={"OMP_NUM_THREADS": "1"}).map(work, tasks))
+    args = parser.parse_args()
+    started = time.perf_counter()
+    executor = get_reusable_executor(args.workers, env={"OMP_NUM_THREADS": "1"})
+    if args.confirm:
+        fresh_tasks = [name for task in TRAINING_TASKS for name in on_fresh_starts(task)]
+        list(executor.map(confirm, fresh_tasks))
+    else:
+        list(executor.map(audit_task, args.tasks))
     print(f"{(time.perf_counter() - started) / 60:.1f} minutes")
-    if all(file_of(task).exists() for task in (*TASKS, "maze")):
+    if all(results_file(task).exists() for task in (*TASKS, "maze")):
         write_page()
 
 

@@ -22,11 +22,12 @@ TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "640000000
 
 
 def restart_with_tuned_allocator() -> None:
-    if not TUNED_ALLOCATOR.items() <= os.environ.items():
+    if any(os.environ.get(name) != value for name, value in TUNED_ALLOCATOR.items()):
         os.execve(sys.executable, sys.orig_argv, os.environ | TUNED_ALLOCATOR)
 
 
 def now() -> float:
+    """The clock, once the GPU has finished its queued work."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -60,7 +61,8 @@ def machine() -> dict[str, Any]:
     processor = platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
+        model_line = next(line for line in lines if line.startswith("model name"))
+        _, _, processor = model_line.partition(": ")
     record = {
         "cpu": processor,
         "cores": os.cpu_count(),
@@ -73,6 +75,8 @@ def machine() -> dict[str, Any]:
 
 
 def write(results: dict[str, Any], path: Path) -> None:
+    """Save as JSON, to four significant digits, with a record of the machine."""
+
     def rounded(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: rounded(item) for key, item in value.items()}

@@ -3,7 +3,7 @@
     python -m experiments.model_costs --out model_costs.json
 
 The plain pass is the model's own, logits included, whole or a response at a time, whichever is faster. Ids are
-uniform over the vocabulary, which gives THR the most distinct words and leaves no prefix to share but the prompt.
+uniform over the vocabulary, which gives THR the most distinct tokens and leaves no prefix to share but the prompt.
 """
 
 import argparse
@@ -16,6 +16,8 @@ import credit
 from experiments.measuring import DEVICE, median_seconds, peak_mib, restart_with_tuned_allocator, write
 
 ESTIMATORS = ("thr", "thr(vocab=full)", "preplan_anchor", "abc(attention=policy)")
+GROUP_SIZE = 8
+PROMPT_TOKENS = 32
 
 
 def main() -> None:
@@ -30,21 +32,26 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     policy = credit.Policy.load(args.model)
-    words = policy.model.config.vocab_size
-    prompts, responses = torch.randint(words, (32,)).expand(8, -1), torch.randint(words, (8, args.tokens))
-    rollouts = credit.Rollouts.from_lists(list(responses), [1, 0] * 4, [0] * 8, list(prompts)).to(DEVICE)
+    vocab_size = policy.model.config.vocab_size
+    prompts = torch.randint(vocab_size, (PROMPT_TOKENS,)).expand(GROUP_SIZE, -1)
+    responses = torch.randint(vocab_size, (GROUP_SIZE, args.tokens))
+    rewards = [1, 0] * (GROUP_SIZE // 2)
+    groups = [0] * GROUP_SIZE
+    rollouts = credit.Rollouts.from_lists(list(responses), rewards, groups, list(prompts)).to(DEVICE)
 
     @torch.no_grad()
-    def forward(rows: int) -> None:
-        for ids in torch.cat([prompts, responses], 1).to(DEVICE).split(rows):
+    def forward(batch_size: int) -> None:
+        for ids in torch.cat([prompts, responses], 1).to(DEVICE).split(batch_size):
             policy.model(input_ids=ids, use_cache=False)
 
-    work = {f"forward, {rows} at a time": partial(forward, rows) for rows in (8, 1)}
-    work |= {name: partial(credit.estimate, rollouts, name, policy=policy) for name in ESTIMATORS}
-    results = {name: {"mib": peak_mib(run), "seconds": median_seconds(run, args.repeats)} for name, run in work.items()}
-    plain = min(row["seconds"] for name, row in results.items() if name not in ESTIMATORS)
+    plain_passes = {f"forward, {size} at a time": partial(forward, size) for size in (GROUP_SIZE, 1)}
+    estimates = {name: partial(credit.estimate, rollouts, name, policy=policy) for name in ESTIMATORS}
+    results = {}
+    for name, work in (plain_passes | estimates).items():
+        results[name] = {"mib": peak_mib(work), "seconds": median_seconds(work, args.repeats)}
+    plain_seconds = min(results[name]["seconds"] for name in plain_passes)
     for name, row in results.items():
-        row["forward_passes"] = row["seconds"] / plain
+        row["forward_passes"] = row["seconds"] / plain_seconds
         print(f"{name:<24}{row['seconds']:.2f} s, {row['forward_passes']:.2f} passes, {row['mib']:.0f} MiB")
     write({"model": args.model, "tokens": args.tokens, "threads": args.threads, **results}, args.out)
 

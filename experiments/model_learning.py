@@ -12,37 +12,42 @@ that `--out` already holds are not repeated.
 import argparse
 import json
 import tempfile
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
 import credit
-from credit.tasks.arithmetic_chain import ArithmeticChain, chain_answer
 from experiments.measuring import write
 
 EXPLAINED = ("abc", "shap(budget=32)", "lime(budget=32)", "integrated_gradients(budget=8)", "red")
 ESTIMATORS = {
     "chain_model": (
-        *(
-            "grpo",
-            "dr_grpo",
-            "gae",
-            "uniform",
-            *EXPLAINED,
-            "abc | gae",
-            "abc(attention=policy)",
-            "shap(budget=32) | gae",
-        ),
-        *("shap(budget=32) | group_returns(gamma=0)", "red | group_returns(gamma=0)"),
-        *("thr(threshold=0.5)", "thr(p=0.1, threshold=0.5)", "thr(p=-0.1, threshold=0.5)"),
-        *("thr(variant=nthr, threshold=0.5)", "preplan_anchor(horizon_lo=2)", "dpo_reward", "rto", "prime"),
-        *("prime(batch_norm=False)", "mix(shap=0.3, lime=0.2, attention=0.3, budget=32)"),
+        "grpo",
+        "dr_grpo",
+        "gae",
+        "uniform",
+        *EXPLAINED,
+        "abc | gae",
+        "abc(attention=policy)",
+        "shap(budget=32) | gae",
+        "shap(budget=32) | group_returns(gamma=0)",
+        "red | group_returns(gamma=0)",
+        "thr(threshold=0.5)",
+        "thr(p=0.1, threshold=0.5)",
+        "thr(p=-0.1, threshold=0.5)",
+        "thr(variant=nthr, threshold=0.5)",
+        "preplan_anchor(horizon_lo=2)",
+        "dpo_reward",
+        "rto",
+        "prime",
+        "prime(batch_norm=False)",
+        "mix(shap=0.3, lime=0.2, attention=0.3, budget=32)",
     ),
     "chain_answer": ("grpo", "gae", "prime", "prime(batch_norm=False)"),
     "sentiment": ("grpo", "gae", *EXPLAINED),
 }
+NEED_A_DPO_MODEL = ("dpo_reward", "rto")
 SETTINGS = {
     "chain_answer": {"steps": 60, "eval_prompts": 0},
     "chain_model": {"steps": 60, "reward": "chain_model,chain_answer", "reward_weights": (1, 0), "eval_prompts": 0},
@@ -59,32 +64,42 @@ def main() -> None:
     torch.set_num_threads(1)
     results = json.loads(args.out.read_text())["runs"] if args.out.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        for seed, (number, estimator) in product(range(args.seeds), enumerate(ESTIMATORS[args.suite])):
-            if len(results.setdefault(estimator, [])) == seed:
-                results[estimator].append(learn(args.suite, estimator, seed, Path(folder), f"{number}-{seed}"))
-                print(estimator, seed, results[estimator][-1]["held_out"], flush=True)
+        for seed in range(args.seeds):
+            for index, estimator in enumerate(ESTIMATORS[args.suite]):
+                runs = results.setdefault(estimator, [])
+                if len(runs) != seed:  # already recorded
+                    continue
+                runs.append(learn(args.suite, estimator, seed, Path(folder), run_name=f"{index}-{seed}"))
+                print(estimator, seed, runs[-1]["held_out"], flush=True)
                 write({"runs": results}, args.out)
 
 
-def learn(suite: str, estimator: str, seed: int, folder: Path, name: str) -> dict[str, object]:
-    task = suite.partition("_")[0]
+def learn(suite: str, estimator: str, seed: int, folder: Path, run_name: str) -> dict[str, object]:
+    task, _, _ = suite.partition("_")
     settings = SETTINGS[suite] | {"seed": seed, "eval_every": 0, "rollouts_every": 0, "progress": False}
-    if "dpo" in credit.Chain(estimator).roles(["dpo"]):
+    if estimator in NEED_A_DPO_MODEL:
         settings["dpo"] = folder / f"dpo-{seed}"
         credit.train_dpo(task, reward="chain_model", seed=seed, progress=False, out=settings["dpo"], resume=True)
-    run = credit.train(task, estimator=estimator, **settings, out=folder / name)
-    if task == "chain":
-        sampled = run.policy.sample(ArithmeticChain().data()[1], 4, chain_answer, max_new_tokens=13, seed=0)
-        held_out = float(sampled.rewards.mean())
-    else:
-        held_out = run.evaluations[-1]["reward"]
+    run = credit.train(task, estimator=estimator, **settings, out=folder / run_name)
+
+    held_out = true_held_out_reward(run.policy) if task == "chain" else run.evaluations[-1]["reward"]
+    responses_per_step = run.settings["prompts_per_step"] * run.settings["group_size"]
+    true_rewards = [row.get("reward/chain_answer", row["reward"]) for row in run.metrics]
     return {
         "held_out": held_out,
         "last_training_reward": fmean(row["reward"] for row in run.metrics[-5:]),
         "seconds_a_step": fmean(row["seconds"] for row in run.metrics[1:]),
-        "reward_calls_a_response": fmean(row["reward_calls"] for row in run.metrics) / (64 if task == "chain" else 16),
-        "curve": " ".join(f"{row.get('reward/chain_answer', row['reward']):.2f}" for row in run.metrics),
+        "reward_calls_a_response": fmean(row["reward_calls"] for row in run.metrics) / responses_per_step,
+        "curve": " ".join(f"{reward:.2f}" for reward in true_rewards),
     }
+
+
+def true_held_out_reward(policy: credit.Policy) -> float:
+    """On chain, by its true grader, whatever the policy was trained on."""
+    task = credit.Task.build("chain")
+    _, prompts = task.data()
+    rollouts = policy.sample(prompts, group_size=4, reward=task.reward("chain_answer"), max_new_tokens=13, seed=0)
+    return float(rollouts.rewards.mean())
 
 
 if __name__ == "__main__":

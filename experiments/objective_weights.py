@@ -12,7 +12,7 @@ from matplotlib import pyplot
 import credit
 from experiments.measuring import ROOT
 
-# For each panel: the objective, and what it is told about the token.
+# For each panel: the objective, and the `constants` that its loss reads.
 PANELS = {
     "clip": ("clip", {}),
     "DAPO": ("clip(eps_high=0.28, dual_clip=10)", {}),
@@ -29,25 +29,38 @@ PANELS = {
 }
 
 
-def weights(objective: str, constants: dict[str, float], ratios: torch.Tensor, advantage: float) -> torch.Tensor:
+def gradient_weights(
+    objective: str, constants: dict[str, float], ratios: torch.Tensor, advantage: float
+) -> torch.Tensor:
     """-(d loss / d logprob) / A, for tokens that each had the probability 0.1 and are a response of their own."""
-    old = torch.full_like(ratios, math.log(0.1))
-    logprobs, each = (old + ratios.log()).requires_grad_(), torch.ones_like(ratios)
-    told = {name: torch.full(ratios.shape, value) for name, value in constants.items()}
-    if "proxy" in told:
-        told["chosen"] = logprobs < told["proxy"]
-    tokens = credit.Tokens(logprobs, each, old, advantage * each, torch.arange(len(ratios)), told)
-    return -torch.autograd.grad(credit.Objective.build(objective).token_loss(tokens).sum(), logprobs)[0] / advantage
+    old_logprobs = torch.full_like(ratios, math.log(0.1))
+    logprobs = (old_logprobs + ratios.log()).requires_grad_()
+    per_token = {name: torch.full(ratios.shape, value) for name, value in constants.items()}
+    if "proxy" in per_token:
+        per_token["chosen"] = logprobs < per_token["proxy"]
+    tokens = credit.Tokens(
+        logprobs=logprobs,
+        entropy=torch.ones_like(ratios),
+        old_logprobs=old_logprobs,
+        advantages=torch.full_like(ratios, advantage),
+        rows=torch.arange(len(ratios)),
+        constants=per_token,
+    )
+    loss = credit.Objective.build(objective).token_loss(tokens).sum()
+    (gradient,) = torch.autograd.grad(loss, logprobs)
+    return -gradient / advantage
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", default=ROOT / "docs/objective_weights.png")
-    out, ratios = parser.parse_args().out, torch.logspace(-0.8, 0.99, 2000, dtype=torch.float64)
+    args = parser.parse_args()
+    ratios = torch.logspace(-0.8, 0.99, 2000, dtype=torch.float64)
     figure, panels = pyplot.subplots(3, 4, figsize=(11, 6.6), sharex=True, sharey=True, layout="constrained")
     for axes, (title, (objective, constants)) in zip(panels.flat, PANELS.items(), strict=True):
         for advantage, style in ((1, "-"), (-1, "--")):
-            axes.plot(ratios, weights(objective, constants, ratios, advantage), style, label=f"A = {advantage:+}")
+            weights = gradient_weights(objective, constants, ratios, advantage)
+            axes.plot(ratios, weights, style, label=f"A = {advantage:+}")
         axes.axvline(1, color="grey", linewidth=0.5)
         axes.set(xscale="log", ylim=(-1, 5.5))
         axes.set_title(title, fontsize=10)
@@ -56,7 +69,7 @@ def main() -> None:
     panels[0, 0].legend(loc="upper left")
     figure.supxlabel("ratio r")
     figure.supylabel("weight: -(d loss / d logprob) / A")
-    figure.savefig(out, dpi=110)
+    figure.savefig(args.out, dpi=110)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 python -m experiments.own_estimator
 """
 
+import argparse
+
 import credit
 
 
@@ -12,13 +14,19 @@ def hesitant(rollouts, so_far, strength: float = 1.0):
     return so_far.advantages * (1 + strength * rollouts.signals["entropy"])
 
 
-sweep = credit.sweep(
-    preset="chain",
-    base={"steps": 20, "eval_prompts": 128},
-    grid={"estimator": ["grpo", hesitant, hesitant | "shuffle"], "lr": [3e-4, 1e-3]},
-    seeds=4,
-    out="runs/hesitant",
-)
-report = sweep.report(baseline="grpo")
-print(report)
-report.save("runs/hesitant/report.html")
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    sweep = credit.sweep(
+        preset="chain",
+        base={"steps": 20, "eval_prompts": 128},
+        grid={"estimator": ["grpo", hesitant, hesitant | "shuffle"], "lr": [3e-4, 1e-3]},
+        seeds=4,
+        out="runs/hesitant",
+    )
+    report = sweep.report(baseline="grpo")
+    print(report)
+    report.save("runs/hesitant/report.html")
+
+
+if __name__ == "__main__":
+    main()

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 import credit
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 def main() -> None:
@@ -19,8 +19,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     policy = credit.Policy.load("distilbert/distilgpt2")
-    judge = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    rollouts = policy.sample(["The movie was"], 8, judge, max_new_tokens=16, temperature=0.8, seed=0)
+    classifier = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    rollouts = policy.sample(
+        ["The movie was"], group_size=8, reward=classifier, max_new_tokens=16, temperature=0.8, seed=0
+    )
     chains = {
         "grpo": "grpo",
         "entropy_forks": "entropy_forks",
@@ -28,10 +30,10 @@ def main() -> None:
         "abc": "abc(beta=1) | group_returns(gamma=0)",
         "shap": "shap(keep_sum=False) | group_returns(gamma=0)",
     }
-    ends = [int(rollouts.rewards.argmax()), int(rollouts.rewards.argmin())]
-    view = credit.compare(rollouts, chains).show(shared=False).only(ends)
+    best_and_worst = [int(rollouts.rewards.argmax()), int(rollouts.rewards.argmin())]
+    view = credit.compare(rollouts, chains).show(shared=False).only(best_and_worst)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE_FLAGS)
         page = browser.new_page(viewport={"width": 1000, "height": 100}, device_scale_factor=1.5)
         page.set_content(view.html())
         page.screenshot(path=args.out, full_page=True)

@@ -23,12 +23,14 @@ def classifier() -> credit.RewardModel:
 
 def clauses(prompts: Sequence[str], completions: Sequence[str]) -> list[dict[str, Any]]:
     """Each clause scores from -1 to 1."""
+    rewards = classifier()(prompts, completions)
     results = []
-    for text, whole in zip(completions, classifier()(prompts, completions), strict=True):
-        found = list(CLAUSE.finditer(text))
-        chances = classifier()([""] * len(found), [match[0] for match in found]) if found else []
-        spans = [(*match.span(), 2 * chance - 1) for match, chance in zip(found, chances, strict=True)]
-        results.append({"reward": whole, "spans": spans})
+    for text, reward in zip(completions, rewards, strict=True):
+        matches = list(CLAUSE.finditer(text))
+        clause_texts = [match.group() for match in matches]
+        probs = classifier()([""] * len(matches), clause_texts) if matches else []
+        spans = [(match.start(), match.end(), 2 * prob - 1) for match, prob in zip(matches, probs, strict=True)]
+        results.append({"reward": reward, "spans": spans})
     return results
 
 

@@ -4,13 +4,16 @@ Prompts have an exact length and no first token in common, each response is made
 alternate between 0 and 1, so the work does not depend on what the model samples.
 """
 
+import argparse
 import json
 import random
 import resource
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,8 +26,24 @@ from experiments.measuring import DEVICE, now
 COMMON_WORDS = "the of and to in is that it for on with as was at by this from or have an they one you had".split()  # noqa: SIM905
 # Random weights in the shape of a real model need no download, and do the same work.
 QWEN3_SHAPES = {
-    "qwen3-0.6b-shape": (151_936, 1024, 3072, 28, 16, 8, 128),
-    "tiny-shape": (1000, 32, 64, 2, 4, 2, 8),
+    "qwen3-0.6b-shape": {
+        "vocab_size": 151_936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "tiny-shape": {
+        "vocab_size": 1000,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+    },
 }
 
 
@@ -35,59 +54,72 @@ class Workload:
     group: int = 8
     prompt_tokens: int = 96
     new_tokens: int = 48
-    ragged: bool = False
-    sparse: bool = False  # half the groups are tied, and only the top fifth of tokens by entropy trains
+    ragged: bool = False  # a group's responses have lengths spread evenly up to new_tokens
+    sparse: bool = False  # half the groups have zero variance, and only the top fifth of tokens by entropy trains
 
     def lengths(self) -> list[int]:
-        spread = [max(1, self.new_tokens * (index + 1) // self.group) for index in range(self.group)]
-        return (spread if self.ragged else [self.new_tokens] * self.group) * self.prompts
+        """Of each response of a step."""
+        if self.ragged:
+            one_group = [max(1, self.new_tokens * (index + 1) // self.group) for index in range(self.group)]
+        else:
+            one_group = [self.new_tokens] * self.group
+        return one_group * self.prompts
 
     def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
         assert [len(ids) for ids in completion_ids] == self.lengths(), "the responses are not the workload's"
-        tied = len(completion_ids) // 2 if self.sparse else 0
-        return [0.0 if row < tied else float(row % 2) for row in range(len(completion_ids))]
+        zero_rows = len(completion_ids) // 2 if self.sparse else 0
+        return [0.0 if row < zero_rows else float(row % 2) for row in range(len(completion_ids))]
 
-    def texts(self, tokenizer: Any) -> list[str]:
+    def prompt_texts(self, tokenizer: Any) -> list[str]:
         rng = random.Random(0)
-        rows = [[first, *rng.choices(COMMON_WORDS, k=self.prompt_tokens - 1)] for first in COMMON_WORDS[: self.prompts]]
-        texts = [" " + " ".join(row) for row in rows]
+        texts = []
+        for first_word in COMMON_WORDS[: self.prompts]:
+            words = [first_word, *rng.choices(COMMON_WORDS, k=self.prompt_tokens - 1)]
+            texts.append(" " + " ".join(words))
         assert [len(ids) for ids in tokenizer(texts)["input_ids"]] == [self.prompt_tokens] * self.prompts
         return texts
 
     def load(self) -> tuple[Any, Any]:
-        if self.model not in QWEN3_SHAPES:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-            return transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32).to(
-                DEVICE
-            ), tokenizer
-        from credit.tasks.warm_start import EOS, PAD, word_tokenizer
+        """The model and its tokenizer."""
+        if self.model in QWEN3_SHAPES:
+            return random_qwen3(QWEN3_SHAPES[self.model])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        return model.to(DEVICE), tokenizer
 
-        names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-        shape = dict(zip((*names, "num_key_value_heads", "head_dim"), QWEN3_SHAPES[self.model], strict=True))
-        config = transformers.Qwen3Config(**shape, tie_word_embeddings=True, pad_token_id=0, eos_token_id=1)
-        words = [PAD, EOS, *COMMON_WORDS]
-        words += [f"w{index}" for index in range(config.vocab_size - len(words))]
-        with torch.device(DEVICE):
-            return transformers.Qwen3ForCausalLM(config), word_tokenizer(words)
+
+def random_qwen3(shape: dict[str, int]) -> tuple[Any, Any]:
+    from credit.tasks.warm_start import EOS, PAD, word_tokenizer
+
+    config = transformers.Qwen3Config(**shape, tie_word_embeddings=True, pad_token_id=0, eos_token_id=1)
+    vocab = [PAD, EOS, *COMMON_WORDS]
+    vocab += [f"w{index}" for index in range(config.vocab_size - len(vocab))]
+    with torch.device(DEVICE):
+        return transformers.Qwen3ForCausalLM(config), word_tokenizer(vocab)
 
 
 def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) -> list[float]:
-    """The real trainer, writing its metrics and rollouts at every step."""
+    """The seconds of each step of the real trainer, which writes its metrics and rollouts at every step."""
     model, tokenizer = workload.load()
-    stop, last = tokenizer.eos_token_id, torch.tensor(workload.lengths(), device=DEVICE) - 1
+    eos_id = tokenizer.eos_token_id
+    last_positions = torch.tensor(workload.lengths(), device=DEVICE) - 1
 
     class FixedLengths(credit.Policy):
+        """Writes the stop token at each response's last position, and never before."""
+
         def choose(
             self, logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
         ) -> tuple[Tensor, Tensor, Tensor]:
-            stop_logit, ends = logits[:, stop].clone(), last[rows] <= position
-            logits[:, stop] = -1e4
+            eos_logits = logits[:, eos_id].clone()
+            ends = last_positions[rows] <= position
+            logits[:, eos_id] = -1e4
             tokens, logprobs, entropy = super().choose(logits, uniform, temperature, position, rows)
-            stop_logprobs = logprobs + stop_logit - logits.gather(1, tokens[:, None])[:, 0]
-            return tokens.masked_fill(ends, stop), stop_logprobs.where(ends, logprobs), entropy
+            # Two tokens' log-probabilities differ by as much as their logits.
+            eos_logprobs = logprobs + eos_logits - logits.gather(1, tokens[:, None])[:, 0]
+            return tokens.masked_fill(ends, eos_id), eos_logprobs.where(ends, logprobs), entropy
 
-    moments = []
+    timestamps = []
 
     class Clock(credit.Modifier):
         """Passes advantages on. The time between its updates holds all of a step, the writing of logs included."""
@@ -96,11 +128,11 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
             return so_far.advantages
 
         def update(self, credit: credit.Credit) -> None:
-            moments.append(now())
+            timestamps.append(now())
 
     credit.train(
         model=FixedLengths(model, tokenizer),
-        data=workload.texts(tokenizer),
+        data=workload.prompt_texts(tokenizer),
         reward=workload.reward,
         estimator=("entropy_forks" if workload.sparse else "grpo") | Clock(),
         steps=steps + 1,
@@ -110,25 +142,26 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
         disable=disable,
         out=folder,
     )
-    return [later - earlier for earlier, later in pairwise(moments)]
+    return [later - earlier for earlier, later in pairwise(timestamps)]
 
 
 def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> list[float]:
-    """TRL at its fastest: no reference model, dropout, gradient checkpointing or logging."""
+    """Each step's seconds, for TRL at its fastest: no reference model, dropout, gradient checkpointing or logging."""
     import datasets
     import trl
 
     model, tokenizer = workload.load()
-    last = torch.tensor(workload.lengths(), device=DEVICE) + workload.prompt_tokens - 1
-    moments = []
+    last_positions = torch.tensor(workload.lengths(), device=DEVICE) + workload.prompt_tokens - 1
+    timestamps = []
 
     def end_on_time(input_ids: Tensor, scores: Tensor) -> Tensor:
-        scores[:, tokenizer.eos_token_id] = (last <= input_ids.shape[1]) * 2e4 - 1e4
+        ends = last_positions <= input_ids.shape[1]
+        scores[:, tokenizer.eos_token_id] = torch.where(ends, 1e4, -1e4)
         return scores
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            moments.append(now())
+            timestamps.append(now())
 
     settings = trl.GRPOConfig(
         folder,
@@ -150,19 +183,31 @@ def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> 
         report_to="none",
         disable_tqdm=True,
     )
-    data = datasets.Dataset.from_dict({"prompt": workload.texts(tokenizer) * (steps + 1)})
+    data = datasets.Dataset.from_dict({"prompt": workload.prompt_texts(tokenizer) * (steps + 1)})
     trainer = trl.GRPOTrainer(model, workload.reward, settings, data, processing_class=tokenizer, callbacks=[Clock()])
-    generate, processors = model.generate, transformers.LogitsProcessorList([end_on_time])
-    model.generate = lambda *args, **kwargs: generate(*args, **kwargs, logits_processor=processors)
+    model.generate = partial(model.generate, logits_processor=transformers.LogitsProcessorList([end_on_time]))
     trainer.train()
-    return [later - earlier for earlier, later in pairwise(moments)]
+    return [later - earlier for earlier, later in pairwise(timestamps)]
+
+
+def peak_bytes() -> int:
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated()
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resident if sys.platform == "darwin" else resident * 1024  # Linux counts in KiB
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", type=json.loads, help="JSON: side (ours or trl), workload, and that side's arguments")
+    job = parser.parse_args().job
+    run = {"ours": run_ours, "trl": run_trl}[job.pop("side")]
+    workload = Workload(**job.pop("workload"))
+    with tempfile.TemporaryDirectory() as scratch:
+        seconds = run(workload, folder=scratch, **job)
+    checkout = Path(credit.__file__).resolve().parent.parent
+    print("\n" + json.dumps({"each_step": seconds, "peak_mib": round(peak_bytes() / 2**20), "checkout": str(checkout)}))
 
 
 if __name__ == "__main__":
-    job = json.loads(sys.argv[1])
-    with tempfile.TemporaryDirectory() as scratch:
-        run = {"ours": run_ours, "trl": run_trl}[job.pop("side")]
-        seconds = run(Workload(**job.pop("workload")), folder=scratch, **job)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else resident
-    print("\n" + json.dumps({"each_step": seconds, "peak_mib": round(peak / 2**20)}))
+    main()

@@ -15,7 +15,6 @@ import random
 import signal
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,25 +28,28 @@ import credit
 from experiments.measuring import write
 
 SMALL = {"eval_prompts": 16, "save_every": 1, "progress": False}
-JOBS: dict[str, Callable[[Path], Any]] = {
-    "train": lambda out: credit.train(
-        "chain", estimator="kl_penalty | gae", steps=40, eval_every=5, out=out, resume=True, **SMALL
-    ),
-    "sweep": lambda out: credit.sweep(
-        preset="chain", base=SMALL | {"steps": 10}, grid={"estimator": ["dcpo", "prime"]}, seeds=3, workers=2, out=out
-    ),
-    "search": lambda out: credit.search(
-        "chain",
-        **SMALL | {"reward": "chain_model", "signals": "attention", "steps": 4, "trials": 6, "random_trials": 3},
-        out=out,
-        resume=True,
-    ),
-}
+
+
+def train(out: Path) -> None:
+    credit.train("chain", estimator="kl_penalty | gae", steps=40, eval_every=5, out=out, resume=True, **SMALL)
+
+
+def sweep(out: Path) -> None:
+    grid = {"estimator": ["dcpo", "prime"]}
+    credit.sweep(preset="chain", base=SMALL | {"steps": 10}, grid=grid, seeds=3, workers=2, out=out)
+
+
+def search(out: Path) -> None:
+    settings = {"reward": "chain_model", "signals": "attention", "steps": 4, "trials": 6, "random_trials": 3}
+    credit.search("chain", out=out, resume=True, **SMALL, **settings)
+
+
+JOBS = {"train": train, "sweep": sweep, "search": search}
 
 
 def start(job: str, out: Path) -> Any:
     def work() -> None:
-        os.setsid()
+        os.setsid()  # a process group of its own, so that one signal also kills its workers
         JOBS[job](out)
 
     process = multiprocessing.get_context("fork").Process(target=work)  # so that imports are not what gets killed
@@ -55,8 +57,8 @@ def start(job: str, out: Path) -> Any:
     return process
 
 
-def stored(folder: Path) -> dict[str, Any]:
-    """Everything that is not a draft, opened. Times are left out."""
+def read_stored(folder: Path) -> dict[str, Any]:
+    """The contents of every file that is not a draft. Times are left out."""
     contents: dict[str, Any] = {}
     for path in folder.rglob("*"):
         name = path.relative_to(folder)
@@ -67,56 +69,74 @@ def stored(folder: Path) -> dict[str, Any]:
         elif path.suffix == ".parquet":
             contents[str(name)] = credit.Rollouts.load(path).signals["advantages"].tolist()
         elif path.suffix == ".jsonl":
-            contents[str(name)] = [json.loads(line) | {"seconds": 0} for line in path.read_text().split("\n")[:-1]]
+            *complete_lines, _ = path.read_text().split("\n")
+            contents[str(name)] = [json.loads(line) | {"seconds": 0} for line in complete_lines]
         elif path.suffix in (".yaml", ".json"):
             contents[str(name)] = yaml.safe_load(path.read_text())
     return contents
 
 
-def last_write(folder: Path) -> float:
+def last_run_start(folder: Path) -> float:
+    """When a run in `folder` last wrote its config, or 0."""
     times = [0.0]
     with suppress(OSError):
         times += [path.stat().st_mtime for path in folder.rglob("config.yaml")]
     return max(times)
 
 
-def kills(job: str, wanted: int, rng: random.Random) -> dict[str, int]:
+def run_or_kill(job: str, out: Path, rng: random.Random, may_kill: bool) -> bool:
+    """Start or resume the job, and perhaps kill it at a random moment. Returns whether it was killed."""
+    previous_start = last_run_start(out)
+    process = start(job, out)
+    while process.is_alive() and last_run_start(out) == previous_start and rng.random() > 5e-4:
+        time.sleep(0.01)  # most kills wait until work has begun
+    process.join(timeout=rng.uniform(0, 2) if may_kill else None)
+    if not process.is_alive():
+        assert process.exitcode == 0, f"{job} did not resume"
+        return False
+    os.killpg(process.pid, signal.SIGKILL)
+    process.join()
+    time.sleep(0.2)
+    return True
+
+
+def assert_same_files(job: str, out: Path, expected: dict[str, Any]) -> None:
+    actual = read_stored(out)
+    different = [name for name in actual.keys() | expected.keys() if actual.get(name) != expected.get(name)]
+    drafts = [path for path in out.rglob(".*") if path.name != ".lock"]
+    assert not different and not drafts, f"{job}: {different} differ, and {drafts} were left behind"
+
+
+def kills(job: str, num_kills: int, rng: random.Random) -> dict[str, int]:
     counts = {"kills": 0, "during_a_write": 0, "jobs_compared": 0}
     with tempfile.TemporaryDirectory() as scratch:
         unbroken = start(job, Path(scratch, "unbroken"))
         unbroken.join()
         assert unbroken.exitcode == 0
-        expected = stored(Path(scratch, "unbroken"))
-        while counts["kills"] < wanted:
+        expected = read_stored(Path(scratch, "unbroken"))
+
+        while counts["kills"] < num_kills:
             out = Path(scratch, f"job-{counts['jobs_compared']}")
             while True:
-                before, process = last_write(out), start(job, out)
-                while process.is_alive() and last_write(out) == before and rng.random() > 5e-4:
-                    time.sleep(0.01)  # most kills wait until work has begun
-                process.join(rng.uniform(0, 2) if counts["kills"] < wanted else None)
-                if not process.is_alive():
+                killed = run_or_kill(job, out, rng, may_kill=counts["kills"] < num_kills)
+                if not killed:
                     break
-                os.killpg(process.pid, signal.SIGKILL)
-                process.join()
-                time.sleep(0.2)
                 counts["kills"] += 1
                 counts["during_a_write"] += any(out.rglob(".*.partial"))
-                stored(out)
-            assert process.exitcode == 0, f"{job} did not resume"
-            found = stored(out)
-            different = [name for name in found.keys() | expected.keys() if found.get(name) != expected.get(name)]
-            left = [path for path in out.rglob(".*") if path.name != ".lock"]
-            assert not different and not left, f"{job}: {different} differ, and {left} were left behind"
+                read_stored(out)  # every file must open
+            assert_same_files(job, out, expected)
             counts["jobs_compared"] += 1
     return counts
 
 
 def memory(steps: int) -> dict[int, int]:
     """Resident MiB at each tenth of a run."""
-    readings, grade = {}, credit.Task.build("chain").reward("chain_answer")
+    readings = {}
+    grade = credit.Task.build("chain").reward("chain_answer")
 
     def reward(prompts: list[str], completion_ids: list[list[int]], trainer_state: Any) -> list[float]:
-        if (step := trainer_state.global_step) % (steps // 10) == 0:
+        step = trainer_state.global_step
+        if step % (steps // 10) == 0:
             readings[step] = psutil.Process().memory_info().rss // 2**20
         return grade(prompts, completion_ids)
 
@@ -137,8 +157,8 @@ def main() -> None:
     if args.what == "memory":
         results: dict[str, Any] = {"resident_mib": memory(args.steps)}
     else:
-        credit.RewardModel(credit.Task.build("chain").reward("chain_model"))  # teaches both models, once
-        assert credit.train and credit.search and credit.sweep
+        credit.RewardModel(credit.Task.build("chain").reward("chain_model"))  # trains both tiny models, once
+        assert credit.train and credit.search and credit.sweep  # loads their modules before any fork
         results = {job: kills(job, args.kills, random.Random(0)) for job in args.jobs}
     print(results)
     write(results, args.out)

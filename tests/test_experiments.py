@@ -1,10 +1,11 @@
 """The benchmarks run, at sizes too small to mean anything."""
 
 import json
+from statistics import geometric_mean, median
 
 import pytest
 
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.slow
 
@@ -15,16 +16,34 @@ def results(tmp_path, *arguments):
     return json.loads((tmp_path / "results.json").read_text())
 
 
-def test_the_gpu_check_and_its_contenders_agree(tmp_path):
+def test_the_gpu_check_and_its_implementations_agree(tmp_path):
     head = results(tmp_path, "experiments.gpu_check", "--seconds", "3600")["benchmark"]["results"]
-    race = next(part for name, part in head.items() if name.startswith("width"))
-    assert race["token_stats"]["gradient_difference"] < 0.02
-    assert race["trl"]["gradient_difference"] < 0.02
+    from_hidden = next(result for name, result in head.items() if name.startswith("width"))
+    assert from_hidden["token_stats"]["gradient_difference"] < 0.02
+    assert from_hidden["trl"]["gradient_difference"] < 0.02
 
 
 def test_the_step_benchmark(tmp_path):
     tiny = results(tmp_path, "experiments.step_benchmark", "tiny", "--trl-splits", "4")["tiny"]
     assert len(tiny["ours"]["each_step"]) == len(tiny["trl_by_micro_batches"]["4"]["each_step"]) == 3
+
+
+def test_the_step_benchmark_against_a_checkout(tmp_path):
+    tiny = results(tmp_path, "experiments.step_benchmark", "tiny", "--against", ROOT, "--rounds", "2")["tiny"]
+    assert [list(pair) for pair in tiny["rounds"]] == [["now", "other"], ["other", "now"]]
+    ratios = [pair["now"]["seconds"] / pair["other"]["seconds"] for pair in tiny["rounds"]]
+    assert tiny["ratio"] == pytest.approx(geometric_mean(ratios), rel=0.01)
+    low, high = tiny["ratio_interval"]
+    assert low <= tiny["ratio"] <= high
+    for name in ("now", "other"):
+        expected = median(pair[name]["seconds"] for pair in tiny["rounds"])
+        assert tiny[f"{name}_seconds"] == pytest.approx(expected, rel=0.01)
+
+
+def test_the_step_benchmark_refuses_a_folder_that_is_no_checkout(tmp_path):
+    done = python("-m", "experiments.step_benchmark", "tiny", "--against", tmp_path, "--out", tmp_path / "out.json")
+    assert done.returncode != 0
+    assert "is not a checkout" in done.stderr
 
 
 def test_sweeping_ones_own_estimator(tmp_path):

@@ -1,6 +1,6 @@
 # SHAP and LIME shaping (arXiv 2504.16272), a signal at a time. `credit search` chooses their mixture.
 # NOT RUN: only checked to be a valid sweep.
-# From the paper or its code: nothing that we could verify; the model and the data are as we recall them.
+# From the paper or its code: nothing that we could verify; the model and the data are from memory.
 # Every other value is our guess.
 base:
   model: meta-llama/Llama-3.2-1B-Instruct

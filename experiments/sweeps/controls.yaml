@@ -1,4 +1,4 @@
-# Do TEMPO and the 80/20 rule gain from where they put the credit? Each is tuned, beside its shuffled self.
+# Do TEMPO and the 80/20 rule gain from where they put the credit? Each is tuned, beside its shuffled control.
 preset: chain
 base:
   steps: 30

@@ -1,5 +1,5 @@
 # GRPO, GiGPO and POAD on the maze, stopped at 15 steps, before the best of them have solved it. Report with
-# --tune-seeds 2: two seeds choose each one's rate, and the other three are compared.
+# --tune-seeds 2: two seeds choose each one's learning rate, and the other three are compared.
 preset: maze
 base:
   steps: 15

@@ -1,5 +1,5 @@
-# The objectives on chain, with eight updates a batch. max_new_tokens leaves room above a right answer's 13 tokens,
-# which DAPO would otherwise charge for.
+# The objectives on chain, with eight updates per batch. max_new_tokens leaves room above a right answer's 13 tokens,
+# which DAPO would otherwise penalise as overlong.
 preset: chain
 base:
   steps: 20

@@ -1,4 +1,4 @@
-# Sparse rewards against shared-out ones under PPO, on distilgpt2. Not run.
+# Sparse rewards against redistributed ones under PPO, on distilgpt2. Not run.
 preset: sentiment
 base:
   steps: 16
