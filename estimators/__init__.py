@@ -3,31 +3,39 @@
 from credit.estimators import objectives as objectives
 from credit.estimators.annotated import FSPO, RLMEC, RankGRPO, Spans
 from credit.estimators.attention_credit import ABC, Uniform
+from credit.estimators.conflict_tokens import GTPOConflict
 from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuffle
+from credit.estimators.counterfactual import Counterfactual
 from credit.estimators.dcpo import DCPO
 from credit.estimators.decs import DECS
 from credit.estimators.downsampling import D3S, PolicyFilter
+from credit.estimators.effective_rank import EffectiveRank
+from credit.estimators.endogenous import Endogenous
 from credit.estimators.entropy_forks import EntropyForks
-from credit.estimators.entropy_shaping import GRPOS, RLZVP, EntropyGTPO, GTPOConflict
+from credit.estimators.entropy_shaping import GRPOS, RLZVP, EntropyGTPO
 from credit.estimators.explained import RED, IntegratedGradients, LeaveOneOut, Lime, Mix, Shap
 from credit.estimators.group import GRPO, RLOO, DrGRPO
 from credit.estimators.implicit import PRIME, DPOReward
 from credit.estimators.kl import KLPenalty
 from credit.estimators.ktae import KTAE
-from credit.estimators.macro import MacroGAE, SegmentReward
+from credit.estimators.label_free import TTRL, Confidence
+from credit.estimators.macro_gae import MacroGAE
 from credit.estimators.monte_carlo import SPOChain, VinePPO
-from credit.estimators.normalisers import BNPO, COPO, NoisyBackward, NoisyForward, TokenGRPO
-from credit.estimators.oracle import Counterfactual, Oracle
-from credit.estimators.outcomes import PAR, TTRL, ClipOutcome, Confidence, Overlong
+from credit.estimators.noisy_verifier import NoisyBackward, NoisyForward
+from credit.estimators.normalisers import BNPO, COPO, TokenGRPO
+from credit.estimators.oracle import Oracle
+from credit.estimators.outcomes import PAR, ClipOutcome, Overlong
 from credit.estimators.preplan_anchor import PreplanAnchor
 from credit.estimators.probe import Probe
-from credit.estimators.prompt_ablation import VPPO, Endogenous
+from credit.estimators.prompt_ablation import VPPO
 from credit.estimators.returns import GAE, GroupReturns, ReinforcePP
+from credit.estimators.segment_reward import SegmentReward
 from credit.estimators.tempo import PrefixTD, Tempo
 from credit.estimators.thr import THR
-from credit.estimators.token_weights import HICRA, AdvantageReweighting, EffectiveRank
+from credit.estimators.token_weights import HICRA, AdvantageReweighting
 from credit.estimators.trees import SPOTree, TreePO
-from credit.estimators.turns import IGPO, POAD, GiGPO, TurnGAE
+from credit.estimators.turn_critics import POAD, TurnGAE
+from credit.estimators.turns import IGPO, GiGPO
 
 __all__ = [
     "ABC",

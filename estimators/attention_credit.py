@@ -1,4 +1,4 @@
-"""Attention Based Credit: share the outcome out by where a model looked."""
+"""Attention Based Credit: share the outcome among the tokens by a model's attention."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,46 +9,62 @@ from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require
+from credit.core.protocols import PolicyLike, RewardLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Output, RewardStage
 from credit.estimators.utils.shaping import proportions, with_remainder
 
 
-def read_reward_attention(reward: Any, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
-    return {"reward_attention": reward.model("Attention Based Credit")[0].attention(rollouts)}
+def read_reward_attention(reward: RewardLike, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
+    reward_model, _ = reward.model("Attention Based Credit")
+    return {"reward_attention": reward_model.attention(rollouts)}
 
 
-def read_policy_attention(policy: Any, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
-    received = torch.zeros(2, *rollouts.response_ids.shape)
+def read_policy_attention(policy: PolicyLike, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
+    mean_attention = torch.zeros(rollouts.response_ids.shape)
+    last_attention = torch.zeros(rollouts.response_ids.shape)
+    received = policy.read_attention(rollouts, _last_layer, _reduce_heads)
+    for row, (from_later_tokens, from_last_token) in received.items():
+        length = len(from_later_tokens)
+        mean_attention[row, :length] = from_later_tokens
+        last_attention[row, :length] = from_last_token
+    return {"policy_attention": mean_attention, "policy_last_attention": last_attention}
 
-    def reduce(maps: Tensor) -> Tensor:
-        return attention_received(maps[:, :, -maps.shape[1] :].mean(0))
 
-    for row, values in policy.read_attention(rollouts, lambda count: [count - 1], reduce).items():
-        received[:, row, : values.shape[1]] = values
-    return {"policy_attention": received[0], "policy_last_attention": received[1]}
+def _last_layer(num_layers: int) -> list[int]:
+    return [num_layers - 1]
 
 
-def attention_received(maps: Tensor) -> Tensor:
-    """[2, T]: the attention on each token while writing the later ones, on average; and while writing the last.
+def _reduce_heads(maps: Tensor) -> Tensor:
+    """`attention_received` of the heads' mean map. `maps` is [heads, T, P + T], and the prompt's columns go."""
+    response_length = maps.shape[1]
+    return attention_received(maps[:, :, -response_length:].mean(0))
 
-    `maps[t, j]` is from position t, which writes token t + 1. Nothing is written after the last token, so it gets 0.
+
+def attention_received(attention: Tensor) -> Tensor:
+    """[2, T]: the attention on each token while generating the later ones, on average; and while generating the last.
+
+    `attention[t, j]` is from position t, which generates token t + 1. Nothing follows the last token, so it gets 0.
     """
-    writing = maps[:-1].tril()
-    later = torch.arange(len(writing), -1, -1, device=maps.device)
-    return torch.stack([writing.sum(0) / later.clamp(min=1), writing[-1:].sum(0)])
+    generating = attention[:-1].tril()
+    num_later_tokens = torch.arange(len(generating), -1, -1, device=attention.device)
+    from_later_tokens = generating.sum(0) / num_later_tokens.clamp(min=1)
+    from_last_token = generating[-1:].sum(0)  # a sum, so that a response of one token gets 0
+    return torch.stack([from_later_tokens, from_last_token])
 
 
 ATTENTION = {
-    "reward": Signal("reward_attention", "reward_attention", "reward", reader=read_reward_attention),
-    "policy": Signal("policy_attention", "policy_attention", reader=read_policy_attention),
-    "policy_last": Signal("policy_last_attention", "policy_last_attention", reader=read_policy_attention),
+    "reward": Signal("reward_attention", quantity="reward_attention", model="reward", reader=read_reward_attention),
+    "policy": Signal("policy_attention", quantity="policy_attention", reader=read_policy_attention),
+    "policy_last": Signal("policy_last_attention", quantity="policy_last_attention", reader=read_policy_attention),
 }
 
 
 def attention_weights(rollouts: Rollouts, name: str) -> Tensor:
-    attention, mask = rollouts.signals[name], rollouts.action_mask
+    """[B, T]: the signal `name`, normalised to sum to 1 over each response."""
+    attention = rollouts.signals[name]
+    mask = rollouts.action_mask
     require((attention[mask] >= -1e-6).all(), f"The signal {name!r} is negative somewhere. Give weights, not logits.")
     return proportions(attention.clamp(min=0), mask)
 
@@ -62,8 +78,8 @@ class ABC(RewardStage, name="abc"):
         w[t] = a[t] / sum(a)
         r[t] = beta R w[t] + (1 - beta) R [t is last]
 
-    `attention="policy"` (the paper's ABC-D) takes the policy's mean attention on each token while it wrote the later
-    ones, and "policy_last" (ABC-D2) that while it wrote the last. Detail: `attention_weights`.
+    `attention="policy"` (the paper's ABC-D) takes the policy's mean attention on each token while it generated the
+    later ones, and "policy_last" (ABC-D2) that while it generated the last. Detail: `attention_weights`.
     """
 
     paper = "2402.00782"
@@ -82,7 +98,8 @@ class ABC(RewardStage, name="abc"):
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.attention == "reward":
-            models["reward"].model(self.name)
+            reward: RewardLike = models["reward"]
+            reward.model(self.name)  # raises unless there is just one reward model
         return {}
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:

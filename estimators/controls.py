@@ -28,13 +28,17 @@ class Shuffle(Modifier, name="shuffle"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
-        keys = random_keys(rollouts, self.seed)
-        order = keys.where(length_mask(mask.sum(-1), mask.shape[1]), torch.iinfo(torch.int64).max).argsort(stable=True)
+        compact_mask = length_mask(mask.sum(-1), mask.shape[1])
+        # Padding gets the largest key, so that it stays behind the actions.
+        keys = random_keys(rollouts, self.seed).where(compact_mask, torch.iinfo(torch.int64).max)
+        order = keys.argsort(stable=True)
+        advantages = _permute_actions(so_far.advantages, order, mask)
+        loss_mask = _permute_actions(so_far.loss_mask.int(), order, mask) > 0
+        return Output(advantages, loss_mask=loss_mask)
 
-        def moved(values: Tensor) -> Tensor:
-            return uncompact(compact(values, mask).gather(1, order), mask)
 
-        return Output(moved(so_far.advantages), loss_mask=moved(so_far.loss_mask.int()) > 0)
+def _permute_actions(values: Tensor, order: Tensor, mask: Tensor) -> Tensor:
+    return uncompact(compact(values, mask).gather(1, order), mask)
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,17 @@ class MatchNorm(Modifier, name="match_norm"):
     evidence = "our own control"
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
-        grpo = divide_by_std(centre(so_far.outcomes, rollouts.groups), so_far.outcomes, rollouts.groups, 1e-6)
+        grpo = divide_by_std(centre(so_far.outcomes, rollouts.groups), so_far.outcomes, rollouts.groups, eps=1e-6)
         lengths = rollouts.action_mask.sum(-1)
-        wanted = (grpo.square() * lengths).sum() / lengths.sum()
-        own = so_far.advantages.double().square().sum() / so_far.loss_mask.sum().clamp(min=1)
-        return so_far.advantages * (wanted / own).sqrt().where(own > 0, 0)
+        grpo_mean_square = (grpo.square() * lengths).sum() / lengths.sum()
+        mean_square = so_far.advantages.double().square().sum() / so_far.loss_mask.sum().clamp(min=1)
+        scale = (grpo_mean_square / mean_square).sqrt().where(mean_square > 0, 0)
+        return so_far.advantages * scale
 
 
 @dataclass(frozen=True)
 class RandomMask(Modifier, name="random_mask"):
-    """Keeps each token in the loss with the chance `keep`: the control for any method that selects tokens."""
+    """Keeps each token in the loss with probability `keep`: the control for any method that selects tokens."""
 
     evidence = "our own control"
 
@@ -67,15 +72,15 @@ class RandomMask(Modifier, name="random_mask"):
         require(0 <= self.keep <= 1, "random_mask: keep must be between 0 and 1.")
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        return Output(so_far.advantages, loss_mask=random_uniform(rollouts, self.seed, 1) < self.keep)
+        return Output(so_far.advantages, loss_mask=random_uniform(rollouts, self.seed, salt=1) < self.keep)
 
 
 @dataclass(frozen=True)
 class RewardBlind(Baseline, name="reward_blind"):
     """Never sees the reward, and favours what the policy found likely.
 
-    A[t] = log p(token) + entropy. It only sharpens the policy, yet it can correlate with the true credit better than
-    real estimators do.
+    A[t] = log p(token) + entropy. It only sharpens the policy, yet it can correlate with the ground-truth credit better
+    than real estimators do.
     """
 
     evidence = "our own control"

@@ -1,4 +1,4 @@
-"""DCPO's baseline, which remembers how each prompt has gone."""
+"""DCPO's baseline, which remembers the rewards of each prompt's earlier visits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,44 +27,54 @@ class DCPO(Baseline, name="dcpo"):
     paper = "2509.02333"
     evidence = "matches the authors' code"
 
-    # By prompt: visits, and the running mean and variance.
-    _seen: dict[int, list[float]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    # By the hash of a prompt: [visits, running mean, running variance].
+    _history: dict[int, list[float]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
-        rewards, groups = so_far.totals, rollouts.groups
-        visits, mean, variance = self._after(so_far).unbind(1)
-        now = _divide(centre(rewards, groups), group_std(rewards, groups))
-        overall = _divide(rewards - mean, variance.sqrt())
-        first, second = ((visits - 1) * now + overall) / visits, (now + (visits - 1) * overall) / visits
-        return first.where(first.abs() < second.abs(), second)
+        rewards = so_far.totals
+        visits, mean, variance = self._history_after(so_far).unbind(1)
+        group_score = _divide_or_zero(centre(rewards, rollouts.groups), group_std(rewards, rollouts.groups))
+        history_score = _divide_or_zero(rewards - mean, variance.sqrt())
+        mostly_group = ((visits - 1) * group_score + history_score) / visits
+        mostly_history = (group_score + (visits - 1) * history_score) / visits
+        return torch.where(mostly_group.abs() < mostly_history.abs(), mostly_group, mostly_history)
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        self._seen.clear()
+        self._history.clear()
         return {}
 
     def update(self, credit: Credit) -> None:
         scored = credit[~credit.outcomes.isnan()]
-        for group in scored.rollouts.groups.unique():  # one at a time, since two may share a prompt
-            own = scored[scored.rollouts.groups == group]
-            self._seen[stable_number(own.rollouts.prompt_keys[0])] = self._after(own)[0].tolist()
+        for group_id in scored.rollouts.groups.unique():  # one at a time, since two may share a prompt
+            group = scored[scored.rollouts.groups == group_id]
+            prompt_hash = stable_number(group.rollouts.prompt_keys[0])
+            self._history[prompt_hash] = self._history_after(group)[0].tolist()
 
     def state_dict(self) -> Mapping[str, Tensor]:
-        moments = torch.tensor(list(self._seen.values()), dtype=torch.float64)
-        return {"prompts": torch.tensor(list(self._seen), dtype=torch.long), "moments": moments}
+        return {
+            "prompts": torch.tensor(list(self._history), dtype=torch.long),
+            "moments": torch.tensor(list(self._history.values()), dtype=torch.float64),
+        }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._seen.clear()
-        self._seen.update(zip(state["prompts"].tolist(), state["moments"].tolist(), strict=True))
+        self._history.clear()
+        self._history.update(zip(state["prompts"].tolist(), state["moments"].tolist(), strict=True))
 
-    def _after(self, credit: Credit) -> Tensor:
-        """[B, 3]: each row's entry of `_seen`, with its group added."""
-        rewards, groups = credit.totals, credit.rollouts.groups
-        held = [self._seen.get(stable_number(key), [0, 0, 0]) for key in credit.rollouts.prompt_keys]
-        before, mean, variance = rewards.new_tensor(held).unbind(1)
-        shift, visits = rewards - centre(rewards, groups) - mean, before + 1
-        variance = (before * variance + group_std(rewards, groups).square() + before / visits * shift.square()) / visits
-        return torch.stack([visits, mean + shift / visits, variance], 1)
+    def _history_after(self, credit: Credit) -> Tensor:
+        """[B, 3]: each row's entry of `_history`, once its group has been added as one more visit."""
+        rewards = credit.totals
+        groups = credit.rollouts.groups
+        entries = [self._history.get(stable_number(key), [0, 0, 0]) for key in credit.rollouts.prompt_keys]
+        old_visits, old_mean, old_variance = rewards.new_tensor(entries).unbind(1)
+        group_mean = rewards - centre(rewards, groups)
+        group_variance = group_std(rewards, groups).square()
+
+        visits = old_visits + 1
+        shift = group_mean - old_mean
+        mean = old_mean + shift / visits
+        variance = (old_visits * old_variance + group_variance + old_visits / visits * shift.square()) / visits
+        return torch.stack([visits, mean, variance], dim=1)
 
 
-def _divide(values: Tensor, scale: Tensor) -> Tensor:
+def _divide_or_zero(values: Tensor, scale: Tensor) -> Tensor:
     return (values / scale).where(scale > 0, 0)

@@ -1,4 +1,4 @@
-"""DECS: a charge on the tokens that a right response wrote after it had its answer."""
+"""DECS: a penalty on the tokens that a correct response generated after it had its answer."""
 
 import numbers
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ import torch
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import centre, group_std
+from credit.core.protocols import RewardLike
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
-from credit.estimators.utils.selection import right_answers
+from credit.estimators.utils.selection import is_correct
 
 COLUMN = "necessary_prefix_lengths"
 
@@ -21,7 +22,7 @@ COLUMN = "necessary_prefix_lengths"
 class DECS(Baseline, name="decs"):
     """Compares token rewards across the group at each position, having lowered those past the necessary prefix.
 
-    r[t] = R (1 + beta), also after the response has ended. In a right response of length L, with K necessary tokens:
+    r[t] = R (1 + beta), also after the response has ended. In a correct response of length L, with K necessary tokens:
 
         r[t] = R + beta (1 - L / max_length) for K <= t < L          A[t] = the z-score of r[t] in the group
 
@@ -39,10 +40,8 @@ class DECS(Baseline, name="decs"):
     threshold: float | None = None
 
     def check(self) -> None:
-        require(
-            all(each is None or each >= 1 for each in (self.max_length, self.chunk)),
-            "decs: lengths must be at least 1.",
-        )
+        for length in (self.max_length, self.chunk):
+            require(length is None or length >= 1, "decs: lengths must be at least 1.")
 
     @property
     def needs_columns(self) -> Sequence[str]:
@@ -52,27 +51,46 @@ class DECS(Baseline, name="decs"):
     def needs_models(self) -> Sequence[str]:
         return ("reward",) if self.chunk else ()
 
-    def apply(self, rollouts: Rollouts, so_far: Credit, reward: Any = None) -> Output:
-        limit, lengths = self.max_length or rollouts.origin.max_new_tokens or 0, rollouts.response_lengths[:, None]
-        written = rollouts.action_mask.sum(-1, keepdim=True)
-        require(limit >= written.max(), "decs: set max_length, to at least the longest response's length.")
-        right = right_answers(so_far.outcomes, self.threshold, self.name)
-        given = self._search(rollouts, right.tolist(), reward) if self.chunk else rollouts.columns[COLUMN]
-        for row, each in enumerate(given):
-            whole = isinstance(each, numbers.Real) and not each < 0  # NaN is a table's None
-            require(each is None or whole, f"decs: {COLUMN}[{row}] is {each!r}. Give a number of tokens, or None.")
-        needed = so_far.totals.new_tensor([torch.nan if each is None else each for each in given])[:, None]
-        places, totals = torch.arange(rollouts.action_mask.shape[1], device=rollouts.device), so_far.totals[:, None]
-        redundant = right[:, None] & (places >= needed) & (places < lengths)
-        rewards = (totals + self.beta * (1 - written.double() / limit)).where(redundant, totals * (1 + self.beta))
-        scores = centre(rewards, rollouts.groups) / (group_std(rewards, rollouts.groups) + 1e-6)
-        return Output(scores, details={"shaped_reward": rewards})
+    def apply(self, rollouts: Rollouts, so_far: Credit, reward: RewardLike | None = None) -> Output:
+        max_length = self.max_length or rollouts.origin.max_new_tokens or 0
+        num_actions = rollouts.action_mask.sum(-1, keepdim=True)
+        require(max_length >= num_actions.max(), "decs: set max_length, to at least the longest response's length.")
+        correct = is_correct(so_far.outcomes, self.threshold, self.name)
+        prefix_lengths: Sequence[Any]
+        if self.chunk and reward is not None:
+            prefix_lengths = self._search_prefixes(rollouts, correct.tolist(), reward, self.chunk)
+        else:
+            prefix_lengths = rollouts.columns[COLUMN]
+        necessary = so_far.totals.new_tensor(_as_numbers(prefix_lengths))
 
-    def _search(self, rollouts: Rollouts, right: Sequence[bool], reward: Any) -> list[int | None]:
-        rescore, found = reward.rescorer(rollouts), list[int | None]()
+        positions = torch.arange(rollouts.action_mask.shape[1], device=rollouts.device)
+        past_prefix = positions >= necessary[:, None]  # never, where that is NaN
+        redundant = correct[:, None] & past_prefix & (positions < rollouts.response_lengths[:, None])
+        totals = so_far.totals[:, None]
+        redundant_reward = totals + self.beta * (1 - num_actions.double() / max_length)
+        rewards = torch.where(redundant, redundant_reward, totals * (1 + self.beta))
+        advantages = centre(rewards, rollouts.groups) / (group_std(rewards, rollouts.groups) + 1e-6)
+        return Output(advantages, details={"shaped_reward": rewards})
+
+    def _search_prefixes(
+        self, rollouts: Rollouts, correct: Sequence[bool], reward: RewardLike, chunk: int
+    ) -> list[int | None]:
+        """For each correct response, the first multiple of `chunk` at which the reward accepts the prefix, if any."""
+        rescore = reward.rescorer(rollouts)
+        prefix_lengths = []
         for row, ids in enumerate(rollouts.unpad(rollouts.response_ids)):
-            cuts = range(self.chunk or 1, len(ids) if right[row] else 0, self.chunk or 1)
-            bar = float(rollouts.rewards[row]) - 1e-9 if self.threshold is None else self.threshold
-            scores = rescore(row, [ids[:cut] for cut in cuts])
-            found.append(next((cut for cut, score in zip(cuts, scores, strict=True) if score > bar), None))
-        return found
+            lengths = range(chunk, len(ids), chunk) if correct[row] else range(0)
+            scores = rescore(row, [ids[:length] for length in lengths])
+            # Without a threshold, a prefix must score as much as the whole response.
+            threshold = float(rollouts.rewards[row]) - 1e-9 if self.threshold is None else self.threshold
+            accepted = [length for length, score in zip(lengths, scores, strict=True) if score > threshold]
+            prefix_lengths.append(min(accepted, default=None))
+        return prefix_lengths
+
+
+def _as_numbers(prefix_lengths: Sequence[Any]) -> list[float]:
+    """The lengths, checked, with NaN for None."""
+    for row, length in enumerate(prefix_lengths):
+        is_count = isinstance(length, numbers.Real) and not length < 0  # lets NaN through, which is a table's None
+        require(length is None or is_count, f"decs: {COLUMN}[{row}] is {length!r}. Give a number of tokens, or None.")
+    return [torch.nan if length is None else length for length in prefix_lengths]

@@ -22,7 +22,7 @@ class D3S(Modifier, name="d3s"):
     """Keeps the responses whose advantages vary most, and of those the tokens with the largest |A| H.
 
     The responses are the k highest and the N - k lowest of the batch, for the best k. The shares of responses and of
-    their tokens move in a line from the first values to the final ones over the run's steps. Outside training they are
+    their tokens move linearly from the first values to the final ones over the run's steps. Outside training they are
     the first. The rest leave the loss and its denominator.
     """
 
@@ -33,47 +33,58 @@ class D3S(Modifier, name="d3s"):
     final_responses: float = 1.0
     tokens: float = 0.05
     final_tokens: float = 0.2
-    _run: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)
+    # Steps `done`, and the run's `steps`. It is empty outside training.
+    _schedule: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def check(self) -> None:
-        require(
-            all(0 < share <= 1 for share in self.settings().values()), "d3s: each share must be above 0, and at most 1."
-        )
+        for share in self.settings().values():
+            require(0 < share <= 1, "d3s: each share must be above 0, and at most 1.")
 
     @property
     def needs(self) -> Sequence[str]:
         return ("entropy",)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        progress = min(1, self._run["done"] / max(1, self._run["steps"] - 1)) if self._run else 0
-        responses, tokens = (
-            first + progress * (final - first)
-            for first, final in ((self.responses, self.final_responses), (self.tokens, self.final_tokens))
-        )
-        rows, kept = so_far.loss_mask.any(-1), torch.zeros_like(so_far.loss_mask)
-        if rows.any():
-            advantages = row_means(so_far.advantages, so_far.loss_mask)
-            order = _ranked(advantages, rollouts, 0)
-            order, count = order[rows[order]], max(1, round(responses * int(rows.sum())))
-            chosen = order[_most_varied(advantages[order], count)]
-            kept[chosen] = so_far.loss_mask[chosen]
-            scores = so_far.advantages.abs() * rollouts.signals["entropy"]
-            kept = top_tokens(scores, kept, max(1, round(tokens * int(kept.sum()))), rollouts)
-        return Output(so_far.advantages, loss_mask=kept)
+        kept = torch.zeros_like(so_far.loss_mask)
+        if not so_far.loss_mask.any():
+            return Output(so_far.advantages, loss_mask=kept)
+        rows = self._choose_responses(rollouts, so_far)
+        kept[rows] = so_far.loss_mask[rows]
+
+        token_share = self._scheduled(self.tokens, self.final_tokens)
+        num_tokens = max(1, round(token_share * int(kept.sum())))
+        scores = so_far.advantages.abs() * rollouts.signals["entropy"]
+        return Output(so_far.advantages, loss_mask=top_tokens(scores, kept, num_tokens, rollouts))
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
         require(settings["steps"] > 0, "d3s follows a schedule over the run's steps. Set max_steps.")
-        self._run.update(done=0, steps=settings["steps"])
+        self._schedule.update(done=0, steps=settings["steps"])
         return {}
 
     def update(self, credit: Credit) -> None:
-        self._run["done"] += 1
+        self._schedule["done"] += 1
 
     def state_dict(self) -> Mapping[str, Tensor]:
-        return {name: torch.tensor(value) for name, value in self._run.items()}
+        return {name: torch.tensor(value) for name, value in self._schedule.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._run.update(done=int(state["done"]))
+        self._schedule.update(done=int(state["done"]))
+
+    def _scheduled(self, first: float, final: float) -> float:
+        if not self._schedule:
+            return first
+        progress = min(1, self._schedule["done"] / max(1, self._schedule["steps"] - 1))
+        return first + progress * (final - first)
+
+    def _choose_responses(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
+        """The rows to keep, among those with a token in the loss."""
+        advantages = row_means(so_far.advantages, so_far.loss_mask)
+        in_loss = so_far.loss_mask.any(-1)
+        order = _argsort_with_random_ties(advantages, rollouts, seed=0)
+        order = order[in_loss[order]]
+        response_share = self._scheduled(self.responses, self.final_responses)
+        num_responses = max(1, round(response_share * len(order)))
+        return order[_max_variance_subset(advantages[order], num_responses)]
 
 
 @dataclass(frozen=True)
@@ -98,47 +109,60 @@ class PolicyFilter(Modifier, name="policy_filter"):
         require(self.draws >= 1 and self.power >= 0, "policy_filter: draws must be at least 1, and power at least 0.")
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        by_rank, weights = self.method.startswith("best"), self._weights(rollouts, so_far.outcomes)
-        pools = rollouts.groups if by_rank else torch.zeros_like(rollouts.groups)
-        uniform = response_uniform(rollouts, self.seed, 5, self.draws if by_rank else len(rollouts))
-        races = (weights + (0 if by_rank else 1e-8))[
-            :, None
-        ] / -uniform.log()  # the highest wins, with its weight's share
-        counts = (races == group_reduce(races, pools, "amax")).sum(-1, keepdim=True)
-        return Output(
-            counts * so_far.advantages, (counts > 0).expand_as(so_far.loss_mask), None, {"draw_weight": weights}
-        )
+        if self.method in ("best_random", "best_worst", "best"):
+            weights = self._weights_by_rank(rollouts, so_far.outcomes)
+            counts = self._count_draws(rollouts, weights, pools=rollouts.groups, draws=self.draws)
+        else:
+            weights = self._weights_by_reward(so_far.outcomes)
+            whole_batch = torch.zeros_like(rollouts.groups)
+            counts = self._count_draws(rollouts, weights + 1e-8, pools=whole_batch, draws=len(rollouts))
+        loss_mask = (counts > 0).expand_as(so_far.loss_mask)
+        return Output(counts * so_far.advantages, loss_mask=loss_mask, details={"draw_weight": weights})
 
-    def _weights(self, rollouts: Rollouts, rewards: Tensor) -> Tensor:
-        highest, lowest = rewards == rewards.max(), rewards == rewards.min()
-        if not self.method.startswith("best"):
-            weights = {
-                "pow": rewards.abs() ** self.power,
-                "max_min": highest | lowest,
-                "max_random": 0.1 + 0.3 * highest,
-            }
-            return weights[self.method].double()
-        places = _ranked(rewards, rollouts, self.seed).argsort()
-        best, worst = (places == group_reduce(places, rollouts.groups, end) for end in ("amax", "amin"))
-        others = {
-            "best": best,
-            "best_worst": worst,
-            "best_random": ~best / (group_sizes(rollouts.groups) - 1).clamp(min=1),
-        }
-        return (best.double() + others[self.method]) / 2
+    def _count_draws(self, rollouts: Rollouts, weights: Tensor, pools: Tensor, draws: int) -> Tensor:
+        """[B, 1]: how often each response comes up in `draws` weighted draws from its pool, with replacement."""
+        uniform = response_uniform(rollouts, self.seed, salt=5, count=draws)
+        # The Gumbel-max trick: each key is its pool's largest with a probability in proportion to its weight.
+        keys = weights[:, None] / -uniform.log()
+        return (keys == group_reduce(keys, pools, "amax")).sum(-1, keepdim=True)
+
+    def _weights_by_rank(self, rollouts: Rollouts, rewards: Tensor) -> Tensor:
+        """The paper's. Half of a group's weight is on its best response, and `method` places the other half."""
+        ranks = _argsort_with_random_ties(rewards, rollouts, self.seed).argsort()
+        is_best = ranks == group_reduce(ranks, rollouts.groups, "amax")
+        if self.method == "best":
+            other_half = is_best
+        elif self.method == "best_worst":
+            other_half = ranks == group_reduce(ranks, rollouts.groups, "amin")
+        else:
+            other_half = ~is_best / (group_sizes(rollouts.groups) - 1).clamp(min=1)
+        return (is_best.double() + other_half) / 2
+
+    def _weights_by_reward(self, rewards: Tensor) -> Tensor:
+        """verl's."""
+        if self.method == "pow":
+            return (rewards.abs() ** self.power).double()
+        is_highest = rewards == rewards.max()
+        if self.method == "max_min":
+            return (is_highest | (rewards == rewards.min())).double()
+        return (0.1 + 0.3 * is_highest).double()
 
 
-def _ranked(values: Tensor, rollouts: Rollouts, seed: int) -> Tensor:
+def _argsort_with_random_ties(values: Tensor, rollouts: Rollouts, seed: int) -> Tensor:
     """The rows from the lowest value up. Ties fall at random, by content."""
-    order = response_uniform(rollouts, seed, 4, 1)[:, 0].argsort(stable=True)
-    return order[values[order].argsort(stable=True)]
+    shuffled = response_uniform(rollouts, seed, salt=4, count=1)[:, 0].argsort(stable=True)
+    return shuffled[values[shuffled].argsort(stable=True)]
 
 
-def _most_varied(rising: Tensor, count: int) -> Tensor:
-    """The places of the `count` values with the largest variance."""
-    powers = torch.stack([rising, rising.square()]).double()
-    lows, highs = (F.pad(each[:, :count].cumsum(-1), (1, 0)) for each in (powers, powers.flip(1)))
-    means, squares = (lows + highs.flip(1)) / count
-    low = int((squares - means.square()).round(decimals=9).argmax())
-    places = torch.arange(len(rising), device=rising.device)
-    return torch.cat([places[:low], places[len(rising) - count + low :]])
+def _max_variance_subset(sorted_values: Tensor, count: int) -> Tensor:
+    """The indices of the `count` values with the largest variance: the k lowest and the count - k highest."""
+    powers = torch.stack([sorted_values, sorted_values.square()]).double()
+    # Column k has the sum, and the sum of squares, of the k lowest or of the k highest.
+    lowest_sums = F.pad(powers[:, :count].cumsum(-1), (1, 0))
+    highest_sums = F.pad(powers.flip(1)[:, :count].cumsum(-1), (1, 0))
+    means, mean_squares = (lowest_sums + highest_sums.flip(1)) / count
+    variances = (mean_squares - means.square()).round(decimals=9)  # so that rounding errors settle no tie
+    num_lowest = int(variances.argmax())
+    num_highest = count - num_lowest
+    indices = torch.arange(len(sorted_values), device=sorted_values.device)
+    return torch.cat([indices[:num_lowest], indices[len(indices) - num_highest :]])

@@ -1,4 +1,4 @@
-"""The 80/20 rule: train only on the tokens where the policy was least sure."""
+"""The 80/20 rule: train only on the tokens where the policy's entropy was highest."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.utils.selection import kth_highest, top_of_each_row, top_tokens
+from credit.estimators.utils.selection import kth_highest, top_per_response, top_tokens
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,18 @@ class EntropyForks(Modifier, name="entropy_forks"):
         return ("entropy",)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        entropy, mask = rollouts.signals["entropy"], so_far.loss_mask
-        count = int(mask.sum())
-        if count == 0:
+        entropy = rollouts.signals["entropy"]
+        mask = so_far.loss_mask
+        num_tokens = int(mask.sum())
+        if num_tokens == 0:
             kept = mask
         elif self.rule == "per_response":
-            kept = top_of_each_row(entropy, mask, self.top_ratio, mask.sum(-1))
+            kept = top_per_response(entropy, mask, self.top_ratio, mask.sum(-1))
         elif self.rule == "topk":
-            kept = top_tokens(entropy, mask, max(1, math.floor(count * self.top_ratio + 0.9999)), rollouts)
+            k = max(1, math.floor(num_tokens * self.top_ratio + 0.9999))
+            kept = top_tokens(entropy, mask, k, rollouts)
         else:
             # The quantile lies between two neighbours in sorted order, so the upper one makes the same cut.
-            kept = entropy >= kth_highest(entropy, mask, math.floor((count - 1) * self.top_ratio + 1e-9) + 1)
+            k = math.floor((num_tokens - 1) * self.top_ratio + 1e-9) + 1
+            kept = entropy >= kth_highest(entropy, mask, k)
         return Output(so_far.advantages, loss_mask=~kept if self.invert else kept)

@@ -1,36 +1,36 @@
-"""Token rewards from an explanation of the reward. `attributions.py` computes the explanations."""
+"""Token rewards from an explanation of the reward. `utils/attributions.py` computes the explanations."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
-import torch
-
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import on_last_token
+from credit.core.protocols import RewardLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Output, RewardStage
 from credit.estimators.attention_credit import ATTENTION, attention_weights
 from credit.estimators.utils.attributions import (
-    Game,
+    CoalitionReader,
     GradientIntegrals,
+    LeaveOneOutValues,
     LimeWeights,
-    Omissions,
     PrefixGains,
     ShapleyValues,
 )
 from credit.estimators.utils.shaping import softmax_weights, with_remainder
 from credit.text.units import Unit
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, type[CoalitionReader | GradientIntegrals]] = {
     "shap": ShapleyValues,
     "lime": LimeWeights,
     "integrated_gradients": GradientIntegrals,
     "red": PrefixGains,
-    "leave_one_out": Omissions,
+    "leave_one_out": LeaveOneOutValues,
 }
+_MINIMUM_SETTINGS = {"budget": 1, "seed": 0, "ridge": 0, "kernel_width": 1e-3}
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,17 @@ class Explained(RewardStage):
     keep_sum: bool = True
 
     def weights(self) -> Mapping[str, float]:
+        """W, by the name of the explanation."""
         raise NotImplementedError
 
     def check(self) -> None:
-        weights, settings = self.weights().values(), self.settings()
-        require(
-            min(weights) >= 0 and sum(weights) <= 1 + 1e-9,
-            f"{self.name}: {'beta' if 'beta' in settings else 'the weights and their sum'} must be between 0 and 1.",
-        )
-        for key, lowest in {"budget": 1, "seed": 0, "ridge": 0, "kernel_width": 1e-3}.items():
-            require(settings.get(key, lowest) >= lowest, f"{self.name}: {key} must be at least {lowest}.")
+        weights = self.weights().values()
+        settings = self.settings()
+        subject = "beta" if "beta" in settings else "the weights and their sum"
+        require(min(weights) >= 0 and sum(weights) <= 1 + 1e-9, f"{self.name}: {subject} must be between 0 and 1.")
+        for key, minimum in _MINIMUM_SETTINGS.items():
+            if key in settings:
+                require(settings[key] >= minimum, f"{self.name}: {key} must be at least {minimum}.")
 
     @property
     def needs(self) -> Sequence[Signal]:
@@ -68,39 +69,51 @@ class Explained(RewardStage):
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
         for signal in self.needs:
-            if not isinstance(signal.reader, Game):
-                models["reward"].model(self.name)
+            if not isinstance(signal.reader, CoalitionReader):
+                reward: RewardLike = models["reward"]
+                reward.model(self.name)  # raises unless there is just one reward model to look inside
             elif self.players == "tokens":
-                signal.reader.require_room(settings["max_new_tokens"])
+                signal.reader.require_budget(settings["max_new_tokens"])
         return {}
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        mask, outcomes, weights = rollouts.action_mask, so_far.outcomes, self.weights()
-        rewards, details = on_last_token((1 - sum(weights.values())) * outcomes, mask), {}
+        mask = rollouts.action_mask
+        outcomes = so_far.outcomes
+        weights = self.weights()
+        sparse_weight = 1 - sum(weights.values())
+        rewards = on_last_token(sparse_weight * outcomes, mask)
+        details = {}
         for name, signal in self._signals().items():
-            details[signal.quantity] = values = rollouts.signals[signal.name]
+            attributions = rollouts.signals[signal.name]
+            details[signal.quantity] = attributions
             if self.shaping == "softmax":
-                values = outcomes[:, None] * softmax_weights(values, mask)
+                dense_rewards = outcomes[:, None] * softmax_weights(attributions, mask)
             elif name == "attention":  # which has no sign or scale of its own
-                values = outcomes[:, None] * attention_weights(rollouts, signal.name)
-            rewards = rewards + weights[name] * values.to(torch.float64)
-        return Output(with_remainder(rewards, so_far) if self.keep_sum else rewards, details=details)
+                dense_rewards = outcomes[:, None] * attention_weights(rollouts, signal.name)
+            else:
+                dense_rewards = attributions.double()
+            rewards = rewards + weights[name] * dense_rewards
+        if self.keep_sum:
+            rewards = with_remainder(rewards, so_far)
+        return Output(rewards, details=details)
 
     def _signals(self) -> dict[str, Signal]:
-        signals, settings = {}, self.settings()
-        for name in (name for name, weight in self.weights().items() if weight):
-            if name == "attention":
-                signals[name] = ATTENTION["reward"]
-            else:
-                shared = {
-                    field.name: settings[field.name] for field in fields(_READERS[name]) if field.name in settings
-                }
-                signals[name] = read_by(_READERS[name](**shared), _READERS[name].quantity, "reward")
-        return signals
+        """The signal of each explanation whose weight is not 0."""
+        return {name: self._signal(name) for name, weight in self.weights().items() if weight}
+
+    def _signal(self, explanation: str) -> Signal:
+        if explanation == "attention":
+            return ATTENTION["reward"]
+        reader_class = _READERS[explanation]
+        reader_fields = {field.name for field in fields(reader_class)}
+        reader_settings = {key: value for key, value in self.settings().items() if key in reader_fields}
+        return read_by(reader_class(**reader_settings), reader_class.quantity, "reward")
 
 
 @dataclass(frozen=True)
 class OneExplanation(Explained):
+    """`Explained` with a single explanation, of weight `beta`."""
+
     explanation: ClassVar[str]
 
     beta: float = 1.0
@@ -111,10 +124,10 @@ class OneExplanation(Explained):
 
 @dataclass(frozen=True)
 class Shap(OneExplanation, name="shap"):
-    """Pays each token its Shapley value in the reward, through the shap library.
+    """Rewards each token with its Shapley value in the reward, through the shap library.
 
     phi[t] = sum over S without t of (v(S + t) - v(S)) / (n C(n - 1, |S|)), which sums to R - v(nothing). It takes
-    at most `budget` evaluations a response, and at least 2 n + 1 for n players. See `Explained` for the shaping.
+    at most `budget` evaluations per response, and at least 2 n + 1 for n players. See `Explained` for the shaping.
     """
 
     paper = "2504.16272"
@@ -127,9 +140,9 @@ class Shap(OneExplanation, name="shap"):
 
 @dataclass(frozen=True)
 class Lime(OneExplanation, name="lime"):
-    """Pays each token its weight in a local linear model of the reward, through captum.
+    """Rewards each token with its weight in a local linear model of the reward, through captum.
 
-    phi minimises sum over `budget` samples S of closeness(S) (v(S) - phi_0 - sum of phi in S)^2 + ridge |phi|^2.
+    phi minimises sum over `budget` samples S of similarity(S) (v(S) - phi_0 - sum of phi in S)^2 + ridge |phi|^2.
     See `Explained` for the shaping.
     """
 
@@ -145,9 +158,9 @@ class Lime(OneExplanation, name="lime"):
 
 @dataclass(frozen=True)
 class IntegratedGradients(OneExplanation, name="integrated_gradients"):
-    """Pays each token its integrated gradient in the reward model, through captum.
+    """Rewards each token with its integrated gradient in the reward model, through captum.
 
-    phi[t] = (x[t] - b) . the mean of dR/dx[t] on the path from b to x, at `budget` points. x is the word embedding.
+    phi[t] = (x[t] - b) . the mean of dR/dx[t] on the path from b to x, at `budget` points. x is the input embedding.
     See `Explained` for the shaping.
     """
 
@@ -160,7 +173,7 @@ class IntegratedGradients(OneExplanation, name="integrated_gradients"):
 
 @dataclass(frozen=True)
 class RED(OneExplanation, name="red"):
-    """Pays each token the change that it made to the score of the prefix.
+    """Rewards each token with the change that it made to the score of the prefix.
 
     r[t] = beta (S[t] - S[t - 1]) + (1 - beta) R [t is last], which sums to R - beta S[0] unless `keep_sum`.
     """
@@ -174,9 +187,9 @@ class RED(OneExplanation, name="red"):
 
 @dataclass(frozen=True)
 class LeaveOneOut(OneExplanation, name="leave_one_out"):
-    """Pays each token what the reward loses without it.
+    """Rewards each token with what the reward loses without it.
 
-    r[t] = R - R without token t, which takes a reward call for each player. See `Explained` for the shaping.
+    r[t] = R - R without token t, which takes one reward call per player. See `Explained` for the shaping.
     """
 
     evidence = "our own; equals the Shapley value where the reward is a sum"

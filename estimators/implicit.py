@@ -11,34 +11,31 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import centre, group_reduce, group_sizes, on_last_token, returns_to_go, whiten
+from credit.core.protocols import PolicyLike, TrainableModelLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Baseline, Output, RewardStage
 from credit.estimators.utils.shaping import unit_sums
 from credit.text.units import number_units
 
-DPO = (
-    Signal("dpo_logprobs", model="dpo", temperature=1.0),
-    Signal("dpo_ref_logprobs", model="dpo_reference", temperature=1.0, otherwise="reference"),
-)
-PRM = (
-    Signal("prm_logprobs", model="prm", temperature=1.0),
-    Signal("prm_ref_logprobs", model="reference", temperature=1.0),
-)
+DPO_LOGPROBS = Signal("dpo_logprobs", model="dpo", temperature=1.0)
+DPO_REF_LOGPROBS = Signal("dpo_ref_logprobs", model="dpo_reference", temperature=1.0, otherwise="reference")
+PRM_LOGPROBS = Signal("prm_logprobs", model="prm", temperature=1.0)
+PRM_REF_LOGPROBS = Signal("prm_ref_logprobs", model="reference", temperature=1.0)
 
 
-def log_ratio(rollouts: Rollouts, pair: Sequence[Signal]) -> Tensor:
-    trained, reference = (rollouts.signals[signal.name].double() for signal in pair)
-    return (trained - reference).where(rollouts.action_mask, 0)
+def _log_ratio(rollouts: Rollouts, trained: Signal, reference: Signal) -> Tensor:
+    log_ratio = rollouts.signals[trained.name].double() - rollouts.signals[reference.name].double()
+    return log_ratio.where(rollouts.action_mask, 0)
 
 
 @dataclass(frozen=True)
 class DPOReward(RewardStage, name="dpo_reward"):
     """Adds a DPO model's implicit reward to each token.
 
-    r[t] = beta (log dpo(token) - log reference(token)), cut to +-`clip`. For the optimal policy it is the true reward
-    shaped by the value function, and sums to R - V(prompt). `placement` gathers it on the last token of each
-    sentence or of the response, as in RTO's ablations, or of each run of so many tokens. Detail: `dpo_reward`.
+    r[t] = beta (log dpo(token) - log reference(token)), clipped to +-`clip`. For the optimal policy it is the true
+    reward shaped by the value function, and sums to R - V(prompt). `placement` sums it on the last token of
+    each sentence or of the response, as in RTO's ablations, or of each run of so many tokens. Detail: `dpo_reward`.
     """
 
     paper = "2404.12358"
@@ -55,22 +52,30 @@ class DPOReward(RewardStage, name="dpo_reward"):
 
     @property
     def needs(self) -> Sequence[Signal]:
-        return DPO
+        return (DPO_LOGPROBS, DPO_REF_LOGPROBS)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        rewards = self.beta * log_ratio(rollouts, DPO)
+        mask = rollouts.action_mask
+        rewards = self.beta * _log_ratio(rollouts, DPO_LOGPROBS, DPO_REF_LOGPROBS)
         if self.clip is not None:
             rewards = rewards.clamp(-self.clip, self.clip)
         if self.placement == "last":
-            rewards = on_last_token(rewards.sum(-1), rollouts.action_mask)
+            rewards = on_last_token(rewards.sum(-1), mask)
+        elif self.placement == "sentence":
+            rewards = _sum_at_unit_ends(rewards, number_units(rollouts, "sentences"))
         elif self.placement != "token":
-            if self.placement == "sentence":
-                units = number_units(rollouts, "sentences")
-            else:
-                units = ((rollouts.action_mask.cumsum(-1) - 1) // self.placement).where(rollouts.action_mask, -1)
-            later = F.pad(units.where(units >= 0, units.shape[1])[:, 1:], (0, 1), value=units.shape[1])
-            rewards = unit_sums(rewards, units).where(later.flip(1).cummin(1).values.flip(1) != units, 0)
+            action_index = mask.cumsum(-1) - 1
+            rewards = _sum_at_unit_ends(rewards, (action_index // self.placement).where(mask, -1))
         return Output(rewards, details={"dpo_reward": rewards})
+
+
+def _sum_at_unit_ends(rewards: Tensor, units: Tensor) -> Tensor:
+    """[B, T]: each unit's total on its last token. Tokens in no unit (-1) keep their own reward."""
+    no_unit = units.shape[1]  # above every unit's number
+    later_units = F.pad(units.where(units >= 0, no_unit)[:, 1:], (0, 1), value=no_unit)
+    # Units rise along a response, so the smallest later one is that of the next token that has a unit.
+    next_unit = later_units.flip(1).cummin(1).values.flip(1)
+    return unit_sums(rewards, units).where(next_unit != units, 0)
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class PRIME(Baseline, name="prime"):
     min_accuracy: float | None = None
     max_accuracy: float | None = None
     lr: float | None = None
-    _learnt: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _models: dict[str, TrainableModelLike] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def check(self) -> None:
         for key in ("process_gamma", "outcome_gamma"):
@@ -109,37 +114,39 @@ class PRIME(Baseline, name="prime"):
 
     @property
     def needs(self) -> Sequence[Signal]:
-        return PRM
+        return (PRM_LOGPROBS, PRM_REF_LOGPROBS)
 
     @property
     def makes_models(self) -> Sequence[str]:
         return ("prm",)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        groups, sizes = rollouts.groups, group_sizes(rollouts.groups)[:, None]
-        mask = rollouts.action_mask & self._kept(so_far.outcomes, groups)[:, None]
-        process = log_ratio(rollouts, PRM).where(mask, 0)
-        if self.granularity == "whole":
-            process = on_last_token(process.sum(-1), mask)
-        if self.batch_norm:
-            process = process / (returns_to_go(process, mask, 1.0).abs().max() + 1e-6)
-        means = group_reduce(process.sum(-1) / mask.sum(-1).clamp(min=1), groups, "sum")[:, None]
-        others = (sizes - 1).clamp(min=1)
-        outcomes = on_last_token(centre(so_far.totals, groups), mask) * sizes / others
-        returns = returns_to_go((sizes * process - means) / others, mask, self.process_gamma)
-        returns = returns + returns_to_go(outcomes, mask, self.outcome_gamma)
-        return Output(whiten(returns, mask), loss_mask=mask, details={"process_reward": process, "returns": returns})
+        groups = rollouts.groups
+        mask = rollouts.action_mask & self._passes_filter(so_far.outcomes, groups)[:, None]
+        process_rewards = self._process_rewards(rollouts, mask)
+
+        # Both kinds of reward get a leave-one-out baseline, as in RLOO.
+        sizes = group_sizes(groups)[:, None]
+        num_others = (sizes - 1).clamp(min=1)
+        response_means = process_rewards.sum(-1) / mask.sum(-1).clamp(min=1)
+        sum_of_means = group_reduce(response_means, groups, "sum")[:, None]
+        returns = returns_to_go((sizes * process_rewards - sum_of_means) / num_others, mask, self.process_gamma)
+        centred_outcomes = on_last_token(centre(so_far.totals, groups), mask) * sizes / num_others
+        returns = returns + returns_to_go(centred_outcomes, mask, self.outcome_gamma)
+
+        details = {"process_reward": process_rewards, "returns": returns}
+        return Output(whiten(returns, mask), loss_mask=mask, details=details)
 
     def loss(self, log_ratios: Tensor, outcomes: Tensor) -> Tensor:
+        """The process reward model's, from [B, T] log-ratios and [B] outcomes."""
         return F.binary_cross_entropy_with_logits(self.beta * log_ratios.sum(-1), outcomes.to(log_ratios.dtype))
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
         require(settings["group_size"] >= 2, "prime compares a response with its group's others. Raise group_size.")
-        self._learnt["prm"] = models["policy"].trainable_copy(
-            2 * settings["lr"] if self.lr is None else self.lr,
-            gradient_checkpointing=settings["gradient_checkpointing"],
-        )
-        return self._learnt
+        policy: PolicyLike = models["policy"]
+        lr = 2 * settings["lr"] if self.lr is None else self.lr
+        self._models["prm"] = policy.trainable_copy(lr, gradient_checkpointing=settings["gradient_checkpointing"])
+        return self._models
 
     def update(self, credit: Credit) -> None:
         scored = credit[~credit.outcomes.isnan()]
@@ -147,24 +154,36 @@ class PRIME(Baseline, name="prime"):
             ((scored.outcomes >= 0) & (scored.outcomes <= 1)).all(),
             "prime learns outcomes as probabilities, but some are outside 0 to 1. Rescale the reward.",
         )
-        kept = scored[self._kept(scored.outcomes, scored.rollouts.groups)]
+        kept = scored[self._passes_filter(scored.outcomes, scored.rollouts.groups)]
         rollouts = kept.rollouts
-        if rollouts.action_mask.any():
-            own, reference = (rollouts.signals[signal.name] for signal in PRM)
-            self._learnt["prm"].step(
-                rollouts,
-                {"logprobs": own},
-                lambda now: self.loss((now["logprobs"] - reference).where(rollouts.action_mask, 0), kept.outcomes),
-            )
+        if not rollouts.action_mask.any():
+            return
+
+        def loss_of(outputs: Mapping[str, Tensor]) -> Tensor:
+            log_ratios = outputs["logprobs"] - rollouts.signals[PRM_REF_LOGPROBS.name]
+            return self.loss(log_ratios.where(rollouts.action_mask, 0), kept.outcomes)
+
+        self._models["prm"].step(rollouts, {"logprobs": rollouts.signals[PRM_LOGPROBS.name]}, loss_of)
 
     def state_dict(self) -> Mapping[str, Tensor]:
-        return self._learnt["prm"].state_dict()
+        return self._models["prm"].state_dict()
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._learnt["prm"].load_state_dict(state)
+        self._models["prm"].load_state_dict(state)
 
-    def _kept(self, outcomes: Tensor, groups: Tensor) -> Tensor:
+    def _process_rewards(self, rollouts: Rollouts, mask: Tensor) -> Tensor:
+        """[B, T]: p."""
+        rewards = _log_ratio(rollouts, PRM_LOGPROBS, PRM_REF_LOGPROBS).where(mask, 0)
+        if self.granularity == "whole":
+            rewards = on_last_token(rewards.sum(-1), mask)
+        if self.batch_norm:
+            largest_return = returns_to_go(rewards, mask, discount=1.0).abs().max()
+            rewards = rewards / (largest_return + 1e-6)
+        return rewards
+
+    def _passes_filter(self, outcomes: Tensor, groups: Tensor) -> Tensor:
+        """[B]: whether the response's group has other responses, and an accuracy within the range."""
         accuracy = group_reduce(outcomes, groups, "mean")
-        lowest, highest = self.min_accuracy, self.max_accuracy
-        kept = (group_sizes(groups) > 1) & (accuracy >= (-torch.inf if lowest is None else lowest - 1e-9))
-        return kept & (accuracy <= (torch.inf if highest is None else highest + 1e-9))
+        lowest = -torch.inf if self.min_accuracy is None else self.min_accuracy - 1e-9
+        highest = torch.inf if self.max_accuracy is None else self.max_accuracy + 1e-9
+        return (group_sizes(groups) > 1) & (accuracy >= lowest) & (accuracy <= highest)

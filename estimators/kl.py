@@ -12,7 +12,7 @@ from credit.core.stages import Output, RewardStage
 
 @dataclass(frozen=True)
 class KLPenalty(RewardStage, name="kl_penalty"):
-    """Charges each token for straying from the reference model.
+    """Penalises each token for diverging from the reference model.
 
     r[t] = -kl_coef * (logprobs[t] - ref_logprobs[t]), both at the sampling temperature. `estimator` may name k2 or k3
     in place of that difference. Detail: `kl`.

@@ -1,4 +1,4 @@
-"""KTAE: a bonus for the token ids that tell a group's right responses from its wrong ones."""
+"""KTAE: a bonus for the token ids that tell a group's correct responses from its wrong ones."""
 
 import functools
 import math
@@ -12,24 +12,27 @@ from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.utils.selection import right_answers
+from credit.estimators.utils.indexing import dense_ids
+from credit.estimators.utils.selection import is_correct
 
-_BM25_K1, _BM25_B = 2.0, 0.5
+_BM25_K1 = 2.0
+_BM25_B = 0.5
 
 
 @dataclass(frozen=True)
 class KTAE(Modifier, name="ktae"):
-    """Adds a bonus to each token id by how well it predicts a right answer in its group.
+    """Adds a bonus to each token id by how well it predicts a correct answer in its group.
 
-    An id occurs in a of the group's C right responses and in b of its W wrong ones.
+    An id occurs in a of the group's C correct responses and in b of its W wrong ones.
 
         strength = (alpha F + beta_ig IG) / (alpha + beta_ig)
-        direction = asin sqrt(a / C) - asin sqrt(b / W) + TF_right / (TF_wrong + 1e-5) - TF_wrong / (TF_right + 1e-5)
+        direction = asin sqrt(a / C) - asin sqrt(b / W) + TF_C / (TF_W + 1e-5) - TF_W / (TF_C + 1e-5)
         A[i, t] += top * tanh(direction * strength / 2)
 
     F is exp(-2p) for the p of Fisher's two-sided test, and 0 at p = 1; IG is the information gain in bits; TF is the
-    id's BM25-style frequency on one side. `gamma_tf=0` drops the TF terms. Ids in `zero_token_ids` get no bonus.
-    A response is right above `threshold`, which two-valued rewards do not need. Detail: `ktae_bonus`.
+    id's BM25-style frequency in the correct or the wrong responses. `gamma_tf=0` drops the TF terms. Ids in
+    `zero_token_ids` get no bonus. A response is correct above `threshold`, which two-valued rewards do not need.
+    Detail: `ktae_bonus`.
     """
 
     paper = "2505.16826"
@@ -50,78 +53,109 @@ class KTAE(Modifier, name="ktae"):
         require(self.gamma_tf in (0, 1), "ktae: gamma_tf is a switch; set it to 0 or 1.")
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        right = right_answers(so_far.outcomes, self.threshold, self.name)
-        groups = rollouts.groups.unique(return_inverse=True)[1]
-        # Counts come in pairs: column 0 is the wrong side, column 1 the right.
-        side = 2 * groups + right
-        sizes = _count_pairs(side, int(groups.max()) + 1)
-        mask = rollouts.action_mask & (sizes > 0).all(-1)[groups, None]
+        correct = is_correct(so_far.outcomes, self.threshold, self.name)
+        groups = dense_ids(rollouts.groups)
+        pools = 2 * groups + correct
+        pool_sizes = _count_by_outcome(pools, int(groups.max()) + 1)
+        has_both_outcomes = (pool_sizes > 0).all(-1)
+        mask = rollouts.action_mask & has_both_outcomes[groups, None]
         bonus = torch.zeros_like(so_far.advantages)
         if mask.any():
-            bonus[mask] = self._token_bonuses(rollouts.response_ids[mask], mask.nonzero()[:, 0], side, sizes)
+            bonus[mask] = self._token_bonuses(rollouts.response_ids[mask], mask.nonzero()[:, 0], pools, pool_sizes)
         if self.zero_token_ids:
             bonus[torch.isin(rollouts.response_ids, rollouts.response_ids.new_tensor(self.zero_token_ids))] = 0
         return Output(so_far.advantages + bonus, details={"ktae_bonus": bonus})
 
-    def _token_bonuses(self, ids: Tensor, rows: Tensor, side_of_row: Tensor, sizes: Tensor) -> Tensor:
-        """[N] bonuses for N tokens listed row by row. A word is one id in one group."""
-        span, sides = int(ids.max()) + 1, side_of_row[rows]
-        keys, order = ((sides >> 1) * span + ids).sort(stable=True)
-        new_word = F.pad(keys[1:] != keys[:-1], (1, 0), value=True)
-        word, rows = new_word.cumsum(0) - 1, rows[order]
-        first_in_row = new_word | (rows != rows.roll(1))
-        group = keys[new_word] // span
-        word_side = 2 * word + (sides[order] & 1)
+    def _token_bonuses(self, ids: Tensor, rows: Tensor, pools: Tensor, pool_sizes: Tensor) -> Tensor:
+        """[N] bonuses for N tokens, listed row by row. A term is one token id in one group, and has one bonus.
 
-        strength, direction = self._association(_count_pairs(word_side[first_in_row], len(group)), group, sizes)
-        if self.gamma_tf:
-            lengths = _count_pairs(sides, len(sizes)).float()
-            saturation = _BM25_K1 * (1 - _BM25_B + _BM25_B * lengths / lengths.mean(-1, keepdim=True))
-            frequency = _count_pairs(word_side, len(group)) / lengths.clamp(min=1)[group]
-            tf_wrong, tf_right = ((_BM25_K1 + 1) * frequency / (frequency + saturation[group])).unbind(-1)
-            direction = direction + tf_right / (tf_wrong + 1e-5) - tf_wrong / (tf_right + 1e-5)
-        bonuses = self.top * torch.tanh(direction * strength / 2)
-        return bonuses.new_empty(len(ids)).scatter_(0, order, bonuses[word])
-
-    def _association(self, containing: Tensor, group: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """Each word's strength, and the arcsine part of its direction.
-
-        Millions of words share a few hundred 2 x 2 tables, so each table is worked out once, in integers.
+        Args:
+            ids, rows: [N], each token's id and response.
+            pools: [B], 2 * group + whether the response is correct.
+            pool_sizes: [groups, 2], how many wrong and how many correct responses each group has.
         """
-        splits, split_of_group = sizes.unique(dim=0, return_inverse=True)
-        base = int(sizes.max()) + 1
-        codes = (split_of_group[group] * base + containing[:, 1]) * base + containing[:, 0]
-        codes, table_of_word = codes.unique(return_inverse=True)
-        rows, split_list = [], splits.tolist()
+        token_pools = pools[rows]
+        num_ids = int(ids.max()) + 1
+        # Sorted by group and id, a term's tokens are neighbours, and those of one response are too.
+        keys, order = ((token_pools >> 1) * num_ids + ids).sort(stable=True)
+        rows = rows[order]
+        starts_term = F.pad(keys[1:] != keys[:-1], (1, 0), value=True)
+        terms = starts_term.cumsum(0) - 1
+        first_in_response = starts_term | (rows != rows.roll(1))
+        term_groups = keys[starts_term] // num_ids
+        num_terms = len(term_groups)
+        term_pools = 2 * terms + (token_pools[order] & 1)
+
+        strength, direction = self._association(
+            _count_by_outcome(term_pools[first_in_response], num_terms), term_groups, pool_sizes
+        )
+        if self.gamma_tf:
+            lengths = _count_by_outcome(token_pools, len(pool_sizes)).float()
+            saturation = _BM25_K1 * (1 - _BM25_B + _BM25_B * lengths / lengths.mean(-1, keepdim=True))
+            frequency = _count_by_outcome(term_pools, num_terms) / lengths.clamp(min=1)[term_groups]
+            tf_wrong, tf_correct = ((_BM25_K1 + 1) * frequency / (frequency + saturation[term_groups])).unbind(-1)
+            direction = direction + tf_correct / (tf_wrong + 1e-5) - tf_wrong / (tf_correct + 1e-5)
+        bonuses = self.top * torch.tanh(direction * strength / 2)
+        return bonuses.new_empty(len(ids)).scatter_(0, order, bonuses[terms])
+
+    def _association(self, containing: Tensor, term_groups: Tensor, pool_sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """[terms] each: the strength, and the arcsine part of the direction.
+
+        `containing` is [terms, 2]: how many wrong and how many correct responses hold the term. Millions of terms share
+        a few hundred contingency tables, so each distinct table is worked out once, in integers.
+        """
+        splits, split_of_group = pool_sizes.unique(dim=0, return_inverse=True)
+        in_wrong, in_correct = containing.unbind(-1)
+        # A table is coded as three digits in this base: its group's split, a and b.
+        base = int(pool_sizes.max()) + 1
+        codes = (split_of_group[term_groups] * base + in_correct) * base + in_wrong
+        codes, table_of_term = codes.unique(return_inverse=True)
+
+        split_sizes = splits.tolist()
+        per_table = []
         for code in codes.tolist():
-            (wrong, right), a, b = split_list[code // base**2], code // base % base, code % base
-            p = fisher_p(a, b, right, wrong)
-            fisher = 0.0 if p == 1 else math.exp(-2 * p)
-            strength = self.alpha * fisher + self.beta_ig * information_gain(a, b, right, wrong)
-            arcsines = math.asin(math.sqrt(a / right)) - math.asin(math.sqrt(b / wrong))
-            rows.append((strength / (self.alpha + self.beta_ig), arcsines))
-        strengths, directions = torch.tensor(rows, dtype=torch.float32, device=group.device).unbind(-1)
-        return strengths[table_of_word], directions[table_of_word]
+            leading_digits, b = divmod(code, base)
+            split, a = divmod(leading_digits, base)
+            num_wrong, num_correct = split_sizes[split]
+            per_table.append(self._score_table(a, b, num_correct, num_wrong))
+        strengths, directions = torch.tensor(per_table, dtype=torch.float32, device=term_groups.device).unbind(-1)
+        return strengths[table_of_term], directions[table_of_term]
+
+    def _score_table(self, a: int, b: int, num_correct: int, num_wrong: int) -> tuple[float, float]:
+        p = fisher_p(a, b, num_correct, num_wrong)
+        fisher_score = 0.0 if p == 1 else math.exp(-2 * p)
+        gain = information_gain(a, b, num_correct, num_wrong)
+        strength = (self.alpha * fisher_score + self.beta_ig * gain) / (self.alpha + self.beta_ig)
+        direction = math.asin(math.sqrt(a / num_correct)) - math.asin(math.sqrt(b / num_wrong))
+        return strength, direction
 
 
-def _count_pairs(index: Tensor, pairs: int) -> Tensor:
-    return torch.bincount(index, minlength=2 * pairs).view(pairs, 2)
+def _count_by_outcome(index: Tensor, count: int) -> Tensor:
+    """[count, 2] from values 2 * i + correct: how often each i occurs as wrong, and how often as correct."""
+    return torch.bincount(index, minlength=2 * count).view(count, 2)
 
 
 @functools.lru_cache(maxsize=2**16)
-def fisher_p(a: int, b: int, right: int, wrong: int) -> float:
-    """Two-sided p of Fisher's exact test. Integer weights keep ties and p = 1 exact, which float32 does not."""
-    both = a + b
-    weights = {x: math.comb(right, x) * math.comb(wrong, both - x) for x in range(min(right, both) + 1)}
-    return sum(weight for weight in weights.values() if weight <= weights[a]) / math.comb(right + wrong, both)
+def fisher_p(a: int, b: int, num_correct: int, num_wrong: int) -> float:
+    """Two-sided p of Fisher's exact test. Integer counts keep ties and p = 1 exact, which float32 does not."""
+    total = a + b
+    # ways[x]: in how many ways x of the `total` responses that hold the id can be correct ones.
+    ways = [math.comb(num_correct, x) * math.comb(num_wrong, total - x) for x in range(min(num_correct, total) + 1)]
+    as_extreme = sum(count for count in ways if count <= ways[a])
+    return as_extreme / math.comb(num_correct + num_wrong, total)
 
 
-def information_gain(a: int, b: int, right: int, wrong: int) -> float:
-    """Bits that an id's presence tells of whether a response is right."""
-    if a * wrong == b * right:
+def information_gain(a: int, b: int, num_correct: int, num_wrong: int) -> float:
+    """Bits that an id's presence tells of whether a response is correct."""
+    if a * num_wrong == b * num_correct:
         return 0.0  # exactly: a rounding residue would be multiplied by a TF ratio
+    overall = _total_bits(num_correct, num_wrong)
+    with_id = _total_bits(a, b)
+    without_id = _total_bits(num_correct - a, num_wrong - b)
+    return (overall - with_id - without_id) / (num_correct + num_wrong)
 
-    def total_bits(x: int, y: int) -> float:
-        return -sum(part * math.log2(part / (x + y)) for part in (x, y) if part)
 
-    return (total_bits(right, wrong) - total_bits(a, b) - total_bits(right - a, wrong - b)) / (right + wrong)
+def _total_bits(num_correct: int, num_wrong: int) -> float:
+    """The entropy of the outcome among these responses, times their number."""
+    total = num_correct + num_wrong
+    return -sum(count * math.log2(count / total) for count in (num_correct, num_wrong) if count)

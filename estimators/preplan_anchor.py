@@ -1,8 +1,8 @@
-"""Preplan-and-anchor: more credit for tokens that open a phrase, and for those that later ones keep reading."""
+"""Preplan-and-anchor: more credit for tokens that open a phrase, and for those that later ones keep attending to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,47 +11,62 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import compact, length_mask, uncompact
+from credit.core.protocols import PolicyLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Modifier, Output
-from credit.estimators.utils.selection import top_of_each_row
+from credit.estimators.utils.selection import top_per_response
 
 
 @dataclass(frozen=True)
 class Rhythm:
-    """Reads WAAD and FAI. Both are linear in the maps, so each head is reduced before the heads are ranked."""
+    """Reads WAAD (windowed average attention distance) and FAI (future attention influence).
+
+    Both are linear in the attention maps, so each head is reduced before the heads are ranked.
+    """
 
     window: int = 10
     horizon_lo: int = 10
     horizon_hi: int = 100
     head_fraction: float = 0.3
 
-    def __call__(self, policy: Any, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
-        signals = torch.zeros(2, *rollouts.response_ids.shape)
+    def __call__(self, policy: PolicyLike, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
+        waad = torch.zeros(rollouts.response_ids.shape)
+        fai = torch.zeros(rollouts.response_ids.shape)
         for row, heads in policy.read_attention(rollouts, middle_layers, self.per_head).items():
-            signals[:, row, : heads.shape[2]] = self.combine(heads)
-        return {"waad": signals[0], "fai": signals[1]}
+            length = heads.shape[-1]
+            waad[row, :length], fai[row, :length] = self.combine(heads)
+        return {"waad": waad, "fai": fai}
 
     def per_head(self, maps: Tensor) -> Tensor:
-        """[heads, 3, T] from [heads, T, P + T]: each row's mean distance, its WAAD, and each column's FAI."""
-        _, length, width = maps.shape
-        positions = torch.arange(width, device=maps.device)
-        distances = (positions[-length:, None] - positions).clamp(min=0).float()
-        ahead = positions[:length, None] - positions[:length]
-        horizon = ((ahead >= self.horizon_lo) & (ahead <= self.horizon_hi)).float()
-        backward = torch.einsum("hts,tsk->hkt", maps, torch.stack([distances, distances.clamp(max=self.window)], -1))
-        fai = (maps[:, :, -length:] * horizon).sum(1) / horizon.sum(0).clamp(min=1)
-        return torch.cat([backward, fai[:, None]], 1)
+        """[heads, 3, T] from [heads, T, P + T]: each token's mean attention distance, its WAAD and its FAI."""
+        _, response_length, total_length = maps.shape
+        positions = torch.arange(total_length, device=maps.device)
+        # [T, P + T]: how far behind each query each key lies.
+        distances = (positions[-response_length:, None] - positions).clamp(min=0).float()
+        plain_and_windowed = torch.stack([distances, distances.clamp(max=self.window)], dim=-1)
+        distance_and_waad = torch.einsum("hts,tsk->hkt", maps, plain_and_windowed)
+
+        # [T, T]: the same, for the response's keys alone.
+        lags = positions[:response_length, None] - positions[:response_length]
+        in_horizon = ((lags >= self.horizon_lo) & (lags <= self.horizon_hi)).float()
+        fai = (maps[:, :, -response_length:] * in_horizon).sum(1) / in_horizon.sum(0).clamp(min=1)
+        return torch.cat([distance_and_waad, fai[:, None]], dim=1)
 
     def combine(self, heads: Tensor) -> Tensor:
-        """[2, T]: WAAD over the heads of shortest span, and FAI over those of longest."""
-        order, count = heads[:, 0].mean(-1).argsort(stable=True), max(1, int(self.head_fraction * len(heads) + 1e-9))
-        return torch.stack([heads[order[:count], 1].mean(0), heads[order[-count:], 2].mean(0)])
+        """[2, T] from `per_head`'s: the mean WAAD of the most local heads, and the mean FAI of the most global."""
+        distances, waad, fai = heads.unbind(1)
+        order = distances.mean(-1).argsort(stable=True)
+        count = max(1, int(self.head_fraction * len(heads) + 1e-9))
+        local_heads = order[:count]
+        global_heads = order[-count:]
+        return torch.stack([waad[local_heads].mean(0), fai[global_heads].mean(0)])
 
 
-def middle_layers(count: int) -> list[int]:
+def middle_layers(num_layers: int) -> list[int]:
     """Up to five, evenly spaced over the middle third."""
-    first, last = count // 3, 2 * count // 3
+    first = num_layers // 3
+    last = 2 * num_layers // 3
     return sorted({round(first + step * (last - first) / 4) for step in range(5)})
 
 
@@ -95,40 +110,57 @@ class PreplanAnchor(Modifier, name="preplan_anchor"):
         for key in ("top_ratio", "alpha", "head_fraction"):
             require(0 <= getattr(self, key) <= 1, f"preplan_anchor: {key} must be between 0 and 1.")
         require(min(self.window, self.lookback) >= 1, "preplan_anchor: window and lookback must be at least 1.")
-        require(0 <= self.horizon_lo <= self.horizon_hi, "preplan_anchor: it takes 0 <= horizon_lo <= horizon_hi.")
+        require(0 <= self.horizon_lo <= self.horizon_hi, "preplan_anchor: horizon_lo must be from 0 to horizon_hi.")
         require(self.bonus >= 0, "preplan_anchor: bonus must be at least 0.")
 
     @property
     def needs(self) -> Sequence[Signal]:
-        reader = Rhythm(self.window, self.horizon_lo, self.horizon_hi, self.head_fraction)
+        reader = Rhythm(
+            window=self.window, horizon_lo=self.horizon_lo, horizon_hi=self.horizon_hi, head_fraction=self.head_fraction
+        )
         return [read_by(reader, quantity, "policy") for quantity in ("waad", "fai")]
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
-        waad, fai = (rollouts.signals[signal.name].float() for signal in self.needs)
+        waad_signal, fai_signal = self.needs
+        waad = rollouts.signals[waad_signal.name].float()
+        fai = rollouts.signals[fai_signal.name].float()
         has_horizon = length_mask(rollouts.response_lengths - self.horizon_lo, mask.shape[1])
-        readable_fai = fai.where(has_horizon, -torch.inf)
-        shares = self._shares(compact(waad, mask), compact(readable_fai, mask), mask.sum(-1))
+        anchor_scores = fai.where(has_horizon, -torch.inf)
+        shares = self._bonus_shares(compact(waad, mask), compact(anchor_scores, mask), mask.sum(-1))
         gain = 1 + self.bonus * uncompact(shares, mask)
         if self.positive_only:
             gain = gain.where(so_far.advantages >= 0, 1)
         return Output(gain * so_far.advantages, details={"waad": waad, "fai": fai, "amplification": gain})
 
-    def _shares(self, waad: Tensor, fai: Tensor, lengths: Tensor) -> Tensor:
+    def _bonus_shares(self, waad: Tensor, fai: Tensor, lengths: Tensor) -> Tensor:
         """[B, T]: each token's share of the bonus. `fai` is -inf where no later token is far enough to read it."""
-        real = length_mask(lengths, waad.shape[1])
-        delta = F.pad(waad.diff().abs(), (0, 1)).where(length_mask(lengths - 1, waad.shape[1]), 0)
+        width = waad.shape[1]
+        mask = length_mask(lengths, width)
+        has_next = length_mask(lengths - 1, width)
+        delta = F.pad(waad.diff().abs(), (0, 1)).where(has_next, 0)
         if self.scheme == "local":
-            return top_of_each_row(delta, real, self.top_ratio, lengths).float()
-        anchors = top_of_each_row(fai, real & fai.isfinite(), self.top_ratio, lengths)
+            return top_per_response(delta, mask, self.top_ratio, lengths).float()
+        anchors = top_per_response(fai, mask & fai.isfinite(), self.top_ratio, lengths)
         if self.scheme == "global":
             return anchors.float()
-        tau_waad, tau_delta = (
-            values.where(real, torch.nan).nanmedian(-1, keepdim=True).values if tau is None else tau
-            for values, tau in ((waad, self.tau_waad), (delta, self.tau_delta))
-        )
-        peak, place = F.pad(delta, (self.lookback, 0), value=-torch.inf).unfold(1, self.lookback, 1)[:, :-1].max(-1)
-        dominated = anchors & (waad <= tau_waad) & (peak >= tau_delta) & peak.isfinite()
-        introducer = (torch.arange(waad.shape[1], device=waad.device) - self.lookback + place).clamp(min=0)
-        introduces = torch.zeros_like(waad).scatter_add_(1, introducer, dominated.float()) > 0
-        return anchors.float() + self.alpha * (introduces.float() - dominated.float())
+
+        tau_waad = _row_medians(waad, mask) if self.tau_waad is None else self.tau_waad
+        tau_delta = _row_medians(delta, mask) if self.tau_delta is None else self.tau_delta
+        peak_delta, peak_positions = _largest_before(delta, self.lookback)
+        gives = anchors & (waad <= tau_waad) & (peak_delta >= tau_delta) & peak_delta.isfinite()
+        receives = torch.zeros_like(waad).scatter_add_(1, peak_positions, gives.float()) > 0
+        return anchors.float() + self.alpha * (receives.float() - gives.float())
+
+
+def _row_medians(values: Tensor, mask: Tensor) -> Tensor:
+    return values.where(mask, torch.nan).nanmedian(-1, keepdim=True).values
+
+
+def _largest_before(values: Tensor, lookback: int) -> tuple[Tensor, Tensor]:
+    """[B, T] each: the largest of the `lookback` values before each position (-inf at the first), and its position."""
+    padded = F.pad(values, (lookback, 0), value=-torch.inf)
+    windows = padded.unfold(1, size=lookback, step=1)[:, :-1]
+    largest, index_in_window = windows.max(-1)
+    window_starts = torch.arange(values.shape[1], device=values.device) - lookback
+    return largest, (window_starts + index_in_window).clamp(min=0)

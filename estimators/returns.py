@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.credit import Credit
@@ -22,6 +21,7 @@ from credit.core.ops import (
 )
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Output
+from credit.estimators.utils.indexing import shift_left
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Discounted(Baseline):
 class ReinforcePP(Discounted, name="reinforce_pp"):
     """REINFORCE++: returns, whitened over all the tokens of the batch.
 
-    With `group_baseline`, R_i - mean is whitened in their place, and tied groups get 0.
+    With `group_baseline`, R_i - mean is whitened in their place, and a group whose rewards are all equal gets 0.
     """
 
     paper = "2501.03262"
@@ -100,7 +100,7 @@ class GAE(Discounted, name="gae"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
         values = compact(rollouts.signals["values"].double(), mask)
-        deltas = compact(so_far.token_rewards, mask) + self.gamma * F.pad(values[:, 1:], (0, 1)) - values
+        deltas = compact(so_far.token_rewards, mask) + self.gamma * shift_left(values) - values
         advantages = uncompact(discounted_sums(deltas, self.gamma * self.lam), mask)
         targets = advantages + rollouts.signals["values"]
         return Output(whiten(advantages, mask) if self.whiten else advantages, value_targets=targets)
@@ -117,11 +117,15 @@ class GroupReturns(Discounted, name="group_returns"):
     evidence = "our own; equals dr_grpo for outcome rewards on responses of one length"
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
-        mask, groups = rollouts.action_mask, rollouts.groups
+        mask = rollouts.action_mask
+        width = mask.shape[1]
+        # Compacted, column t holds each response's t-th action.
         returns = discounted_sums(compact(so_far.token_rewards.double(), mask), self.gamma)
-        alive = length_mask(mask.sum(-1), mask.shape[1])
-        counts = group_reduce(alive.double(), groups, "sum")
-        means = group_reduce(returns, groups, "sum") / counts.clamp(min=1)
-        shared = (counts > 1).sum(-1, keepdim=True)
-        positions = torch.arange(mask.shape[1], device=mask.device).minimum(shared - 1).clamp(min=0)
-        return uncompact((returns - means.gather(1, positions)).where(shared > 0, 0), mask)
+        reaches_column = length_mask(mask.sum(-1), width)
+        counts = group_reduce(reaches_column.double(), rollouts.groups, "sum")
+        means = group_reduce(returns, rollouts.groups, "sum") / counts.clamp(min=1)
+
+        num_shared_columns = (counts > 1).sum(-1, keepdim=True)
+        baseline_columns = torch.arange(width, device=mask.device).minimum(num_shared_columns - 1).clamp(min=0)
+        advantages = (returns - means.gather(1, baseline_columns)).where(num_shared_columns > 0, 0)
+        return uncompact(advantages, mask)

@@ -1,4 +1,4 @@
-"""TEMPO: credit for the tokens at which a group's responses part ways."""
+"""TEMPO: credit for the tokens at which a group's responses diverge."""
 
 from dataclasses import dataclass
 
@@ -31,8 +31,10 @@ class Tempo(GRPO, name="tempo"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         centred = centre(so_far.totals, rollouts.groups)
         td = temporal_differences(centred, rollouts)  # of centred rewards, so that a tied group gets exactly 0
-        value = td.cumsum(-1).add_((so_far.totals - centred).float()[:, None])
-        return Output(self.scaled(td + centred.float()[:, None], so_far), details={"td": td, "prefix_value": value})
+        group_means = (so_far.totals - centred).float()
+        prefix_values = td.cumsum(-1).add_(group_means[:, None])
+        advantages = self.scaled(td + centred.float()[:, None], so_far)
+        return Output(advantages, details={"td": td, "prefix_value": prefix_values})
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,14 @@ class PrefixTD(Baseline, name="t_spmo"):
 
 def temporal_differences(rewards: Tensor, rollouts: Rollouts) -> Tensor:
     """[B, T]: V(i, t + 1) - V(i, t). V changes only where the group forks, so it is computed only there."""
-    order, shared = sort_by_prefix(rollouts.response_ids, rollouts.response_lengths, rollouts.groups)
-    depths = fork_depths(shared)
-    nodes = prefix_nodes(shared, depths)
-    sums = rewards.new_zeros(nodes.numel()).index_add_(0, nodes.flatten(), rewards[order].repeat(len(depths)))
-    values = sums[nodes] / torch.bincount(nodes.flatten())[nodes]
+    order, shared_lengths = sort_by_prefix(rollouts.response_ids, rollouts.response_lengths, rollouts.groups)
+    # [K, B] each: the prefix lengths at which a group has just forked, and each response's tree node there.
+    depths = fork_depths(shared_lengths)
+    nodes = prefix_nodes(shared_lengths, depths)
+    node_sums = rewards.new_zeros(nodes.numel()).index_add_(0, nodes.flatten(), rewards[order].repeat(len(depths)))
+    values = node_sums[nodes] / torch.bincount(nodes.flatten())[nodes]
+
+    # A change in value belongs to the last token of the longer prefix. The spare column takes those past the end.
     td = rewards.new_zeros(len(order), rollouts.response_ids.shape[1] + 1, dtype=torch.float32)
-    return td.index_put_((order, depths[1:] - 1), values.diff(dim=0).float(), accumulate=True)[:, :-1]
+    td.index_put_((order, depths[1:] - 1), values.diff(dim=0).float(), accumulate=True)
+    return td[:, :-1]

@@ -1,8 +1,8 @@
-"""Token Hidden Reward: how training on a token moves the likelihood of the group's right answers."""
+"""Token Hidden Reward: how training on a token moves the likelihood of the group's correct answers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,28 +10,30 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import tied
+from credit.core.protocols import PolicyLike
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Modifier, Output
-from credit.estimators.utils.logits import Head, on_actions
-from credit.estimators.utils.selection import right_answers
+from credit.estimators.utils.indexing import scatter_to_mask
+from credit.estimators.utils.logits import PolicyHead
+from credit.estimators.utils.selection import is_correct
 
 
 @dataclass(frozen=True)
 class THR(Modifier, name="thr"):
-    """Keeps the tokens that most affect the right answers' likelihood, and steers by the sign of that effect.
+    """Keeps the tokens that most affect the correct answers' likelihood, and steers by the sign of that effect.
 
-    With h the vector that enters the head, e = onehot(token) - softmax(logits / temperature), and P the right answers:
+    With h the last hidden state, e = onehot(token) - softmax(logits / temperature), and P the correct answers:
 
         M = sum over i in P of w_i sum_t outer(e[i, t], h[i, t])          [vocabulary, hidden]
         S[j, u] = e[j, u]^T M h[j, u]
         tau = beta min over i in P of mean_t S[i, t]                      unless `tau` is given
 
-    "thr" (w_i = 1 / T_i): THR = S in right answers and -S in wrong ones; A <- [|THR| > tau] (1 + p sign(THR)) A.
+    "thr" (w_i = 1 / T_i): THR = S in correct answers and -S in wrong ones; A <- [|THR| > tau] (1 + p sign(THR)) A.
     p > 0 exploits and p < 0 explores.
     "nthr" (w_i = 1, arXiv 2505.18830): in wrong answers, A <- eta A where S > tau, with eta = 2 |0.5 - |P| / G|.
 
     `vocab="group"` keeps only the columns of e for ids that occur in the group, as the authors do. Groups that are
-    all right or all wrong get 0. Details: `scores` (S), `thr`, `tau` and `selected`.
+    all correct or all wrong get 0. Details: `scores` (S), `thr`, `tau` and `selected`.
     """
 
     paper = "2510.03669"
@@ -57,49 +59,66 @@ class THR(Modifier, name="thr"):
     def instead_of_models(self) -> Sequence[str]:
         return ("hidden", "logits")
 
-    def apply(self, rollouts: Rollouts, so_far: Credit, policy: Any = None) -> Output:
-        mask, groups = rollouts.action_mask, rollouts.groups
-        right = right_answers(so_far.outcomes, self.threshold, self.name)
+    def apply(self, rollouts: Rollouts, so_far: Credit, policy: PolicyLike | None = None) -> Output:
+        correct = is_correct(so_far.outcomes, self.threshold, self.name)
+        in_mixed_group = ~tied(correct.long(), rollouts.groups)
         scores = torch.zeros_like(so_far.advantages)
-        tau, eta = scores.new_zeros(2, len(rollouts), 1)
-        mixed = ~tied(right.long(), groups)
-        for group in groups[mixed].unique():
-            rows = groups == group
-            lengths, teachers = mask[rows].sum(-1), right[rows] & mask[rows].any(-1)
-            if teachers.any():
-                weights = teachers / lengths.clamp(min=1) if self.variant == "thr" else teachers.float()
-                scores[rows] = own = influence(rollouts[rows], weights, policy, self.vocab == "full")
-                lowest = (own.sum(-1) / lengths)[teachers].min()
-                tau[rows] = self.beta * lowest if self.tau is None else self.tau
-            eta[rows] = 2 * (0.5 - right[rows].float().mean()).abs()
-        signed = scores.where(right[:, None], -scores)
+        tau = scores.new_zeros(len(rollouts), 1)
+        eta = scores.new_zeros(len(rollouts), 1)
+        for group in rollouts.groups[in_mixed_group].unique():
+            rows = rollouts.groups == group
+            eta[rows] = 2 * (0.5 - correct[rows].float().mean()).abs()
+            positives = correct[rows] & rollouts.action_mask[rows].any(-1)
+            if positives.any():
+                scores[rows], tau[rows] = self._score_group(rollouts[rows], positives, policy)
+
+        thr = torch.where(correct[:, None], scores, -scores)
         if self.variant == "thr":
-            selected = (signed.abs() > tau) & mixed[:, None]
-            factors = selected * (1 + self.p * signed.sign())
+            selected = (thr.abs() > tau) & in_mixed_group[:, None]
+            factors = selected * (1 + self.p * thr.sign())
         else:
-            selected = (scores > tau) & (mixed & ~right)[:, None]
-            factors = eta.where(selected, 1) * mixed[:, None]
-        details = {"scores": scores, "thr": signed, "tau": tau[:, 0], "selected": selected}
+            selected = (scores > tau) & (in_mixed_group & ~correct)[:, None]
+            factors = eta.where(selected, 1) * in_mixed_group[:, None]
+        details = {"scores": scores, "thr": thr, "tau": tau[:, 0], "selected": selected}
         return Output(factors * so_far.advantages, details=details)
 
+    def _score_group(
+        self, group: Rollouts, positives: Tensor, policy: PolicyLike | None
+    ) -> tuple[Tensor, Tensor | float]:
+        """S, [G, T], and tau. `positives` is [G], true for the responses in P."""
+        lengths = group.action_mask.sum(-1)
+        weights = positives / lengths.clamp(min=1) if self.variant == "thr" else positives.float()
+        scores = _influence_scores(group, weights, policy, full_vocab=self.vocab == "full")
+        if self.tau is not None:
+            return scores, self.tau
+        mean_scores = scores.sum(-1) / lengths
+        return scores, self.beta * mean_scores[positives].min()
 
-def influence(group: Rollouts, weights: Tensor, policy: Any, full_vocabulary: bool) -> Tensor:
+
+def _influence_scores(group: Rollouts, weights: Tensor, policy: PolicyLike | None, full_vocab: bool) -> Tensor:
     """[G, T]: S for one group, given each response's w. Only a chunk of tokens has its logits at a time."""
-    mask, head = group.action_mask, Head(group, policy, "thr")
-    hidden, token_weights = head.hidden, weights[:, None].expand_as(mask)[mask].to(head.hidden.device)
-    columns = slice(None) if full_vocabulary else head.tokens.unique()
+    mask = group.action_mask
+    head = PolicyHead(group, policy, "thr")
+    hidden = head.hidden
+    token_weights = weights[:, None].expand_as(mask)[mask].to(hidden.device)
+    vocab_ids = None if full_vocab else head.tokens.unique()
+    num_ids = head.vocab_size if vocab_ids is None else len(vocab_ids)
 
-    def errors(chunk: Tensor, chances: Tensor) -> Tensor:
-        chances.neg_()[torch.arange(len(chunk), device=chunk.device), head.tokens[chunk]] += 1
-        return chances[:, columns]
-
-    width = head.words if isinstance(columns, slice) else len(columns)
-    gradient = torch.zeros(width, hidden.shape[1], device=hidden.device)
-    for chunk, chances in head.chances(token_weights.nonzero()[:, 0]):
-        gradient.addmm_(errors(chunk, chances).T, hidden[chunk].float() * token_weights[chunk, None])
-        del chances  # or it would be held while the next chunk's are made
+    head_gradient = torch.zeros(num_ids, hidden.shape[1], device=hidden.device)  # M
+    for chunk, probs in head.probs(token_weights.nonzero()[:, 0]):
+        errors = _prediction_errors(probs, head.tokens[chunk], vocab_ids)
+        head_gradient.addmm_(errors.T, hidden[chunk].float() * token_weights[chunk, None])
+        del probs, errors  # or they would be held while the next chunk's are made
     scores = []
-    for chunk, chances in head.chances():
-        scores.append(((errors(chunk, chances) @ gradient) * hidden[chunk]).sum(-1))
-        del chances
-    return on_actions(torch.cat(scores).float(), mask)
+    for chunk, probs in head.probs():
+        errors = _prediction_errors(probs, head.tokens[chunk], vocab_ids)
+        scores.append(((errors @ head_gradient) * hidden[chunk]).sum(-1))
+        del probs, errors
+    return scatter_to_mask(torch.cat(scores).float(), mask)
+
+
+def _prediction_errors(probs: Tensor, tokens: Tensor, vocab_ids: Tensor | None) -> Tensor:
+    """e = onehot(token) - probs, at `vocab_ids` or over the whole vocabulary. It overwrites `probs`."""
+    errors = probs.neg_()
+    errors[torch.arange(len(tokens), device=tokens.device), tokens] += 1
+    return errors if vocab_ids is None else errors[:, vocab_ids]

@@ -1,15 +1,17 @@
-"""The clipped objective, as the papers on token weights change it to go with their estimators."""
+"""Variants of the clipped objective that each go with one paper's estimator."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.objective import Tokens
 from credit.core.ppo import Clip
+from credit.core.settings import setting
 from credit.core.signals import Signal
 from credit.estimators.utils.selection import kth_highest, row_quantiles
 
@@ -18,7 +20,7 @@ from credit.estimators.utils.selection import kth_highest, row_quantiles
 class HAPO(Clip, name="hapo"):
     """Lets a token's entropy widen its clip range and scale its advantage (arXiv 2509.16591).
 
-    h is log entropy less its `entropy_pivot` quantile over the step's tokens, scaled on each side to reach -1 and 1.
+    h is log entropy minus its `entropy_pivot` quantile over the step's tokens, scaled on each side to reach -1 and 1.
 
         low = eps_low (1 + clip_alpha max(-h, 0))          high = eps_high (1 + clip_alpha max(h, 0))
 
@@ -26,15 +28,15 @@ class HAPO(Clip, name="hapo"):
     authors' code loses the sign of h, so that at ratio 1 it does nothing; it also works per micro-batch.
     """
 
-    entropy_pivot: float = 0.8
-    clip_alpha: float = 1.0
-    hapo_beta: float = 1.0
+    entropy_pivot: float = setting(0.8, "the quantile of entropy that separates high from low")
+    clip_alpha: float = setting(1.0, "how much a token's entropy widens its clip range")
+    hapo_beta: float = setting(1.0, "how much a token's entropy scales its advantage")
 
     def check(self) -> None:
         super().check()
-        within = 0 <= self.entropy_pivot <= 1 and 0 <= self.hapo_beta <= 1
         require(
-            within and self.clip_alpha >= 0, "entropy_pivot and hapo_beta must be from 0 to 1, and clip_alpha >= 0."
+            0 <= self.entropy_pivot <= 1 and 0 <= self.hapo_beta <= 1 and self.clip_alpha >= 0,
+            "entropy_pivot and hapo_beta must be from 0 to 1, and clip_alpha >= 0.",
         )
 
     @property
@@ -42,20 +44,33 @@ class HAPO(Clip, name="hapo"):
         return (*super().needs, "entropy")
 
     def constants(self, credit: Credit) -> Mapping[str, Tensor]:
-        mask, h = credit.loss_mask, credit.rollouts.signals["entropy"].clamp(min=1e-8).log()
-        if count := int(mask.sum()):
-            h = (h - kth_highest(h, mask, count - round(self.entropy_pivot * (count - 1)))).where(mask, 0)
-            h = h / h.max().where(h > 0, -h.min()).clamp(min=1e-12)
-        return {**super().constants(credit), "h": h}
+        return {**super().constants(credit), "h": self._normalized_entropy(credit)}
+
+    def _normalized_entropy(self, credit: Credit) -> Tensor:
+        """[B, T]: h."""
+        mask = credit.loss_mask
+        log_entropy = credit.rollouts.signals["entropy"].clamp(min=1e-8).log()
+        num_tokens = int(mask.sum())
+        if num_tokens == 0:
+            return log_entropy
+        num_below_pivot = round(self.entropy_pivot * (num_tokens - 1))
+        pivot = kth_highest(log_entropy, mask, k=num_tokens - num_below_pivot)
+        centred = (log_entropy - pivot).where(mask, 0)
+        scales = torch.where(centred > 0, centred.max(), -centred.min())
+        return centred / scales.clamp(min=1e-12)
 
     def bounds(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        h = self.clip_alpha * tokens.constants["h"]
-        return self.eps_low * (1 - h.clamp(max=0)), self.eps_high * (1 + h.clamp(min=0))
+        widening = self.clip_alpha * tokens.constants["h"]
+        low = self.eps_low * (1 - widening.clamp(max=0))
+        high = self.eps_high * (1 + widening.clamp(min=0))
+        return low, high
 
     def advantages(self, tokens: Tokens) -> Tensor:
-        (low, high), h = self.bounds(tokens), tokens.constants["h"]
-        neutral = (tokens.ratio > 1 - low / 2) & (tokens.ratio < 1 + high / 2)
-        return tokens.advantages * (1 + self.hapo_beta * h).where(neutral != (h > 0), 1)
+        h = tokens.constants["h"]
+        low, high = self.bounds(tokens)
+        in_neutral_zone = (tokens.ratio > 1 - low / 2) & (tokens.ratio < 1 + high / 2)
+        rescaled = torch.where(h > 0, ~in_neutral_zone, in_neutral_zone)
+        return tokens.advantages * (1 + self.hapo_beta * h).where(rescaled, 1)
 
     def policy_loss(self, tokens: Tokens) -> Tensor:
         return super().policy_loss(dataclasses.replace(tokens, advantages=self.advantages(tokens)))
@@ -63,14 +78,14 @@ class HAPO(Clip, name="hapo"):
 
 @dataclass(frozen=True)
 class Lopti(Clip, name="lopti"):
-    """Updates twice on each batch: on the tokens sampled with a chance below `eta`, and then on the others.
+    """Updates twice on each batch: on the tokens sampled with a probability below `eta`, and then on the others.
 
     Denominators count all the tokens both times (arXiv 2505.12929).
     """
 
     several_passes = True
 
-    eta: float = 0.5
+    eta: float = setting(0.5, "the probability below which a token is in the first of the two updates")
 
     @property
     def needs(self) -> Sequence[str | Signal]:
@@ -78,9 +93,9 @@ class Lopti(Clip, name="lopti"):
 
     def passes(self, credit: Credit) -> Sequence[Credit]:
         unlikely = credit.rollouts.signals["logprobs"].exp() < self.eta
-        return [
-            dataclasses.replace(credit, details={**credit.details, "in_pass": own}) for own in (unlikely, ~unlikely)
-        ]
+        first_pass = dataclasses.replace(credit, details={**credit.details, "in_pass": unlikely})
+        second_pass = dataclasses.replace(credit, details={**credit.details, "in_pass": ~unlikely})
+        return [first_pass, second_pass]
 
     def active(self, credit: Credit) -> Tensor:
         return super().active(credit) & credit.details.get("in_pass", True)
@@ -100,13 +115,13 @@ class EntropyBand(Clip, name="entropy_band"):
     source gives no coefficient, so the default is a guess.
     """
 
-    band_low: float = 0.1
-    band_high: float = 0.5
-    band_coef: float = 0.05
+    band_low: float = setting(0.1, "the quantile of a response's entropies at which the band begins")
+    band_high: float = setting(0.5, "the quantile of a response's entropies at which the band ends")
+    band_coef: float = setting(0.05, "the weight of the penalty on entropy outside the band")
 
     def check(self) -> None:
         super().check()
-        require(0 <= self.band_low <= self.band_high <= 1, "It takes 0 <= band_low <= band_high <= 1.")
+        require(0 <= self.band_low <= self.band_high <= 1, "The band must have 0 <= band_low <= band_high <= 1.")
 
     @property
     def needs(self) -> Sequence[str | Signal]:
@@ -116,26 +131,32 @@ class EntropyBand(Clip, name="entropy_band"):
         return credit.loss_mask
 
     def constants(self, credit: Credit) -> Mapping[str, Tensor]:
-        entropy, shares = credit.rollouts.signals["entropy"], {"low": self.band_low, "high": self.band_high}
-        ends = {end: row_quantiles(entropy, credit.loss_mask, share) for end, share in shares.items()}
-        return {**super().constants(credit), **ends}
+        entropy = credit.rollouts.signals["entropy"]
+        low = row_quantiles(entropy, credit.loss_mask, self.band_low)
+        high = row_quantiles(entropy, credit.loss_mask, self.band_high)
+        return {**super().constants(credit), "low": low, "high": high}
 
     def token_loss(self, tokens: Tokens) -> Tensor:
-        # A token that is itself an end of the band must not be pushed by the rounding of two passes.
-        below, above = tokens.constants["low"] - tokens.entropy, tokens.entropy - tokens.constants["high"]
-        return super().token_loss(tokens) + self.band_coef * ((below - 1e-4).relu() + (above - 1e-4).relu())
+        below = tokens.constants["low"] - tokens.entropy
+        above = tokens.entropy - tokens.constants["high"]
+        loss = super().token_loss(tokens)
+        # The margin is for a token that is itself an end of the band, which two forward passes may round differently.
+        outside_band = (below - 1e-4).relu() + (above - 1e-4).relu()
+        return loss + self.band_coef * outside_band
 
 
 @dataclass(frozen=True)
 class SplitClip(Clip, name="split_clip"):
-    """Clips the estimator's detail `clipped_apart` and the rest of the advantage each on its own, as COPO does."""
+    """Clips the estimator's detail `clipped_apart` and the rest of the advantage separately, as COPO does."""
 
     def active(self, credit: Credit) -> Tensor:
         return super().active(credit) | (credit.loss_mask & (self.constants(credit)["apart"] != 0))
 
     def constants(self, credit: Credit) -> Mapping[str, Tensor]:
-        known = "clipped_apart" in credit.details or not credit.loss_mask.any()
-        require(known, "split_clip needs an estimator with the detail clipped_apart. Use copo, or objective=clip.")
+        require(
+            "clipped_apart" in credit.details or not credit.loss_mask.any(),
+            "split_clip needs an estimator with the detail clipped_apart. Use copo, or objective=clip.",
+        )
         return {**super().constants(credit), "apart": credit.details.get("clipped_apart", credit.advantages)}
 
     def policy_loss(self, tokens: Tokens) -> Tensor:

@@ -15,6 +15,7 @@ from credit.core.errors import require
 from credit.core.objective import Aggregation, Tokens
 from credit.core.ops import group_reduce
 from credit.core.ppo import Clip, Weighted
+from credit.core.settings import setting
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class CISPO(Weighted, name="cispo"):
 
     same_on_policy = True
 
-    eps_low: float = 1.0
-    eps_high: float = 4.0
+    eps_low: float = setting(1.0, "how far the probability ratio may fall before it is clipped")
+    eps_high: float = setting(4.0, "how far the probability ratio may rise before it is clipped")
 
     def weight(self, tokens: Tokens) -> Tensor:
         return tokens.ratio.clamp(1 - self.eps_low, 1 + self.eps_high)
@@ -50,15 +51,18 @@ class SAPO(Weighted, name="sapo"):
     same_on_policy = True
 
     aggregation: Aggregation = "sequence_mean"
-    tau_pos: float = 1.0
-    tau_neg: float = 1.05
+    tau_pos: float = setting(1.0, "the sharpness of the gate where the advantage is positive")
+    tau_neg: float = setting(1.05, "the sharpness of the gate where the advantage is negative")
 
     def weight(self, tokens: Tokens) -> Tensor:
-        gate = torch.sigmoid(self._tau(tokens) * (tokens.ratio - 1))
+        gate = self._gate(tokens)
         return 4 * gate * (1 - gate) * tokens.ratio
 
     def value(self, tokens: Tokens) -> Tensor:
-        return 4 / self._tau(tokens) * torch.sigmoid(self._tau(tokens) * (tokens.ratio - 1))
+        return 4 / self._tau(tokens) * self._gate(tokens)
+
+    def _gate(self, tokens: Tokens) -> Tensor:
+        return torch.sigmoid(self._tau(tokens) * (tokens.ratio - 1))
 
     def _tau(self, tokens: Tokens) -> Tensor:
         return torch.full_like(tokens.logprobs, self.tau_pos).where(tokens.advantages > 0, self.tau_neg)
@@ -78,16 +82,20 @@ class CEGPPO(Clip, name="ce_gppo"):
     same_on_policy = True
 
     dual_clip: float | None = field(default=10.0, kw_only=True)
-    beta1: float = 0.5
-    beta2: float = 1.0
+    beta1: float = setting(0.5, "scales the gradient of tokens clipped at the lower bound")
+    beta2: float = setting(1.0, "scales the gradient of tokens clipped at the upper bound")
 
     def weight(self, tokens: Tokens) -> Tensor:
-        return self.value(tokens).where((tokens.advantages > 0) | (tokens.ratio <= (self.dual_clip or torch.inf)), 0)
+        within_dual_clip = (tokens.advantages > 0) | (tokens.ratio <= (self.dual_clip or torch.inf))
+        return self.value(tokens).where(within_dual_clip, 0)
 
     def value(self, tokens: Tokens) -> Tensor:
-        ratio, clipped = tokens.ratio, self.clipped_ratio(tokens)
-        above = (tokens.advantages > 0) & (clipped < ratio)
-        return (self.beta1 * clipped).where(clipped > ratio, (self.beta2 * clipped).where(above, clipped))
+        ratio = tokens.ratio
+        clipped = self.clipped_ratio(tokens)
+        below_range = ratio < clipped
+        above_range = (tokens.advantages > 0) & (ratio > clipped)
+        scaled_above = torch.where(above_range, self.beta2 * clipped, clipped)
+        return torch.where(below_range, self.beta1 * clipped, scaled_above)
 
     def check(self) -> None:
         super().check()
@@ -108,9 +116,11 @@ class DynamicClip(Clip, name="dcpo"):
     eps_low: float = 0.16
 
     def bounds(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        room = 4 / tokens.old_logprobs.clamp(min=-50).exp()
-        highest = ((1 + (1 + self.eps_high * room).sqrt()) / 2).clamp(max=max(self.dual_clip or 0, 10))
-        return (1 - (1 - self.eps_low * room).clamp(min=0).sqrt()) / 2, highest - 1
+        four_over_q = 4 / tokens.old_logprobs.clamp(min=-50).exp()
+        low = (1 - (1 - self.eps_low * four_over_q).clamp(min=0).sqrt()) / 2  # 1 - the smallest ratio
+        largest_ratio = (1 + (1 + self.eps_high * four_over_q).sqrt()) / 2
+        high = largest_ratio.clamp(max=max(self.dual_clip or 0, 10)) - 1
+        return low, high
 
 
 @dataclass(frozen=True)
@@ -127,11 +137,13 @@ class GSPOToken(Clip, name="gspo_token"):
     aggregation: Aggregation = "sequence_mean"
     eps_low: float = 3e-4
     eps_high: float = 4e-4
-    over: Literal["response", "segment"] = "response"
+    over: Literal["response", "segment"] = setting("response", "what the probability ratio is averaged over")
 
     def ratio(self, tokens: Tokens) -> Tensor:
-        parts = tokens.rows * 2**32 + tokens.constants.get("segment", 0)
-        return group_reduce(tokens.logprobs - tokens.old_logprobs, parts, "mean").clamp(max=10).exp()
+        # One label for each response, or for each segment of each.
+        labels = tokens.rows * 2**32 + tokens.constants.get("segment", 0)
+        mean_log_ratio = group_reduce(tokens.logprobs - tokens.old_logprobs, labels, "mean")
+        return mean_log_ratio.clamp(max=10).exp()
 
     def constants(self, credit: Credit) -> Mapping[str, Tensor]:
         if self.over == "response" or not credit.loss_mask.any():

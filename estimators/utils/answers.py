@@ -13,6 +13,7 @@ from credit.core.rollouts import Rollouts
 
 BOX_OR_NUMBER = r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|(?<![\w.])(-?\d[\d,]*(?:\.\d+)?)"
 _NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
+_TRAILING_ZEROS = re.compile(r"\.0*$|(\.\d*?)0+$")
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,26 @@ class Answers:
 
     def answers(self, rollouts: Rollouts) -> list[str | None]:
         if self.column:
-            return [None if each is None else str(each) for each in rollouts.columns[self.column]]
-        return [self._last_match(text) for text in rollouts.columns["completion"]]
+            return [None if value is None else str(value) for value in rollouts.columns[self.column]]
+        return [self._extract_answer(text) for text in rollouts.columns["completion"]]
 
-    def _last_match(self, text: str) -> str | None:
-        for match in list(re.finditer(self.pattern, text))[-1:]:
-            found = match[match.lastindex or 0].strip()
-            return re.sub(r"\.0*$|(\.\d*?)0+$", r"\1", found.replace(",", "")) if _NUMBER.fullmatch(found) else found
-        return None
+    def _extract_answer(self, text: str) -> str | None:
+        matches = list(re.finditer(self.pattern, text))
+        if not matches:
+            return None
+        last_match = matches[-1]
+        # The last group that matched, or the whole match if the pattern has no group.
+        answer = last_match.group(last_match.lastindex or 0).strip()
+        if _NUMBER.fullmatch(answer):
+            return _TRAILING_ZEROS.sub(r"\1", answer.replace(",", ""))
+        return answer
 
 
-def agreement(answers: Sequence[Hashable], groups: Tensor) -> Tensor:
+def vote_shares(answers: Sequence[Hashable], groups: Tensor) -> Tensor:
     """[B]: the share of its group that gave each response's answer."""
-    labels = groups.tolist()
-    sizes, counts = Counter(labels), Counter(pairs := list(zip(labels, answers, strict=True)))
-    return torch.tensor([counts[pair] / sizes[pair[0]] for pair in pairs], dtype=torch.float64, device=groups.device)
+    group_ids = groups.tolist()
+    group_sizes = Counter(group_ids)
+    votes = list(zip(group_ids, answers, strict=True))
+    vote_counts = Counter(votes)
+    shares = [vote_counts[group, answer] / group_sizes[group] for group, answer in votes]
+    return torch.tensor(shares, dtype=torch.float64, device=groups.device)

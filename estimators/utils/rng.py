@@ -1,4 +1,7 @@
-"""Random numbers that depend on a seed, a response and its group: not on the rows' order, the padding or the device."""
+"""Random numbers that depend on a seed, a response and its group: not on the rows' order, the padding or the device.
+
+They are hashes of the token ids. Each use has a `salt` of its own, so that two uses with one seed are independent.
+"""
 
 import torch
 from torch import Tensor
@@ -6,47 +9,74 @@ from torch import Tensor
 from credit.core.ops import group_reduce, length_mask, uncompact
 from credit.core.rollouts import Rollouts
 
+# SplitMix64's constants, as signed int64.
+_INCREMENT = -0x61C8864680B583EB
+_FIRST_MULTIPLIER = -0x40A7B892E31B1A47
+_SECOND_MULTIPLIER = -0x6B2FB644ECCEEE15
+
 
 def random_keys(rollouts: Rollouts, seed: int, salt: int = 0) -> Tensor:
-    """[B, T] int64, for each response's first action, its second, and so on. Each `salt` gives other keys."""
-    return _keys(_content(rollouts, seed), rollouts.action_mask.shape[1], salt)
+    """[B, T] int64. Column k is for each response's k-th action, wherever that stands."""
+    return _key_streams(_response_hashes(rollouts, seed), rollouts.action_mask.shape[1], salt)
 
 
 def random_uniform(rollouts: Rollouts, seed: int, salt: int) -> Tensor:
     """[B, T] float32 in [0, 1), on the actions."""
-    return uncompact((random_keys(rollouts, seed, salt) & (2**24 - 1)).float() / 2**24, rollouts.action_mask)
+    return uncompact(_to_uniform(random_keys(rollouts, seed, salt)), rollouts.action_mask)
 
 
 def response_uniform(rollouts: Rollouts, seed: int, salt: int, count: int) -> Tensor:
     """[B, count] float64 in (0, 1)."""
-    return ((_keys(_content(rollouts, seed), count, salt) & (2**48 - 1)).double() + 0.5) / 2**48
+    keys = _key_streams(_response_hashes(rollouts, seed), count, salt)
+    return (_low_bits(keys, 48).double() + 0.5) / 2**48
 
 
 def prompt_uniform(rollouts: Rollouts, seed: int) -> Tensor:
-    """[B, P] in [0, 1), the same for every response to a prompt."""
-    return (_keys(_mix(_prompts(rollouts) + seed), rollouts.prompt_ids.shape[1], 0) & (2**24 - 1)).float() / 2**24
+    """[B, P] float32 in [0, 1), the same for every response to a prompt."""
+    hashes = _splitmix64(_prompt_hashes(rollouts) + seed)
+    return _to_uniform(_key_streams(hashes, rollouts.prompt_ids.shape[1], salt=0))
 
 
-def _prompts(rollouts: Rollouts) -> Tensor:
-    return _digest(rollouts.prompt_ids, length_mask(rollouts.prompt_lengths, rollouts.prompt_ids.shape[1]))
+def _prompt_hashes(rollouts: Rollouts) -> Tensor:
+    prompt_mask = length_mask(rollouts.prompt_lengths, rollouts.prompt_ids.shape[1])
+    return _hash_ids(rollouts.prompt_ids, prompt_mask)
 
 
-def _content(rollouts: Rollouts, seed: int) -> Tensor:
-    own = _mix(_digest(rollouts.response_ids, rollouts.action_mask) ^ _mix(_prompts(rollouts)))
-    return _mix(own ^ _mix(group_reduce(own, rollouts.groups, "sum") + seed))
+def _response_hashes(rollouts: Rollouts, seed: int) -> Tensor:
+    """[B]: a hash of the seed, the prompt, the response and the other responses of its group."""
+    action_hashes = _hash_ids(rollouts.response_ids, rollouts.action_mask)
+    row_hashes = _splitmix64(action_hashes ^ _splitmix64(_prompt_hashes(rollouts)))
+    group_hashes = _splitmix64(group_reduce(row_hashes, rollouts.groups, "sum") + seed)
+    return _splitmix64(row_hashes ^ group_hashes)
 
 
-def _keys(content: Tensor, count: int, salt: int) -> Tensor:
-    return _mix(content[:, None] + torch.arange(count, device=content.device) + (salt << 32))
+def _hash_ids(ids: Tensor, mask: Tensor) -> Tensor:
+    """[B]: a hash of each row's unmasked ids and their order."""
+    return _splitmix64(_splitmix64(ids) + mask.cumsum(-1)).where(mask, 0).sum(-1)
 
 
-def _digest(ids: Tensor, mask: Tensor) -> Tensor:
-    return _mix(_mix(ids) + mask.cumsum(-1)).where(mask, 0).sum(-1)
+def _key_streams(hashes: Tensor, count: int, salt: int) -> Tensor:
+    """[B, count] random int64 from [B] hashes."""
+    counters = torch.arange(count, device=hashes.device)
+    return _splitmix64(hashes[:, None] + counters + (salt << 32))
 
 
-def _mix(values: Tensor) -> Tensor:
-    """SplitMix64's scrambling, in int64 that wraps around. Unlike a generator, it gives the same on every device."""
-    values = values - 0x61C8864680B583EB
-    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)):
-        values = (values ^ ((values >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return values
+def _to_uniform(keys: Tensor) -> Tensor:
+    return _low_bits(keys, 24).float() / 2**24  # float32 holds 24 bits exactly
+
+
+def _low_bits(keys: Tensor, bits: int) -> Tensor:
+    return keys & (2**bits - 1)
+
+
+def _splitmix64(values: Tensor) -> Tensor:
+    """SplitMix64's hash, in int64 that wraps around. Unlike a generator, it gives the same on every device."""
+    values = values + _INCREMENT
+    values = _xor_shift(values, 30) * _FIRST_MULTIPLIER
+    values = _xor_shift(values, 27) * _SECOND_MULTIPLIER
+    return _xor_shift(values, 31)
+
+
+def _xor_shift(values: Tensor, shift: int) -> Tensor:
+    # `>>` copies the sign bit of an int64, and the hash needs zeros there.
+    return values ^ _low_bits(values >> shift, 64 - shift)

@@ -6,6 +6,7 @@ from torch import Tensor
 from credit.core.errors import CreditError
 from credit.core.ops import lexical_ranks
 from credit.core.rollouts import Rollouts
+from credit.estimators.utils.indexing import dense_ids
 
 
 def kth_highest(scores: Tensor, mask: Tensor, k: int) -> Tensor:
@@ -14,9 +15,9 @@ def kth_highest(scores: Tensor, mask: Tensor, k: int) -> Tensor:
     return candidates.kthvalue(len(candidates) - k + 1).values
 
 
-def row_quantiles(scores: Tensor, mask: Tensor, share: float) -> Tensor:
+def row_quantiles(scores: Tensor, mask: Tensor, quantile: float) -> Tensor:
     """[B, T]: on every position, the quantile of its row's unmasked scores, linearly interpolated."""
-    quantiles = scores.double().where(mask, torch.nan).nanquantile(share, -1, keepdim=True)
+    quantiles = scores.double().where(mask, torch.nan).nanquantile(quantile, dim=-1, keepdim=True)
     return quantiles.nan_to_num().to(scores.dtype).expand_as(scores)
 
 
@@ -27,34 +28,39 @@ def top_tokens(scores: Tensor, mask: Tensor, k: int, rollouts: Rollouts) -> Tens
     """
     if k == 0:
         return torch.zeros_like(mask)
-    cut = kth_highest(scores, mask, k)
-    chosen = mask & (scores > cut)
-    rows, positions = (mask & (scores == cut)).nonzero(as_tuple=True)
-    room = k - int(chosen.sum())
-    if len(rows) > room:
-        involved, which = rows.unique(return_inverse=True)
-        ranks = content_ranks(rollouts[involved])[which]
-        first = (positions * len(involved) + ranks).argsort(stable=True)[:room]
-        rows, positions = rows[first], positions[first]
+    cutoff = kth_highest(scores, mask, k)
+    chosen = mask & (scores > cutoff)
+    remaining = k - int(chosen.sum())
+
+    # The tokens that score exactly the cutoff make up the number.
+    rows, positions = (mask & (scores == cutoff)).nonzero(as_tuple=True)
+    if len(rows) > remaining:
+        tied_rows, index_in_tied_rows = rows.unique(return_inverse=True)
+        ranks = content_ranks(rollouts[tied_rows])[index_in_tied_rows]
+        winners = (positions * len(tied_rows) + ranks).argsort(stable=True)[:remaining]
+        rows = rows[winners]
+        positions = positions[winners]
     chosen[rows, positions] = True
     return chosen
 
 
-def top_of_each_row(scores: Tensor, eligible: Tensor, share: float, lengths: Tensor) -> Tensor:
-    """[B, T]: the ceil(share * lengths[b]) highest eligible scores of row b. Ties go to the earlier position."""
-    ranks = scores.where(eligible, -torch.inf).argsort(dim=-1, descending=True, stable=True).argsort(-1)
-    return eligible & (ranks < (share * lengths.double() - 1e-9).ceil()[:, None])
+def top_per_response(scores: Tensor, eligible: Tensor, fraction: float, lengths: Tensor) -> Tensor:
+    """[B, T]: the ceil(fraction * lengths[b]) highest eligible scores of row b. Ties go to the earlier position."""
+    quotas = (fraction * lengths.double() - 1e-9).ceil()
+    order = scores.where(eligible, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+    ranks = order.argsort(-1)
+    return eligible & (ranks < quotas[:, None])
 
 
 def content_ranks(rollouts: Rollouts) -> Tensor:
-    written = rollouts.response_ids.where(rollouts.action_mask, -1)
+    """[B]: an order of the responses that depends on what they hold, and not on their rows."""
+    action_ids = rollouts.response_ids.where(rollouts.action_mask, -1)
     # Rewards come last: they separate only responses that are the same in every other way.
-    groups, rewards = (key.unique(return_inverse=True)[1] for key in (rollouts.groups, rollouts.rewards.nan_to_num()))
-    return lexical_ranks(written, groups, rewards)
+    return lexical_ranks(action_ids, dense_ids(rollouts.groups), dense_ids(rollouts.rewards.nan_to_num()))
 
 
-def right_answers(outcomes: Tensor, threshold: float | None, stage: str) -> Tensor:
-    """[B]: which outcomes count as right: those above `threshold`, or without one, the higher of two values."""
+def is_correct(outcomes: Tensor, threshold: float | None, stage: str) -> Tensor:
+    """[B]: which outcomes count as correct: those above `threshold`, or without one, the higher of two values."""
     if threshold is not None:
         return outcomes > threshold
     distinct = torch.unique(outcomes)
@@ -63,4 +69,6 @@ def right_answers(outcomes: Tensor, threshold: float | None, stage: str) -> Tens
             f"{stage} splits each group into right and wrong, but the rewards take {len(distinct)} values, from "
             f"{distinct[0]:g} to {distinct[-1]:g}. Say above which a response is right, as in {stage}(threshold=0.5)."
         )
-    return outcomes > distinct[0] if len(distinct) == 2 else outcomes > 0
+    if len(distinct) == 2:
+        return outcomes > distinct.min()
+    return outcomes > 0

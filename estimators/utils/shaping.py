@@ -11,18 +11,21 @@ def proportions(scores: Tensor, mask: Tensor) -> Tensor:
     """[B, T] weights that sum to 1 over each response. If its scores are all 0, the last token has it all."""
     scores = scores.double().where(mask, 0)
     totals = scores.sum(-1, keepdim=True)
-    return (scores / totals).where(totals > 0, on_last_token(torch.ones_like(totals[:, 0]), mask))
+    all_on_last = on_last_token(totals.new_ones(len(totals)), mask)
+    return (scores / totals).where(totals > 0, all_on_last)
 
 
 def softmax_weights(scores: Tensor, mask: Tensor) -> Tensor:
+    """[B, T]: the softmax over each response's unmasked tokens."""
     return scores.double().where(mask, -torch.inf).softmax(-1).where(mask, 0)
 
 
 def with_remainder(rewards: Tensor, so_far: Credit) -> Tensor:
-    """`rewards`, with whatever they lack of the outcome on the last token."""
+    """`rewards`, with the last token's changed so that each response's sum to its outcome."""
     mask = so_far.rollouts.action_mask
     rewards = rewards.double().where(mask, 0)
-    return rewards + on_last_token(so_far.outcomes - rewards.sum(-1), mask)
+    remainders = so_far.outcomes - rewards.sum(-1)
+    return rewards + on_last_token(remainders, mask)
 
 
 def unit_sums(values: Tensor, units: Tensor) -> Tensor:
@@ -33,5 +36,5 @@ def unit_sums(values: Tensor, units: Tensor) -> Tensor:
 
 
 def unit_means(values: Tensor, units: Tensor) -> Tensor:
-    """Each unit's total, divided evenly among its tokens."""
+    """[B, T]: each unit's total, divided evenly among its tokens."""
     return unit_sums(values, units) / unit_sums(torch.ones_like(values), units)

@@ -1,0 +1,37 @@
+"""The setting `context`, which shows a model the same responses after changed prompts.
+
+It is a function, or "file.py:name", from a prompt's token ids to other ids. It may also take `tokenizer`.
+"""
+
+import dataclasses
+from inspect import signature
+from typing import Any
+
+from credit.core.errors import require
+from credit.core.padding import pad_ids
+from credit.core.registry import load_object
+from credit.core.rollouts import Rollouts
+
+
+def require_context(stage: str, context: Any) -> None:
+    edit_prompt = _load(context)
+    require(
+        edit_prompt is None or callable(edit_prompt),
+        f"{stage}: context must be a function of a prompt's ids, or file.py:name.",
+    )
+
+
+def with_context(rollouts: Rollouts, context: Any) -> Rollouts:
+    """The rollouts with `context` applied to each prompt."""
+    edit_prompt = _load(context)
+    takes_tokenizer = "tokenizer" in signature(edit_prompt).parameters
+    keywords = {"tokenizer": rollouts.tokenizer} if takes_tokenizer else {}
+    prompts = []
+    for padded_prompt, length in zip(rollouts.prompt_ids.tolist(), rollouts.prompt_lengths.tolist(), strict=True):
+        prompts.append(edit_prompt(padded_prompt[:length], **keywords))
+    ids, lengths = pad_ids("The changed prompts", prompts)
+    return dataclasses.replace(rollouts, prompt_ids=ids.to(rollouts.device), prompt_lengths=lengths.to(rollouts.device))
+
+
+def _load(context: Any) -> Any:
+    return load_object(context) if isinstance(context, str) else context
