@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from credit import estimate
-from credit.estimators.utils.rng import _mix
 from tests.helpers import batch, close, random_lists, seeds
 
 
@@ -26,13 +25,27 @@ def test_shuffle_favours_no_order():
     orders, counts = estimate(rollouts, "gae(whiten=False) | shuffle").advantages.unique(dim=0, return_counts=True)
     assert len(orders) == 6
     assert counts.tolist() == pytest.approx([count / 6] * 6, rel=0.15)
-    assert _mix(torch.tensor(0)).item() % 2**64 == 0xE220A8397B1DCDAF  # SplitMix64's first output from the seed 0
 
 
 @seeds
 @pytest.mark.parametrize("chain", ["dr_grpo", "shap", "ktae(threshold=0) | entropy_forks"])
 def test_match_norm_gives_grpos_size_in_the_same_direction(seed, chain):
     rollouts = batch(**random_lists(seed, binary=False, gaps=True))
-    plain, matched, grpo = (estimate(rollouts, each) for each in (chain, f"{chain} | match_norm", "grpo"))
-    close(*(each.advantages[each.loss_mask].square().mean() for each in (matched, grpo)))
+    plain, matched, grpo = (estimate(rollouts, name) for name in (chain, f"{chain} | match_norm", "grpo"))
+    close(matched.advantages[matched.loss_mask].square().mean(), grpo.advantages[grpo.loss_mask].square().mean())
     close(matched.advantages / matched.advantages.norm(), plain.advantages / plain.advantages.norm())
+
+
+def test_random_mask_keeps_its_share_of_grpos_tokens():
+    rollouts = batch(**random_lists(0, groups=(100, 100, 100), gaps=True))
+    result = estimate(rollouts, "random_mask(keep=0.3)")
+    plain = estimate(rollouts, "grpo")
+    assert result.loss_mask.sum() / plain.loss_mask.sum() == pytest.approx(0.3, abs=0.04)
+    close(result.advantages, plain.advantages * result.loss_mask)
+    close(estimate(rollouts, "random_mask(keep=1)").advantages, plain.advantages)
+
+
+def test_reward_blind_ignores_the_reward():
+    rollouts = batch(**random_lists(0, groups=(100, 100, 100), gaps=True))
+    flipped = rollouts.with_rewards((1 - rollouts.rewards).tolist())
+    close(estimate(flipped, "reward_blind").advantages, estimate(rollouts, "reward_blind").advantages)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from credit import estimate
-from credit.estimators import EntropyForks
-from tests.helpers import DEVICE, batch, close, random_lists, seeds
+from credit.estimators import GRPO, EntropyForks
+from tests.estimators.helpers import check_reduction
+from tests.helpers import DEVICE, batch, close, padded, random_lists, reference_cases, seeds
 
 rules = pytest.mark.parametrize("rule", ["topk", "quantile"])
 
@@ -18,7 +19,8 @@ def kept(rollouts, **settings):
 @seeds
 def test_masks_are_nested_ordered_and_end_in_grpo(rule, seed):
     rollouts = batch(**random_lists(seed, gaps=True))
-    entropy, smaller = rollouts.signals["entropy"], torch.zeros_like(rollouts.action_mask)
+    entropy = rollouts.signals["entropy"]
+    smaller = torch.zeros_like(rollouts.action_mask)
     for ratio in (0, 0.1, 0.2, 0.5):
         mask = kept(rollouts, top_ratio=ratio, rule=rule)
         assert entropy[mask].min() >= entropy[rollouts.action_mask & ~mask].max()
@@ -40,7 +42,8 @@ def test_the_mask_ignores_rewards_and_increasing_transforms(rule, seed):
 @seeds
 def test_the_quantile_rule_is_torchs(seed):
     rollouts = batch(**random_lists(seed))
-    entropy, mask = rollouts.signals["entropy"].double(), rollouts.action_mask
+    entropy = rollouts.signals["entropy"].double()
+    mask = rollouts.action_mask
     assert torch.equal(
         kept(rollouts, top_ratio=0.37, rule="quantile"), mask & (entropy >= entropy[mask].quantile(0.63))
     )
@@ -70,3 +73,18 @@ def test_inverted_it_keeps_exactly_the_other_tokens(seed):
     rollouts = batch(**random_lists(seed, gaps=True))
     top, rest = (estimate(rollouts, EntropyForks(invert=invert)).loss_mask for invert in (False, True))
     assert torch.equal(top ^ rest, rollouts.action_mask)
+
+
+@reference_cases("entropy_forks")
+def test_matches_the_reference(case):
+    params = dict(case["params"])
+    expected = case["expected"]
+    credit = estimate(batch(**case["inputs"]), GRPO(eps=params.pop("eps")) | EntropyForks(**params))
+    close(credit.advantages, expected["advantages"], atol=case["atol"])
+    assert torch.equal(credit.loss_mask, padded(expected["mask"], torch.bool))
+    assert credit.loss_mask.sum() == expected["kept"]
+
+
+@seeds
+def test_keeping_all_of_each_response_is_grpo(seed):
+    check_reduction("entropy_forks(rule=per_response, top_ratio=1)", "grpo", seed)

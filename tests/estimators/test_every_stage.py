@@ -40,14 +40,26 @@ VARIANTS = [
     "gigpo(divide_by_std=True, episode_stats=turns)",
     "igpo(gain=prob_diff, normalization=joint)",
 ]
-GROUP_CENTRED = ["grpo", "grpo(eps=0)", "dr_grpo", "rloo", "tempo", "ktae(threshold=0)", "entropy_forks", VARIANTS[0]]
+GROUP_CENTRED = [
+    "grpo",
+    "grpo(eps=0)",
+    "dr_grpo",
+    "rloo",
+    "tempo",
+    "ktae(threshold=0)",
+    "entropy_forks",
+    "reinforce_pp(group_baseline=True)",
+]
 every_stage = pytest.mark.parametrize("name", [*BUILT_IN, *VARIANTS])
 reward_readers = pytest.mark.parametrize(
     "name", [name for name in (*BUILT_IN, *VARIANTS) if not getattr(Chain(name).stages[0], "replaces_reward", False)]
 )
-COLUMNS = {"reference_rewards": [[0.5, -1], [2]], "necessary_prefix_lengths": [2, None, 0, 5]}
-COLUMNS["answer"] = ["1"]
-COLUMNS["annotations"] = [{"phrases": [("1", 1), ("2", 0)]}, None, {"phrases": {"so": 1, "absent": 0}}]
+COLUMNS = {
+    "reference_rewards": [[0.5, -1], [2]],
+    "necessary_prefix_lengths": [2, None, 0, 5],
+    "answer": ["1"],
+    "annotations": [{"phrases": [("1", 1), ("2", 0)]}, None, {"phrases": {"so": 1, "absent": 0}}],
+}
 
 
 @every_stage
@@ -127,13 +139,14 @@ def test_unscored_responses_stay_out_and_get_nothing(name):
     lists = random_lists(1)
     lists["rewards"] = [None if row % 3 == 0 else reward for row, reward in enumerate(lists["rewards"])]
     rollouts = complete(lists, name)
-    scored, credit = ~rollouts.rewards.isnan(), estimate(rollouts, name)
+    scored = ~rollouts.rewards.isnan()
+    credit = estimate(rollouts, name)
     close(credit.advantages[scored], estimate(rollouts[scored], name).advantages)
     assert not credit.advantages[~scored].any()
     assert not credit.loss_mask[~scored].any()
 
 
-def test_no_verdict_is_not_a_zero():
+def test_a_reward_of_none_is_not_a_zero():
     responses = [[1], [2], [3], [4]]
     close(estimate(batch(responses, [1, None, 0, None], [0] * 4), "dr_grpo").advantages, [[0.5], [0], [-0.5], [0]])
     assert not estimate(batch(responses, [1, None, None, None], [0] * 4), "grpo").advantages.any()

@@ -1,4 +1,4 @@
-"""`shap`, `lime`, `red` and `mix` on reward functions. Reward models are in tests/models/test_reward_model.py."""
+"""The explained rewards, on reward functions. Reward models are in tests/rewards/test_reward_model.py."""
 
 import math
 import random
@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from credit import CreditError, Rollouts, estimate
-from credit.estimators.utils.attributions import LimeWeights
-from tests.helpers import batch, close, random_lists, reference_cases, seeds, tiny_tokenizer
+from tests.estimators.helpers import TOKEN_REWARDS, summed_token_rewards
+from tests.helpers import DEVICE, batch, close, random_lists, reference_cases, seeds, tiny_tokenizer
 
 pytest.importorskip("shap")
 pytest.importorskip("captum")
@@ -39,25 +39,6 @@ def test_shap_matches_the_reference(case):
         close(explained([list(range(len(expected)))], game, "shap").details["shap"], [expected], atol=1e-6)
 
 
-@reference_cases("lime")
-def test_lime_matches_the_reference(case):
-    inputs = case["inputs"]
-    for masks, scores, expected in zip(
-        inputs["masks"], inputs["mask_scores"], case["expected"]["attributions"], strict=True
-    ):
-        weights = LimeWeights(**case["params"]).fit(np.array(masks), lambda _, scores=scores: np.array(scores))
-        assert weights == pytest.approx(expected, abs=1e-5)
-
-
-def test_lime_draws_its_masks_as_the_lime_library_does():
-    seen = []
-    LimeWeights(budget=4001).explain(lambda masks: seen.append(masks) or np.zeros(len(masks)), 4, content=0)
-    (masks,) = seen
-    assert masks[0].all()
-    assert np.bincount(masks[1:].sum(1).astype(int), minlength=5) / 4000 == pytest.approx([0.25] * 4 + [0], abs=0.03)
-    assert masks[1:].mean(0) == pytest.approx([1.5 / 4] * 4, abs=0.03)
-
-
 @pytest.mark.parametrize(
     ("estimator", "detail"), [("shap(budget=41)", "shap"), ("lime(ridge=0)", "lime"), ("red", "prefix_gain")]
 )
@@ -78,7 +59,8 @@ def test_sampled_shapley_values_keep_the_sum_and_near_the_exact_ones():
 
 @pytest.mark.parametrize("name", ["shap", "lime"])
 def test_the_budget_holds_nothing_is_scored_twice_and_draws_depend_on_content_alone(name):
-    calls, responses = [], [list(range(9)), list(range(5, 14)), list(range(9))]
+    calls = []
+    responses = [list(range(9)), list(range(5, 14)), list(range(9))]
 
     def counting(edits):
         calls.append([tuple(ids) for ids in edits])
@@ -98,7 +80,8 @@ def test_the_budget_holds_nothing_is_scored_twice_and_draws_depend_on_content_al
 
 
 def test_functions_get_edited_text_and_their_own_columns_and_fixed_text_stays():
-    tokenizer, seen = tiny_tokenizer(), []
+    tokenizer = tiny_tokenizer()
+    seen = []
 
     def mentions(prompts, completions, completion_ids, word):
         seen.extend(zip(prompts, completions, completion_ids, strict=True))
@@ -139,7 +122,8 @@ def test_worked_shapings():
 @seeds
 @pytest.mark.parametrize("shaping", ["signed", "softmax"])
 def test_any_mix_keeps_the_total(seed, shaping):
-    rollouts, rng = batch(**random_lists(seed, binary=False)), random.Random(seed)
+    rollouts = batch(**random_lists(seed, binary=False))
+    rng = random.Random(seed)
     weights = ", ".join(f"{name}={rng.random() / 3}" for name in ("shap", "lime", "attention"))
     close(estimate(rollouts, f"mix({weights}, shaping={shaping})").token_rewards.sum(-1), rollouts.rewards)
     close(estimate(rollouts, f"mix(shaping={shaping})").token_rewards, estimate(rollouts).token_rewards)
@@ -180,3 +164,16 @@ def test_alone_it_credits_the_token_that_mattered_and_grpo_is_refused():
 def test_refusals(estimator, function, message):
     with pytest.raises(CreditError, match=message):
         explained([list(range(10))], function, estimator)
+
+
+def test_leave_one_out_recovers_a_sum_and_is_blind_to_redundancy():
+    responses = [[3, 4, 5], [6, 3, 3]]
+    result = estimate(
+        batch(responses, summed_token_rewards(responses), [0, 0]), "leave_one_out", reward=summed_token_rewards
+    )
+    close(result.token_rewards, TOKEN_REWARDS[torch.tensor(responses)].to(DEVICE))
+
+    def has_three(completion_ids):
+        return [float(3 in ids) for ids in completion_ids]
+
+    close(estimate(batch(responses, [1, 1], [0, 0]), "leave_one_out", reward=has_three).token_rewards, [[1, 0, 0], [0]])

@@ -15,7 +15,8 @@ from tests.helpers import batch, close, own_forward, padded, random_lists, refer
 
 @reference_cases("rto")
 def test_rto_matches_the_reference(case):
-    params, expected = case["params"], case["expected"]
+    params = case["params"]
+    expected = case["expected"]
     rewards = (
         ClipOutcome(params["reward_clip"])
         | DPOReward(params["dpo_scale"], params["dpo_clip"] or None)
@@ -32,7 +33,9 @@ def test_rto_matches_the_reference(case):
 
 @reference_cases("prime")
 def test_prime_matches_the_reference(case):
-    inputs, params, expected = dict(case["inputs"]), dict(case["params"]), case["expected"]
+    inputs = dict(case["inputs"])
+    params = dict(case["params"])
+    expected = case["expected"]
     del params["group_size"]
     stage = PRIME(**params)
     credit = estimate(batch(groups=inputs.pop("group_ids"), **inputs), stage)
@@ -45,7 +48,9 @@ def test_prime_matches_the_reference(case):
 
 @seeds
 def test_the_optimal_policys_token_rewards_sum_to_the_reward_less_the_prompts_value(seed):
-    rng, beta, stop = random.Random(seed), 0.3, 0
+    rng = random.Random(seed)
+    beta = 0.3
+    stop = 0
     stems = [stem for depth in range(4) for stem in itertools.product((1, 2), repeat=depth)]
     leaves = [(*stem, stop) for stem in stems] + list(itertools.product((1, 2), repeat=4))
     reward = {leaf: rng.gauss(0, 1) for leaf in leaves}
@@ -72,14 +77,17 @@ def test_the_optimal_policys_token_rewards_sum_to_the_reward_less_the_prompts_va
 
 def test_the_ratio_is_read_at_temperature_one_and_against_its_own_reference():
     rollouts = dataclasses.replace(batch(**random_lists(0)), signals={}, temperature=0.5)
-    models = {role: tiny_model(name) for role, name in (("dpo", "llama"), ("reference", "gpt2"), ("own", "qwen3"))}
+    models = {
+        role: tiny_model(name) for role, name in (("dpo", "llama"), ("reference", "gpt2"), ("dpo_reference", "qwen3"))
+    }
     logprobs = {role: own_forward(model, rollouts)[0].detach() for role, model in models.items()}
-    dpo, reference, own = map(Policy, models.values())
+    dpo, reference, dpo_reference = map(Policy, models.values())
     rollouts = rollouts.with_signals(ref_logprobs=reference.read(rollouts)["logprobs"])
     rewards = estimate(rollouts, "dpo_reward", dpo=dpo, reference=reference).details["dpo_reward"]
     close(rewards, 0.1 * (logprobs["dpo"] - logprobs["reference"]))
-    rewards = estimate(rollouts, "dpo_reward", dpo=dpo, reference=reference, dpo_reference=own).details["dpo_reward"]
-    close(rewards, 0.1 * (logprobs["dpo"] - logprobs["own"]))
+    credit = estimate(rollouts, "dpo_reward", dpo=dpo, reference=reference, dpo_reference=dpo_reference)
+    rewards = credit.details["dpo_reward"]
+    close(rewards, 0.1 * (logprobs["dpo"] - logprobs["dpo_reference"]))
     with pytest.raises(CreditError, match="pass reference=MODEL"):
         estimate(rollouts, "dpo_reward", dpo=dpo)
 
@@ -112,6 +120,7 @@ def test_prime_leaves_out_lone_responses_and_prompts_that_are_too_easy():
     lists = random_lists(0, groups=(4, 4, 1))
     rewards = {0: iter([1, 0, 0, 1]), 1: iter([1] * 4), 2: iter([0.5])}
     rollouts = batch(**lists | {"rewards": [next(rewards[group]) for group in lists["groups"]]})
-    credit, kept = estimate(rollouts, "prime(min_accuracy=0.2, max_accuracy=0.8)"), rollouts.groups == 0
+    credit = estimate(rollouts, "prime(min_accuracy=0.2, max_accuracy=0.8)")
+    kept = rollouts.groups == 0
     close(credit.advantages[kept], estimate(rollouts[kept], "prime").advantages)
     assert not credit.loss_mask[~kept].any()

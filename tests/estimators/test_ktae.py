@@ -5,8 +5,9 @@ import pytest
 from scipy.stats import fisher_exact
 
 from credit import CreditError, estimate
+from credit.estimators import GRPO, KTAE
 from credit.estimators.ktae import fisher_p
-from tests.helpers import batch, close, random_lists, seeds
+from tests.helpers import batch, close, padded, random_lists, reference_cases, seeds
 
 
 def bonus(lists, estimator="ktae"):
@@ -54,3 +55,13 @@ def test_no_bonus_for_an_id_in_every_response_or_on_the_zero_list():
 def test_refuses_to_guess_a_threshold():
     with pytest.raises(CreditError, match=r"15 values.*ktae\(threshold=0.5\)"):
         bonus(random_lists(0, binary=False))
+
+
+@reference_cases("ktae")
+def test_matches_the_reference(case):
+    params = dict(case["params"])
+    expected = case["expected"]
+    credit = estimate(batch(**case["inputs"]), GRPO(eps=params.pop("eps")) | KTAE(**params, threshold=0))
+    close(credit.advantages, expected["advantages_exact_fisher"], atol=case["atol"])
+    unaffected = padded(expected["rounding_sensitive"]) == 0
+    close(credit.advantages[unaffected], padded(expected["advantages"])[unaffected], atol=case["atol"])

@@ -2,7 +2,8 @@ from collections import defaultdict
 from statistics import fmean
 
 from credit import estimate
-from tests.helpers import batch, close, random_lists, seeds
+from tests.estimators.helpers import check_baseline_case
+from tests.helpers import batch, close, random_lists, reference_cases, seeds
 
 
 @seeds
@@ -60,3 +61,15 @@ def test_forks_after_an_observation_are_credited_and_forks_inside_it_are_not():
     responses = [[1, 8, 2], [1, 8, 3], [1, 9, 2], [1, 9, 2]]
     credit = estimate(batch(responses, [1, 0, 0, 0], [0] * 4, action_mask=[[1, 0, 1]] * 4), "tempo")
     close(credit.details["td"], [[0, 0, 0.5], [0, 0, -0.5], [0, 0, 0], [0, 0, 0]])
+
+
+@reference_cases("tempo")
+def test_matches_the_reference(case):
+    check_baseline_case(case)
+
+
+@seeds
+def test_t_spmo_sums_to_the_centred_reward(seed):
+    lists = random_lists(seed)
+    rollouts = batch([[*ids, 9 + row] for row, ids in enumerate(lists["responses"])], lists["rewards"], lists["groups"])
+    close(estimate(rollouts, "t_spmo").advantages.sum(-1), estimate(rollouts, "dr_grpo").advantages[:, 0])

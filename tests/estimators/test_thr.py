@@ -9,7 +9,9 @@ from tests.helpers import batch, close, own_forward, random_lists, reference_cas
 
 @reference_cases("thr")
 def test_nthr_matches_the_reference(case):
-    params, expected, groups = dict(case["params"]), case["expected"], case["inputs"]["groups"]
+    params = dict(case["params"])
+    expected = case["expected"]
+    groups = case["inputs"]["groups"]
     credit = estimate(batch(**case["inputs"]), GRPO(eps=params.pop("eps")) | THR(**params, threshold=0))
     for name in ("scores", "selected"):
         close(credit.details[name], expected[name], atol=case["atol"])
@@ -32,10 +34,12 @@ def test_worked_example():
 @pytest.mark.parametrize("variant", ["thr", "nthr"])
 def test_scores_are_inner_products_of_head_gradients(name, temperature, variant, monkeypatch):
     monkeypatch.setattr(lm_head, "_CHUNK_LOGITS", {"cpu": 100, "cuda": 100})
-    model, lists = tiny_model(name, tie_word_embeddings=False), random_lists(3, gaps=True, groups=(4,))
+    model = tiny_model(name, tie_word_embeddings=False)
+    lists = random_lists(3, gaps=True, groups=(4,))
     rollouts = batch(**lists | {"rewards": [1, 0, 1, 0], "temperature": temperature})
     scores = estimate(rollouts, THR(variant=variant, vocab="full"), policy=Policy(model)).details["scores"]
-    logprobs, mask = own_forward(model, rollouts, temperature)[0] * temperature, rollouts.action_mask
+    logprobs = own_forward(model, rollouts, temperature)[0] * temperature
+    mask = rollouts.action_mask
 
     def gradient(value):
         return torch.autograd.grad(value, model.get_output_embeddings().weight, retain_graph=True)[0]

@@ -1,53 +1,18 @@
-"""`abc` and `preplan_anchor`, from supplied attention and from real models."""
-
 import pytest
 import torch
-import torch.nn.functional as F
 
 from credit import CreditError, Policy, estimate
 from credit.estimators import ABC, PreplanAnchor
-from credit.estimators.attention_credit import attention_received
 from credit.estimators.preplan_anchor import Rhythm, middle_layers
-from tests.helpers import ARCHITECTURES, batch, close, padded, random_lists, reference_cases, seeds, tiny_model
-
-
-@reference_cases("abc")
-def test_abc_matches_the_reference(case):
-    inputs = case["inputs"]
-    rows = len(inputs["rewards"])
-    rollouts = batch(inputs["responses"], inputs["rewards"], [0] * rows, reward_attention=inputs["attention"])
-    credit = estimate(rollouts, ABC(**case["params"]))
-    close(credit.token_rewards, case["expected"]["token_rewards"], atol=1e-6)
-    close(credit.details["attention_weights"], case["expected"]["weights"], atol=1e-6)
-
-
-@reference_cases("abc_generator")
-def test_policy_attention_is_the_references_one_token_earlier(case):
-    inputs, last_only = case["inputs"], case["params"]["last_only"]
-    shifted = []
-    for rows in inputs["generation_attention"]:  # row t writes token t, so it is that of position t - 1
-        maps = F.pad(padded(rows[1:]), (0, 1, 0, 1))
-        shifted.append(attention_received(maps)[int(last_only)].roll(1).tolist())
-    rollouts = batch(inputs["responses"], inputs["rewards"], [0] * len(shifted), policy_attention=shifted)
-    credit = estimate(rollouts, ABC(beta=case["params"]["beta"], attention="policy"))
-    close(credit.token_rewards, case["expected"]["token_rewards"])
-
-
-@seeds
-def test_abc_keeps_the_total_and_reduces_to_uniform_and_sparse(seed):
-    rollouts = batch(**random_lists(seed, binary=False, gaps=True, shortest=6))
-    rollouts = rollouts[rollouts.action_mask.any(-1)]
-    close(estimate(rollouts, "abc").token_rewards.sum(-1), rollouts.rewards)
-    close(estimate(rollouts, "abc(beta=0)").token_rewards, estimate(rollouts).token_rewards)
-    flat, none = (rollouts.with_signals(reward_attention=level * rollouts.action_mask) for level in (0.01, 0.0))
-    close(estimate(flat, "abc(beta=1)").advantages, estimate(rollouts, "uniform").advantages)
-    close(estimate(none, "abc").token_rewards, estimate(rollouts).token_rewards)
+from tests.helpers import ARCHITECTURES, batch, close, padded, random_lists, reference_cases, tiny_model
 
 
 @reference_cases("preplan_anchor")
 def test_waad_and_fai_match_the_reference(case):
-    reader, expected = Rhythm(**case["params"]), case["expected"]
-    for row, (layers, prompt) in enumerate(zip(*map(case["inputs"].get, ("attention", "prompt_lengths")), strict=True)):
+    reader = Rhythm(**case["params"])
+    expected = case["expected"]
+    for row, layers in enumerate(case["inputs"]["attention"]):
+        prompt = case["inputs"]["prompt_lengths"][row]
         heads = torch.cat([reader.per_head(torch.stack([padded(h) for h in layer])[:, prompt:]) for layer in layers])
         close(heads[:, 0].mean(-1).view(len(layers), -1), expected["head_span"][row])
         close(reader.combine(heads), [expected["waad"][row], expected["fai"][row]])
@@ -66,7 +31,7 @@ def gains(waad, fai, **settings):
         ({"scheme": "local"}, [1.5, 1, 1, 1.5, 1]),
         ({"scheme": "global"}, [1, 1.5, 1, 1, 1.5]),
         ({"lookback": 2}, [1.25, 1.25, 1, 1.25, 1.25]),
-        ({"lookback": 4}, [1.25, 1.25, 1, 1, 1.25]),  # two anchors pay one introducer once
+        ({"lookback": 4}, [1.25, 1.25, 1, 1, 1.25]),  # a token that two anchors give to receives once
         ({"tau_delta": 1.8}, [1.25, 1.25, 1, 1, 1.5]),
         ({"alpha": 0}, [1, 1.5, 1, 1, 1.5]),
         ({"bonus": 0}, [1] * 5),
@@ -87,18 +52,21 @@ def test_the_layers_are_those_of_the_middle_third():
 @pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"recurrent"}))
 def test_a_model_loaded_with_defaults_gives_its_own_attention_and_is_left_as_it_was(name):
     """Pitfall: fused attention returns no weights."""
-    model, rollouts = tiny_model(name), batch(**random_lists(0, groups=(2, 3)))
+    model = tiny_model(name)
+    rollouts = batch(**random_lists(0, groups=(2, 3)))
 
     def state():
         return model.config._attn_implementation, [len(module._forward_hooks) for module in model.modules()]
 
-    policy, before = Policy(model), state()
+    policy = Policy(model)
+    before = state()
     stage = PreplanAnchor(window=3, horizon_lo=1, horizon_hi=4)
     credit = estimate(rollouts, ABC(attention="policy_last", beta=1) | stage, policy=policy)
     assert state() == before
     model.set_attn_implementation("eager")
     for row, response in enumerate(rollouts.unpad(rollouts.response_ids)):
-        prompt, size = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]].tolist(), len(response)
+        prompt = rollouts.prompt_ids[row, : rollouts.prompt_lengths[row]].tolist()
+        size = len(response)
         ids = rollouts.prompt_ids.new_tensor([prompt + response])
         maps = [layer[0, :, -size:] for layer in model(input_ids=ids, output_attentions=True).attentions]
         reader = stage.needs[0].reader

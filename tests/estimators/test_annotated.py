@@ -52,11 +52,14 @@ def test_offsets_count_from_the_completion_that_the_reward_was_shown(family):
 @seeds
 def test_totals_are_kept_under_any_tokenizer_and_order(placement, seed):
     rng = random.Random(seed)
-    spans = [(start := rng.randrange(40), start + rng.randint(3, 12), rng.gauss(0, 1)) for _ in range(5)]
+    spans = []
+    for _ in range(5):
+        start = rng.randrange(40)
+        spans.append((start, start + rng.randint(3, 12), rng.gauss(0, 1)))
     for family in FAMILIES:
         first, second = (
-            estimate(annotated({"spans": each}, family), f"spans(placement={placement}, outcome=0.5, weight=3)")
-            for each in (spans, spans[::-1])
+            estimate(annotated({"spans": ordered}, family), f"spans(placement={placement}, outcome=0.5, weight=3)")
+            for ordered in (spans, spans[::-1])
         )
         assert first.totals.item() == pytest.approx(1 + 3 * sum(score for *_, score in spans), abs=1e-5)
         close(first.token_rewards, second.token_rewards)
@@ -117,7 +120,8 @@ def scores_ids(completion_ids):
 def test_rewards_annotate_in_training_and_their_annotations_are_saved(settings, tmp_path, caplog):
     settings |= {"reward": [quotes_a, scores_ids], "reward_weights": [2, 0.5]}
     run = credit.train(**settings, estimator="spans", out=tmp_path / "spans")
-    used, rollouts = run.credit(1), run.rollouts(1)
+    used = run.credit(1)
+    rollouts = run.rollouts(1)
     is_a = rollouts.response_ids == 2
     close(used.details["score"], 0.5 * (rollouts.response_ids % 2) + 2 * (is_a & (is_a.cumsum(-1) == 1)))
     assert run.metrics[0]["unplaced"] == (~is_a.any(-1)).sum()
@@ -137,16 +141,16 @@ def test_rewards_annotate_in_training_and_their_annotations_are_saved(settings, 
 
 
 @reference_cases("fspo")
-def test_fspo(case):
+def test_fspo_matches_the_reference(case):
     inputs = dict(case["inputs"])
     labels = inputs.pop("factuality")
-    chances = [[{1: 0.9, -1: 0.5, 0: None}[label] for label in row] for row in labels]
-    for stage, scores in (("fspo", labels), ("fspo(threshold=0.5)", chances)):
+    probs = [[{1: 0.9, -1: 0.5, 0: None}[label] for label in row] for row in labels]
+    for stage, scores in (("fspo", labels), ("fspo(threshold=0.5)", probs)):
         rollouts = batch(**inputs).with_columns(annotations=[{"tokens": row} for row in scores])
         close(estimate(rollouts, stage).advantages, case["expected"]["advantages"], atol=case["atol"])
 
 
-def test_rlmec_never_punishes_a_right_response_or_rewards_a_wrong_one():
+def test_rlmec_never_penalises_a_correct_response_or_rewards_a_wrong_one():
     rollouts = batch([[1] * 5] * 2, [1, 0], [0, 0]).with_columns(annotations=[{"tokens": [1, 0.7, 0.45, 0, None]}] * 2)
     result = estimate(rollouts, "rlmec")
     close(result.advantages, [[0.5, 0.2, 0, 0, 0], [0, 0, -0.05, -0.1, 0]])
@@ -154,8 +158,10 @@ def test_rlmec_never_punishes_a_right_response_or_rewards_a_wrong_one():
 
 
 @reference_cases("rank_grpo")
-def test_rank_grpo(case):
-    inputs, params, responses = case["inputs"], case["params"], case["inputs"]["responses"]
+def test_rank_grpo_matches_the_reference(case):
+    inputs = case["inputs"]
+    params = case["params"]
+    responses = case["inputs"]["responses"]
     spelling = tuple(tuple({1: "\n", 2: "<eos>"}.get(token, f" {token}") for token in ids) for ids in responses)
     rollouts = batch(
         responses, [0] * len(responses), inputs["group_ids"], truncated=[ids[-1] != 2 for ids in responses]

@@ -2,32 +2,26 @@ import pytest
 import torch
 
 from credit import estimate
-from credit.core.ops import discounted_sums, group_sizes, on_last_token
-from tests.helpers import DEVICE, batch, close, random_lists, seeds
+from credit.core.ops import discounted_sums, on_last_token
+from credit.estimators import GAE
+from tests.estimators.helpers import advantages, check_baseline_case
+from tests.helpers import DEVICE, batch, close, random_lists, reference_cases, seeds
 
 
-def advantages(rollouts, estimator):
-    return estimate(rollouts, estimator).advantages
+@reference_cases("reinforce_pp", "gae")
+def test_matches_the_reference(case):
+    check_baseline_case(case)
 
 
-@seeds
-def test_grpo_is_centred_bounded_and_blind_to_shift_and_scale(seed):
-    rollouts = batch(**random_lists(seed, binary=False))
-    credit, sizes = advantages(rollouts, "grpo"), group_sizes(rollouts.groups)
-    for group in range(3):
-        assert abs(credit[rollouts.groups == group, 0].sum()) < 1e-5
-    assert (credit[:, 0].abs() <= (sizes - 1) / sizes.sqrt()).all()
-    close(advantages(rollouts.with_rewards((3 * rollouts.rewards + 1e6).tolist()), "grpo"), credit)
-
-
-@seeds
-def test_dr_grpo_is_linear_and_rloo_is_its_multiple(seed):
-    first = batch(**random_lists(seed, binary=False))
-    second = first.with_rewards(first.rewards.flip(0).tolist())
-    both = first.with_rewards((first.rewards - 2 * second.rewards).tolist())
-    close(advantages(both, "dr_grpo"), advantages(first, "dr_grpo") - 2 * advantages(second, "dr_grpo"))
-    sizes = group_sizes(first.groups)[:, None]
-    close(advantages(first, "rloo"), advantages(first, "dr_grpo") * sizes / (sizes - 1))
+@reference_cases("gae_observation_mask")
+def test_gae_steps_over_observations(case):
+    inputs = case["inputs"]
+    expected = case["expected"]
+    rollouts = batch([[1] * len(row) for row in inputs["values"]], [0.0] * 3, [0] * 3, **inputs)
+    credit = estimate(rollouts, GAE(**case["params"], whiten=False))
+    close(credit.advantages, expected["advantages"])
+    close(credit.value_targets, expected["returns"])
+    close(estimate(rollouts, GAE(**case["params"])).advantages, expected["whitened_advantages"])
 
 
 @pytest.mark.parametrize("estimator", ["reinforce_pp(gamma=0.9)", "reinforce_pp(group_baseline=True)", "gae"])
@@ -47,7 +41,8 @@ def test_whitening_constant_returns_or_one_token_gives_zero():
 @seeds
 def test_gae_reduces_to_simpler_methods(seed):
     rollouts = batch(**random_lists(seed, binary=False))
-    values, mask = rollouts.signals["values"], rollouts.action_mask
+    values = rollouts.signals["values"]
+    mask = rollouts.action_mask
     deltas = on_last_token(rollouts.rewards, mask) + 0.9 * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
     close(advantages(rollouts, "gae(gamma=0.9, lam=0, whiten=False)"), deltas)
     close(advantages(rollouts, "gae(whiten=False)"), (rollouts.rewards[:, None] - values) * mask)
@@ -91,18 +86,6 @@ def test_discounted_sums_equal_the_recurrence(width, discount):
     for value in reversed(values[0].tolist()):
         expected.append(value + discount * expected[-1])
     close(discounted_sums(values.to(DEVICE), discount), [expected[:0:-1]], atol=1e-10)
-
-
-def test_kl_penalty_adds_to_the_outcome():
-    rollouts = batch(
-        [[1, 2], [3, 4]], [1.0, 0.0], [0, 0], logprobs=[[-1, -2], [-1, -1]], ref_logprobs=[[-2, -1.5], [-1, -3]]
-    )
-    credit = estimate(rollouts, "kl_penalty(kl_coef=0.1) | dr_grpo")
-    close(credit.token_rewards, [[-0.1, 1.05], [0, -0.2]])
-    close(credit.advantages, [[0.575, 0.575], [-0.575, -0.575]])
-    # Returns are 0.95, 1.05 and -0.2, -0.2.
-    close(advantages(rollouts, "kl_penalty(kl_coef=0.1)"), [[0.575, 0.625], [-0.575, -0.625]])
-    close(estimate(rollouts, "kl_penalty(estimator=k2)").details["kl"], [[0.5, 0.125], [0, 2]])
 
 
 @seeds

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import credit
+from credit import CreditError, estimate
+from credit.core.recipes import recipes
+from tests.helpers import Counting, batch, close, padded, reference_cases
+
+
+@reference_cases("dler")
+def test_dler_matches_the_reference_but_for_tied_groups(case):
+    rollouts = batch(**case["inputs"])
+    wanted = padded(case["expected"]["advantages"])
+    tied = ~estimate(rollouts, "grpo").advantages.any(-1)
+    mixed = torch.isin(rollouts.groups, rollouts.groups[~tied])
+    close(estimate(rollouts, "dler").advantages, wanted * mixed[:, None], atol=case["atol"])
+
+
+def first_is_even(completion_ids):
+    return [float(ids[0] % 2 == 0) for ids in completion_ids]
+
+
+WITHOUT_A_RECIPE = [
+    "advantage_reweighting",
+    "d3s",
+    "effective_rank(stride=2)",
+    "entropy_gtpo",
+    "grpo_s",
+    "t_spmo",
+    "vppo",
+]
+
+
+# The recipes' own chains would find nothing to train on in a tiny model's text.
+ADAPTED_CHAINS = {
+    "spine": "ttrl(pattern='^\\\\w') | entropy_forks(rule=per_response)",
+    "gtpo_conflict": "gtpo_conflict(entropy_threshold=none)",
+}
+
+
+@pytest.mark.parametrize("name", [*recipes(), *WITHOUT_A_RECIPE, "noisy_forward(fn=0.1)", "noisy_backward(fp=0.1)"])
+def test_every_recipe_trains(name, settings, tmp_path):
+    settings["reward"] = first_is_even
+    settings["recipe" if name in recipes() else "estimator"] = name
+    if name == "rto":
+        settings["dpo"] = settings["model"]
+    if name in ADAPTED_CHAINS:
+        settings["estimator"] = ADAPTED_CHAINS[name]
+    if name in ("text2grad", "rank_grpo"):
+        settings["reward"] = lambda completion_ids: [{"tokens": [token % 2 for token in ids]} for ids in completion_ids]
+    if name in ("poad", "vl_dac"):
+        settings |= {"environment": Counting, "max_turns": 3, "max_new_tokens": 2}
+    if name in ("spo_tree", "treepo"):
+        del settings["group_size"]
+    run = credit.train(out=tmp_path, **settings)
+    assert any(row["grad_norm"] for row in run.metrics)
+    assert not any(row["skipped_updates"] for row in run.metrics)
+    if name == "lopti":
+        assert load_file(tmp_path / "checkpoint.safetensors")["step/policy/lm_head.weight"] == 2 * settings["steps"]
+
+
+def test_a_recipe_with_its_own_objective_is_refused_as_an_estimator(settings, tmp_path):
+    with pytest.raises(CreditError, match="Write recipe=lopti"):
+        credit.train(out=tmp_path, estimator="lopti", **settings)
