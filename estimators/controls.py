@@ -28,9 +28,9 @@ class Shuffle(Modifier, name="shuffle"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
-        compact_mask = length_mask(mask.sum(-1), mask.shape[1])
+        keys = random_keys(rollouts, self.seed)
         # Padding gets the largest key, so that it stays behind the actions.
-        keys = random_keys(rollouts, self.seed).where(compact_mask, torch.iinfo(torch.int64).max)
+        keys = keys.where(length_mask(mask.sum(-1), mask.shape[1]), torch.iinfo(torch.int64).max)
         order = keys.argsort(stable=True)
         advantages = _permute_actions(so_far.advantages, order, mask)
         loss_mask = _permute_actions(so_far.loss_mask.int(), order, mask) > 0

@@ -47,8 +47,7 @@ def top_tokens(scores: Tensor, mask: Tensor, k: int, rollouts: Rollouts) -> Tens
 def top_per_response(scores: Tensor, eligible: Tensor, fraction: float, lengths: Tensor) -> Tensor:
     """[B, T]: the ceil(fraction * lengths[b]) highest eligible scores of row b. Ties go to the earlier position."""
     quotas = (fraction * lengths.double() - 1e-9).ceil()
-    order = scores.where(eligible, -torch.inf).argsort(dim=-1, descending=True, stable=True)
-    ranks = order.argsort(-1)
+    ranks = scores.where(eligible, -torch.inf).argsort(dim=-1, descending=True, stable=True).argsort(-1)
     return eligible & (ranks < quotas[:, None])
 
 
