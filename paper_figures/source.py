@@ -14,7 +14,6 @@ import torch
 import yaml
 
 import credit
-from credit.training.config_file import read_settings
 from credit.training.data import load_examples
 from credit.training.plan import make_plan
 from paper_figures.common import NO_CONDITION, Data
