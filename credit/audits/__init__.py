@@ -1,1 +1,1 @@
-"""Measures credit against the truth, and against what people marked."""
+"""Measures credit against the ground truth, and against the errors that people marked."""

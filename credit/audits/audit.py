@@ -1,4 +1,4 @@
-"""`credit.audit`: is an estimator's credit right, and what does it buy?"""
+"""`credit.audit`: is an estimator's credit right, and how many samples does it save?"""
 
 import dataclasses
 import os
@@ -7,37 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from credit.audits.cache import AuditCache
 from credit.audits.gradient_audit import GradientAudit
-from credit.audits.results import FORMAT_VERSION, Audit, Row, read_rows, write_rows
-from credit.audits.sample_efficiency import TRAINED, SampleEfficiency, gain
-from credit.core.chain import Chain
+from credit.audits.results import Audit
+from credit.audits.sample_efficiency import Entries, SampleEfficiency, gain
+from credit.audits.settings import CONTROLS, Sizes, make_entries, make_plans
 from credit.core.credit import Credit
-from credit.core.errors import CreditError, require, unknown
-from credit.core.recipes import with_own_objective
-from credit.core.settings import coerce_fields
+from credit.core.errors import require, unknown
 from credit.distributed import require_single_process
-from credit.training.config import Plan, given_settings, make_plan
-from credit.training.setup import check_roles
-from credit.views.comparison import named
-
-CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")
-_RACE_KEYS = [field.name for field in dataclasses.fields(SampleEfficiency)]
-# What an entry may set for itself. Any other setting would change the true gradient.
-_OWN_KEYS = (
-    *("estimator", "recipe", "objective", "dpo", "dpo_reference", "critic_lr", "value_clip"),
-    *("reward", "branching", "branch_tokens"),
-)
-_DESCRIBED_APART = ("task", "progress", "estimator")
-
-
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    batches: int = 48
-    samples: int = 256
-
-    def __post_init__(self) -> None:
-        coerce_fields(self, "Bad setting")
-        require(self.batches >= 3 and self.samples >= 2, "Bad setting: batches must be at least 3, and samples 2.")
+from credit.training.config import Plan, given_settings
 
 
 def audit(
@@ -63,119 +41,84 @@ def audit(
             `workers` and `threads`; and those of `credit.train`.
     """
     require_single_process("credit audit")
-    sizes = Sizes(**{key: settings.pop(key) for key in ("batches", "samples") if key in settings})
-    racing = {key: settings.pop(key) for key in _RACE_KEYS if key in settings}
-    require(train or not racing, f"{', '.join(racing)} would change nothing without training. Add --train, train=True.")
+    sizes = Sizes(**_pop_fields(settings, Sizes))
+    efficiency_settings = _pop_fields(settings, SampleEfficiency)
+    require(
+        train or not efficiency_settings,
+        f"{', '.join(efficiency_settings)} would change nothing without training. Add --train, train=True.",
+    )
     require("estimator" not in settings, "Give the estimators first, and not as the setting estimator.")
-    race, base = SampleEfficiency(**racing), _base_settings(task, settings)
-    entries = _entries(estimators, base, sizes.samples)
-    plans = {name: _plan(name, entry) for name, entry in entries.items()}
-    for name, plan in plans.items():
-        own, common = plan.config, plans["grpo"].config
-        require(
-            own.temperature == common.temperature,
-            f"Cannot audit {name}: its recipe samples at temperature {own.temperature}, which is another policy than "
-            "the one audited. Set temperature= for all, or give its chain alone.",
-        )
-    trained = [] if not train else list(dict.fromkeys([*CONTROLS, *(entries if train is True else train)]))
-    for name in set(trained) - entries.keys():
-        raise unknown("estimator to train:", name, entries)
-    if train:
-        race.check({name: entries[name] for name in trained})
-        taken = runs is not None and Path(runs).expanduser().exists()
-        require(not taken, f"{runs} already exists. Name a new folder for the runs.")
+    efficiency = SampleEfficiency(**efficiency_settings)
+    entries = make_entries(estimators, _base_settings(task, settings), sizes.samples)
+    plans = make_plans(entries)
+    to_train = _entries_to_train(train, entries)
+    if to_train:
+        efficiency.check(to_train)
+        runs_exist = runs is not None and Path(runs).expanduser().exists()
+        require(not runs_exist, f"{runs} already exists. Name a new folder for the runs.")
 
-    ledger = _AuditCache(add_to, plans, sizes)
-    # The other rows are measured against these two, so they are read again even if the file has them.
-    unscreened, credits = [name for name in plans if name not in ledger.rows], dict[str, Credit]()
-    if unscreened:
-        screen = GradientAudit(plans["grpo"], sizes.batches, plans["oracle"].chain)
-        grpo, oracle = (screen.read(plans[name], name) for name in ("grpo", "oracle"))
-        for name in dict.fromkeys(["grpo", "oracle", *unscreened]):
-            reading = {"grpo": grpo, "oracle": oracle}.get(name) or screen.read(plans[name], name)
-            credits |= {} if reading.truths else {name: reading.credits[0]}
-            if name in unscreened:
-                ledger.add(name, screen.score(reading, grpo, oracle))
-    if untrained := [name for name in trained if ledger.rows[name].get("training") != str(race)]:
-        with tempfile.TemporaryDirectory() as scratch:
-            results = race.run({name: entries[name] for name in untrained}, Path(runs or scratch).expanduser())
-        theirs = (results.get("grpo") or ledger.rows["grpo"]).get("by_seed")
-        for name, row in results.items():
-            ledger.add(name, row | (gain(row["by_seed"], theirs) if theirs and "by_seed" in row else {}))
-    return Audit([ledger.rows[name] for name in plans], credits)
+    cache = AuditCache(add_to, plans, sizes)
+    credits = _audit_gradients(plans, sizes.batches, cache)
+    _measure_sample_efficiency(efficiency, to_train, runs, cache)
+    return Audit([cache.rows[name] for name in plans], credits)
+
+
+def _pop_fields(settings: dict[str, Any], cls: type) -> dict[str, Any]:
+    """Take out of `settings` those that are fields of the dataclass `cls`."""
+    return {field.name: settings.pop(field.name) for field in dataclasses.fields(cls) if field.name in settings}
 
 
 def _base_settings(task: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(task, str | os.PathLike):
         return given_settings(task, settings)
-    return {"task": task or ("custom" if "data" in settings else "chain"), **settings}
+    default_task = "custom" if "data" in settings else "chain"
+    return {"task": task or default_task, **settings}
 
 
-def _entries(estimators: Any, base: Mapping[str, Any], samples: int) -> dict[str, dict[str, Any]]:
-    """Each row's settings, the controls first."""
-    controls = dict(zip(CONTROLS, ("grpo", f"oracle(samples={samples})", *CONTROLS[2:]), strict=True))
-    given = named(estimators if isinstance(estimators, Mapping | list | tuple) else [estimators])
-    entries = {}
-    for name, each in (controls | {name: each for name, each in given.items() if name not in controls}).items():
-        is_recipe = isinstance(each, str) and with_own_objective(each) == [each]
-        own = dict(each) if isinstance(each, Mapping) else {"recipe" if is_recipe else "estimator": each}
-        for key in own.keys() - set(_OWN_KEYS):
-            raise unknown(f"setting for {name} alone:", key, _OWN_KEYS)
-        entry = {key: value for key, value in base.items() if key not in ("estimator", "recipe")} | own
-        if not any(need.model == "dpo" for need in make_plan(None, entry).chain.needs):
-            entry = {key: value for key, value in entry.items() if key in own or not key.startswith("dpo")}
-        entries[name] = entry
-    for name in given.keys() & controls.keys():
-        same = not isinstance(given[name], Mapping) and Chain(given[name]) == Chain(name)
-        require(same, f"{name} is the name of a control. Give yours another.")
-    return entries
+def _entries_to_train(train: Any, entries: Entries) -> Entries:
+    """None, all, or the controls and those that `train` names."""
+    if not train:
+        return {}
+    if train is True:
+        return entries
+    names = [*CONTROLS, *train]
+    for name in names:
+        if name not in entries:
+            raise unknown("estimator to train:", name, entries)
+    return {name: entries[name] for name in names}
 
 
-def _plan(name: str, entry: Mapping[str, Any]) -> Plan:
-    try:
-        plan = make_plan(None, entry)
-        check_roles(plan)
-    except CreditError as error:
-        raise CreditError(f"Cannot audit {name}: {error}") from error
-    return plan
+def _audit_gradients(plans: Mapping[str, Plan], batches: int, cache: AuditCache) -> dict[str, Credit]:
+    """Add the rows that `cache` lacks. Returns, for each estimator that was run, its credit of the first batch."""
+    missing = [name for name in plans if name not in cache.rows]
+    if not missing:
+        return {}
+    gradient_audit = GradientAudit(plans["grpo"], batches, plans["oracle"].chain)
+    # The other rows are measured against these two, so they are run again even if the file has them.
+    references = {name: gradient_audit.read(plans[name], name) for name in ("grpo", "oracle")}
+
+    credits = {}
+    for name in dict.fromkeys([*references, *missing]):
+        measurement = references[name] if name in references else gradient_audit.read(plans[name], name)
+        has_own_batches = bool(measurement.truths)  # which cannot be drawn beside the others
+        if not has_own_batches:
+            credits[name] = measurement.credits[0]
+        if name in missing:
+            cache.add(name, gradient_audit.score(measurement, references["grpo"], references["oracle"]))
+    return credits
 
 
-class _AuditCache:
-    """This audit's rows, and the file that they are kept in among others."""
-
-    def __init__(self, path: str | os.PathLike[str] | None, plans: Mapping[str, Plan], sizes: Sizes) -> None:
-        self._path = None if path is None else Path(path).expanduser()
-        require(not self._path or self._path.suffix.lower() == ".csv", f"add_to must be a .csv file, not {path}.")
-        plan = plans["grpo"]
-        plain, own = make_plan(None, {"task": plan.task}).settings(), plan.settings()
-        changed = [f"{k}={v}" for k, v in own.items() if v != plain.get(k) and k not in _DESCRIBED_APART]
-        changed += [f"samples={sizes.samples}"] * (sizes.samples != Sizes.samples)
-        self._audit = {"task": str(plan.task), "settings": ", ".join([f"batches={sizes.batches}", *changed])}
-        self._chains = {name: _describe(each, plan) for name, each in plans.items()}
-        stored = read_rows(self._path) if self._path and self._path.exists() else []
-        self._stored = {(row["task"], row.get("settings"), row["estimator"]): row for row in stored}
-        self.rows: dict[str, Row] = {}
-        for name, each in plans.items():
-            # A user's own code may have changed under the same name.
-            parts = (*each.chain.stages, each.task, each.objective)
-            ours = all(type(part).__module__.startswith("credit.") for part in parts) and "<" not in self._chains[name]
-            row = self._stored.get(self._key(name), {})
-            if ours and row.get("chain") == self._chains[name] and "<" not in self._audit["settings"]:
-                self.rows[name] = row
-
-    def add(self, name: str, columns: Row) -> None:
-        """The screen's columns begin a row. Training's replace any earlier training's."""
-        about = {"format_version": FORMAT_VERSION, **self._audit, "estimator": name, "chain": self._chains[name]}
-        screened = {key: value for key, value in self.rows.get(name, {}).items() if not key.startswith(TRAINED)}
-        self.rows[name] = self._stored[self._key(name)] = about | screened | columns
-        if self._path:
-            write_rows(list(self._stored.values()), self._path)
-
-    def _key(self, name: str) -> tuple[str, str, str]:
-        return self._audit["task"], self._audit["settings"], name
-
-
-def _describe(plan: Plan, common: Plan) -> str:
-    own, shared = plan.settings(), common.settings()
-    changed = [f"{key}={value}" for key, value in own.items() if value != shared.get(key) and key != "estimator"]
-    return "; ".join([str(plan.chain), *changed])
+def _measure_sample_efficiency(
+    efficiency: SampleEfficiency, entries: Entries, runs: str | os.PathLike[str] | None, cache: AuditCache
+) -> None:
+    """Train the entries that `cache` has not trained under these settings, and add the results to their rows."""
+    untrained = {name: entry for name, entry in entries.items() if cache.rows[name].get("training") != str(efficiency)}
+    if not untrained:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        results = efficiency.run(untrained, Path(runs or scratch).expanduser())
+    grpo = results.get("grpo", cache.rows["grpo"])
+    for name, columns in results.items():
+        if "by_seed" in columns and grpo.get("by_seed"):  # an estimator that never reached the target has none
+            columns = columns | gain(columns["by_seed"], grpo["by_seed"])
+        cache.add(name, columns)

@@ -17,8 +17,13 @@ from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
 
-WORDS = (" wait", " 1", " 2", " so", " but", ".", *(f" w{number}" for number in range(26)))
-_LONGEST, _VECTORS = 13, {"hidden": 3, "logits": len(WORDS)}
+# The text of each token id. Responses are made of the common tokens, and end in one that no other response has.
+_COMMON_TOKENS = (" wait", " 1", " 2", " so", " but", ".")
+_VOCABULARY = (*_COMMON_TOKENS, *(f" w{number}" for number in range(26)))
+_MAX_LENGTH = 13
+_MAX_SHARED_PREFIX = 9
+_VECTOR_SIZES = {"hidden": 3, "logits": len(_VOCABULARY)}  # of the signals that have a vector per token
+_EXTRA_PADDING = 3
 
 
 def check_stage(
@@ -40,100 +45,155 @@ def check_stage(
         models: any that it needs as `needs_models`, as for `credit.estimate`.
     """
     chain = Chain(estimator)
-
-    def run(rollouts: Rollouts, case: str) -> list[Tensor]:
-        before = copy.deepcopy(rollouts)
-        try:
-            credit = estimate(rollouts, chain, **models)
-        except CreditError as error:
-            raise CreditError(f"{chain} fails on {case}: {error}") from error
-        require(_same(_inputs(rollouts), _inputs(before), 0), f"{chain} changes its input. Work on a copy.")
-        finite = all(each.isfinite().all() for each in credit.details.values())
-        require(finite, f"{chain} gives a detail that is not finite on {case}.")
-        return [credit.advantages, credit.token_rewards, credit.loss_mask]
-
-    for rng in map(random.Random, range(seeds)):
-        rollouts = _batch(chain, rng, columns or {}, models).to(device)
-        plain, order = run(rollouts, "a plain batch with masked gaps"), rng.sample(range(len(rollouts)), len(rollouts))
-        require(
-            _same(run(rollouts, "a second call"), plain),
-            f"The credit of {chain} differs on a second call. Keep state in update, and seed any random draw.",
-        )
-        require(
-            _same(run(rollouts[order], "reordered rows"), [each[order] for each in plain]),
-            f"The credit of {chain} depends on the order of the rows. Settle ties by content.",
-        )
-        require(
-            _same(run(_padded(rollouts), "padding that holds other values"), [F.pad(each, (0, 3)) for each in plain]),
-            f"The credit of {chain} depends on the padding. Mask it with action_mask.",
-        )
-        awkward = _batch(chain, rng, columns or {}, models, sizes=(1, 2, 7), shortest=0).to(device)
-        run(awkward, "empty responses and a group of one")
-        run(awkward[awkward.groups == 2], "a single group")
-        run(awkward[0], "a single response")
-        for reward in (0, 1):
-            run(dataclasses.replace(awkward, rewards=torch.full_like(awkward.rewards, reward)), "tied groups")
+    signal_names = _signals_to_make_up(chain, models)
+    for seed in range(seeds):
+        rng = random.Random(seed)
+        plain = _random_batch(rng, signal_names, columns or {}, group_sizes=(5, 4, 6), with_empty=False)
+        _check_invariances(chain, models, plain.to(device), rng)
+        awkward = _random_batch(rng, signal_names, columns or {}, group_sizes=(1, 2, 7), with_empty=True)
+        _check_edge_cases(chain, models, awkward.to(device))
 
 
-def _batch(
-    chain: Chain,
-    rng: random.Random,
-    columns: Mapping[str, Sequence[Any]],
-    models: Mapping[str, Any],
-    sizes: Sequence[int] = (5, 4, 6),
-    shortest: int = 1,
-) -> Rollouts:
-    """Interleaved groups of ragged responses that share prefixes. A last token of its own makes each distinct."""
-    groups = [group for group, size in enumerate(sizes) for _ in range(size)]
-    rng.shuffle(groups)
-    stems, responses = [rng.choices(range(6), k=_LONGEST) for _ in sizes], []
-    for row, group in enumerate(groups):
-        ids = (stems[group][: rng.randint(0, 9)] + rng.choices(range(6), k=_LONGEST))[: rng.randint(0, _LONGEST - 1)]
-        responses.append([*ids, 6 + row] if shortest or row % 4 != 1 else [])
+def _check_invariances(chain: Chain, models: Mapping[str, Any], rollouts: Rollouts, rng: random.Random) -> None:
+    expected = _run(chain, models, rollouts, "a plain batch with masked gaps")
 
-    def draw(name: str) -> Any:
-        if name in _VECTORS:
-            return [rng.gauss(0, 1) for _ in range(_VECTORS[name])]
-        size = rng.choice([0.0, 0.5, 2.0, rng.random(), rng.random()])  # with ties, and certain tokens
-        return -size if "logprobs" in name else size
+    repeated = _run(chain, models, rollouts, "a second call")
+    require(
+        _all_close(repeated, expected),
+        f"The credit of {chain} differs on a second call. Keep state in update, and seed any random draw.",
+    )
 
-    names = [need.name for need in chain.needs]
+    order = rng.sample(range(len(rollouts)), len(rollouts))
+    reordered = _run(chain, models, rollouts[order], "reordered rows")
+    require(
+        _all_close(reordered, [tensor[order] for tensor in expected]),
+        f"The credit of {chain} depends on the order of the rows. Settle ties by content.",
+    )
+
+    padded = _run(chain, models, _with_misleading_padding(rollouts), "padding that holds other values")
+    require(
+        _all_close(padded, [F.pad(tensor, (0, _EXTRA_PADDING)) for tensor in expected]),
+        f"The credit of {chain} depends on the padding. Mask it with action_mask.",
+    )
+
+
+def _check_edge_cases(chain: Chain, models: Mapping[str, Any], rollouts: Rollouts) -> None:
+    _run(chain, models, rollouts, "empty responses and a group of one")
+    _run(chain, models, rollouts[rollouts.groups == 2], "a single group")
+    _run(chain, models, rollouts[0], "a single response")
+    for reward in (0, 1):
+        equal_rewards = torch.full_like(rollouts.rewards, reward)
+        _run(chain, models, dataclasses.replace(rollouts, rewards=equal_rewards), "tied groups")
+
+
+def _run(chain: Chain, models: Mapping[str, Any], rollouts: Rollouts, case: str) -> list[Tensor]:
+    """The credit's [B, T] tensors, after checking that the batch is untouched and the details are finite."""
+    before = copy.deepcopy(rollouts)
+    try:
+        credit = estimate(rollouts, chain, **models)
+    except CreditError as error:
+        raise CreditError(f"{chain} fails on {case}: {error}") from error
+    untouched = _all_close(_tensors_of(rollouts), _tensors_of(before), tolerance=0)
+    require(untouched, f"{chain} changes its input. Work on a copy.")
+    finite = all(detail.isfinite().all() for detail in credit.details.values())
+    require(finite, f"{chain} gives a detail that is not finite on {case}.")
+    return [credit.advantages, credit.token_rewards, credit.loss_mask]
+
+
+def _signals_to_make_up(chain: Chain, models: Mapping[str, Any]) -> list[str]:
+    """Those that the chain needs, and those that stand in for a model that was not given."""
+    names = [signal.name for signal in chain.needs]
     for stage in chain.stages:
-        names += [] if set(as_list(stage.needs_models)) <= models.keys() else as_list(stage.instead_of_models)
-    masks = [[int(token > 5 or rng.random() < 0.75) for token in ids] for ids in responses]
-    rewards, prompts = [rng.randint(0, 1) for _ in groups], [[2, *[3 + group] * (1 + group)] for group in groups]
-    spelling = tuple(tuple(WORDS[token] for token in ids) for ids in responses)
-    rollouts = Rollouts.from_lists(responses, rewards, groups, prompts, masks)
-    rollouts = rollouts.with_signals(**{name: [[draw(name) for _ in ids] for ids in responses] for name in names})
-    chosen = {name: rng.choices(values, k=len(groups)) for name, values in columns.items()}
-    rollouts = rollouts.with_columns(**{"completion": ["".join(words) for words in spelling], **chosen})
-    return dataclasses.replace(rollouts, spelling=spelling, origin=Origin(max_new_tokens=_LONGEST))
+        if any(role not in models for role in as_list(stage.needs_models)):
+            names += as_list(stage.instead_of_models)
+    return names
 
 
-def _padded(rollouts: Rollouts) -> Rollouts:
+def _random_batch(
+    rng: random.Random,
+    signal_names: Sequence[str],
+    columns: Mapping[str, Sequence[Any]],
+    *,
+    group_sizes: Sequence[int],
+    with_empty: bool,
+) -> Rollouts:
+    """Interleaved groups of ragged responses, with masked gaps. `with_empty` makes a quarter of the responses empty."""
+    groups = [group for group, size in enumerate(group_sizes) for _ in range(size)]
+    rng.shuffle(groups)
+    responses = _random_responses(rng, groups, with_empty)
+    action_masks = [_random_action_mask(rng, ids) for ids in responses]
+    rewards = [rng.randint(0, 1) for _ in groups]
+    prompts = [[2] + [3 + group] * (1 + group) for group in groups]  # they differ in ids and in length
+    rollouts = Rollouts.from_lists(responses, rewards, groups, prompts, action_masks)
+
+    signals: dict[str, Any] = {}
+    for name in signal_names:
+        signals[name] = [[_random_signal_value(rng, name) for _ in ids] for ids in responses]
+    spelling = tuple(tuple(_VOCABULARY[token] for token in ids) for ids in responses)
+    cells: dict[str, list[Any]] = {"completion": ["".join(tokens) for tokens in spelling]}
+    for name, choices in columns.items():
+        cells[name] = rng.choices(choices, k=len(groups))
+    rollouts = rollouts.with_signals(**signals).with_columns(**cells)
+    return dataclasses.replace(rollouts, spelling=spelling, origin=Origin(max_new_tokens=_MAX_LENGTH))
+
+
+def _random_responses(rng: random.Random, groups: Sequence[int], with_empty: bool) -> list[list[int]]:
+    """Those of one group share prefixes. A last token of its own makes each distinct."""
+    common_ids = range(len(_COMMON_TOKENS))
+    stems = [rng.choices(common_ids, k=_MAX_LENGTH) for _ in set(groups)]
+    responses: list[list[int]] = []
+    for row, group in enumerate(groups):
+        shared_prefix = stems[group][: rng.randint(0, _MAX_SHARED_PREFIX)]
+        ids = shared_prefix + rng.choices(common_ids, k=_MAX_LENGTH)
+        length = rng.randint(0, _MAX_LENGTH - 1)
+        last_token = len(_COMMON_TOKENS) + row
+        is_empty = with_empty and row % 4 == 1
+        responses.append([] if is_empty else [*ids[:length], last_token])
+    return responses
+
+
+def _random_action_mask(rng: random.Random, ids: Sequence[int]) -> list[int]:
+    """A quarter of the common tokens are masked. The last token never is, so that the responses stay distinct."""
+    return [int(token >= len(_COMMON_TOKENS) or rng.random() < 0.75) for token in ids]
+
+
+def _random_signal_value(rng: random.Random, name: str) -> float | list[float]:
+    if name in _VECTOR_SIZES:
+        return [rng.gauss(0, 1) for _ in range(_VECTOR_SIZES[name])]
+    # The constants make ties, and 0 is a token that was certain.
+    magnitude = rng.choice([0.0, 0.5, 2.0, rng.random(), rng.random()])
+    return -magnitude if "logprobs" in name else magnitude
+
+
+def _with_misleading_padding(rollouts: Rollouts) -> Rollouts:
     """Wider, with a real token as the pad id, and NaN in every signal wherever there is no action."""
-
-    def wider(ids: Tensor, lengths: Tensor) -> Tensor:
-        return F.pad(ids, (0, 3)).where(length_mask(lengths, ids.shape[1] + 3), 2)
-
-    mask = F.pad(rollouts.action_mask, (0, 3))
-    signals = {
-        name: F.pad(each.movedim((0, 1), (-2, -1)), (0, 3)).where(mask, torch.nan).movedim((-2, -1), (0, 1))
-        for name, each in rollouts.signals.items()
-    }
+    action_mask = F.pad(rollouts.action_mask, (0, _EXTRA_PADDING))
+    signals = {}
+    for name, signal in rollouts.signals.items():
+        tokens_last = signal.movedim((0, 1), (-2, -1))  # [..., B, T], to be padded and masked like the mask
+        tokens_last = F.pad(tokens_last, (0, _EXTRA_PADDING)).where(action_mask, torch.nan)
+        signals[name] = tokens_last.movedim((-2, -1), (0, 1))
     return dataclasses.replace(
         rollouts,
-        prompt_ids=wider(rollouts.prompt_ids, rollouts.prompt_lengths),
-        response_ids=wider(rollouts.response_ids, rollouts.response_lengths),
-        action_mask=mask,
+        prompt_ids=_pad_with_real_token(rollouts.prompt_ids, rollouts.prompt_lengths),
+        response_ids=_pad_with_real_token(rollouts.response_ids, rollouts.response_lengths),
+        action_mask=action_mask,
         signals=signals,
     )
 
 
-def _inputs(rollouts: Rollouts) -> list[Tensor]:
-    return [*(each for each in vars(rollouts).values() if isinstance(each, Tensor)), *rollouts.signals.values()]
+def _pad_with_real_token(ids: Tensor, lengths: Tensor) -> Tensor:
+    wider = F.pad(ids, (0, _EXTRA_PADDING))
+    return wider.where(length_mask(lengths, wider.shape[1]), 2)
 
 
-def _same(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 1e-5) -> bool:
-    pairs = zip(first, second, strict=True)
-    return all(torch.allclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True) for a, b in pairs)
+def _tensors_of(rollouts: Rollouts) -> list[Tensor]:
+    fields = [value for value in vars(rollouts).values() if isinstance(value, Tensor)]
+    return [*fields, *rollouts.signals.values()]
+
+
+def _all_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = 1e-5) -> bool:
+    return all(
+        torch.allclose(first.double(), second.double(), rtol=tolerance, atol=tolerance, equal_nan=True)
+        for first, second in zip(actual, expected, strict=True)
+    )

@@ -1,9 +1,12 @@
-"""`credit.audit_labels`: does an estimator's blame fall where people said that a text went wrong?"""
+"""`credit.audit_labels`: does an estimator's blame fall where people said that a text went wrong?
+
+Within each response, blame ranks the units, which are its tokens or, if they are given, its steps.
+"""
 
 import numbers
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -14,12 +17,41 @@ from credit.core.errors import require
 from credit.core.padding import require_rows
 from credit.core.rollouts import Rollouts
 from credit.sweeps.intervals import mean_interval, with_ends
-from credit.views.comparison import compare, named
+from credit.views.comparison import compare, name_estimators
 from credit.views.tables import Table, interval_text
-from credit.views.view import as_written, marked, new_figure
+from credit.views.view import literal_text_options, mark_line_breaks, new_figure
 
 FITTED = "position and length, fitted"
 _FOLDS = 5
+
+
+class Scores(NamedTuple):
+    """How well one estimator's blame finds the marked units. Each has a value per response."""
+
+    auroc: np.ndarray
+    top_hit: np.ndarray
+
+
+class _Units(NamedTuple):
+    """The U units of a response of T tokens.
+
+    Attributes:
+        overlap: [U, T], how many characters of each action lie in each unit, not counting white space.
+        is_error: [U], whether people marked any of the unit.
+    """
+
+    overlap: np.ndarray
+    is_error: np.ndarray
+
+
+class _Features(NamedTuple):
+    """All that the baselines know of a response's units. Each is [U]."""
+
+    relative_position: np.ndarray
+    position: np.ndarray
+    length: np.ndarray
+    relative_length: np.ndarray
+    unit_count: np.ndarray
 
 
 class LabelAudit(Table):
@@ -27,36 +59,46 @@ class LabelAudit(Table):
 
     title = "Blame against people's labels"
 
-    def __init__(self, scores: Mapping[str, np.ndarray], unit: str) -> None:
+    def __init__(self, scores: Mapping[str, Scores], unit: str) -> None:
         import pandas as pd
 
-        self.table = pd.DataFrame(
-            {"estimator": name, "responses": len(each)}
-            | with_ends("auroc", mean_interval(each[:, 0]))
-            | with_ends("over_fitted", mean_interval(each[:, 0] - scores[FITTED][:, 0]))
-            | with_ends("top_hit", mean_interval(each[:, 1]))
-            for name, each in scores.items()
-        )
+        fitted_auroc = scores[FITTED].auroc
+        rows = []
+        for name, (auroc, top_hit) in scores.items():
+            rows.append(
+                {
+                    "estimator": name,
+                    "responses": len(auroc),
+                    **with_ends("auroc", mean_interval(auroc)),
+                    **with_ends("over_fitted", mean_interval(auroc - fitted_auroc)),
+                    **with_ends("top_hit", mean_interval(top_hit)),
+                }
+            )
+        self.table = pd.DataFrame(rows)
         self.notes = [
-            f"Means over {len(scores[FITTED])} responses, with 95% intervals. AUROC is the chance that a marked {unit} "
+            f"Means over {len(fitted_auroc)} responses, with 95% intervals. AUROC is the chance that a marked {unit} "
             f"is blamed more than another of its response, and top hit that the most blamed {unit} is marked.",
             "The first rows never read the text. The fitted one is cross-validated by group.",
         ]
 
     def cells(self) -> list[list[str]]:
-        columns = {"auroc": ".3f", "over_fitted": "+.3f", "top_hit": ".3f"}
-        rows = self.table.to_dict("records")
-        body = [[row["estimator"], *(interval_text(row, *each) for each in columns.items())] for row in rows]
-        return [["estimator", "AUROC", "over the fitted baseline", "top hit"], *body]
+        cells = [["estimator", "AUROC", "over the fitted baseline", "top hit"]]
+        for row in self.table.to_dict("records"):
+            auroc = interval_text(row, "auroc", ".3f")
+            over_fitted = interval_text(row, "over_fitted", "+.3f")
+            top_hit = interval_text(row, "top_hit", ".3f")
+            cells.append([row["estimator"], auroc, over_fitted, top_hit])
+        return cells
 
     def figure(self) -> Any:
-        figure, places = new_figure(6, 1 + 0.25 * len(self.table), layout="constrained"), range(len(self.table))
+        figure = new_figure(width=6, height=1 + 0.25 * len(self.table), layout="constrained")
         axes = figure.subplots()
-        axes.hlines(places, self.table["auroc_low"], self.table["auroc_high"])
-        axes.plot(self.table["auroc"], places, "o", markersize=4)
+        positions = range(len(self.table))
+        axes.hlines(positions, self.table["auroc_low"], self.table["auroc_high"])
+        axes.plot(self.table["auroc"], positions, "o", markersize=4)
         axes.axvline(0.5, color="grey", linewidth=0.6)
-        axes.set_yticks(places, map(marked, self.table["estimator"]), **as_written())
-        axes.set(xlabel="AUROC", ylim=(len(places) - 0.5, -0.5))
+        axes.set_yticks(positions, map(mark_line_breaks, self.table["estimator"]), **literal_text_options())
+        axes.set(xlabel="AUROC", ylim=(len(positions) - 0.5, -0.5))
         return figure
 
 
@@ -77,100 +119,166 @@ def audit_labels(
             where nobody looked: such responses serve only as others' groups.
         steps: for each response, its steps' spans. Steps are then ranked, by their tokens' mean, in place of tokens.
     """
-    rollouts = ready_for([], rollouts, tokenizer, models)[0]
+    rollouts, _ = ready_for([], rollouts, tokenizer, models)
     require(
         rollouts.spelling is not None or rollouts.tokenizer is not None,
         "Spans are in characters, but the rollouts have no text. Pass tokenizer=.",
     )
-    for name, rows in {"errors": errors, "steps": errors if steps is None else steps}.items():
-        require_rows(name, rows, len(rollouts))
-    units = {}
-    for row, pieces in enumerate(rollouts.tokens()):
-        if (spans := errors[row]) is not None and not rollouts.rewards[row].isnan():
-            actions = rollouts.action_mask[row, : len(pieces)].cpu().numpy()
-            members, wrong = _units(row, pieces, actions, spans, None if steps is None else steps[row] or ())
-            if wrong.any() and not wrong.all():
-                units[row] = members, wrong
-    groups = rollouts.groups.cpu().numpy()[list(units)]
+    require_rows("errors", errors, len(rollouts))
+    if steps is not None:
+        require_rows("steps", steps, len(rollouts))
+    units_by_row = _rankable_responses(rollouts, errors, steps)
+    responses = list(units_by_row.values())
+    groups = rollouts.groups.cpu().numpy()[list(units_by_row)]
     require(
         len(set(groups)) >= 2,
         "Fewer than two groups have a scored response with both marked and unmarked parts. Give more labels.",
     )
 
-    given = named(estimators)
-    credits = {name: each for name, each in given.items() if isinstance(each, Tensor)}
-    for name, each in credits.items():
-        require(
-            each.shape == rollouts.response_ids.shape, f"{name} must have shape {list(rollouts.response_ids.shape)}."
-        )
-    if chains := {name: each for name, each in given.items() if name not in credits}:
-        credits |= {name: each.advantages for name, each in compare(rollouts, chains, **models).credits.items()}
-    features = [_features(members) for members, _ in units.values()]
-    blame = {
-        "later": [each[:, 0] for each in features],
-        "longer": [each[:, 2] for each in features],
-        FITTED: _fitted(features, [wrong for _, wrong in units.values()], groups),
-    }
-    for name in given:
+    advantages = _advantages(rollouts, name_estimators(estimators), models)
+    blame = _baselines(responses, groups)
+    for name, tensor in advantages.items():
         require(name not in blame, f"{name!r} is the name of a baseline. Give yours another.")
-        values = credits[name].double().cpu().numpy()
-        blame[name] = [-_means(members, values[row]) for row, (members, _) in units.items()]
-    scores = {
-        name: np.array([_scores(own, wrong) for own, (_, wrong) in zip(each, units.values(), strict=True)])
-        for name, each in blame.items()
-    }
-    return LabelAudit(scores, "token" if steps is None else "step")
+        values = tensor.double().cpu().numpy()
+        blame[name] = [-_unit_means(units, values[row]) for row, units in units_by_row.items()]
+    scores = {name: _score(values, responses) for name, values in blame.items()}
+    return LabelAudit(scores, unit="token" if steps is None else "step")
 
 
-def _units(
-    row: int, pieces: Sequence[str], actions: np.ndarray, errors: Sequence[Span], steps: Sequence[Span] | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """[U, tokens]: the characters, spaces aside, that each unit has of each token. And [U]: which units are marked."""
-    text = "".join(pieces)
-    for span in (*errors, *(steps or ())):
-        pair = isinstance(span, Sequence | np.ndarray) and len(span) == 2
+def _rankable_responses(
+    rollouts: Rollouts, errors: Sequence[Sequence[Span] | None], steps: Sequence[Sequence[Span] | None] | None
+) -> dict[int, _Units]:
+    """By row, the units of each response that is labelled and scored, and has both marked and unmarked units."""
+    units_by_row = {}
+    for row, tokens in enumerate(rollouts.tokens()):
+        error_spans = errors[row]
+        if error_spans is None or rollouts.rewards[row].isnan():
+            continue
+        step_spans = None if steps is None else (steps[row] or ())
+        _require_spans([*error_spans, *(step_spans or ())], row, text_length=sum(map(len, tokens)))
+        action_mask = rollouts.action_mask[row, : len(tokens)].cpu().numpy()
+        units = _find_units(tokens, action_mask, error_spans, step_spans)
+        if units.is_error.any() and not units.is_error.all():
+            units_by_row[row] = units
+    return units_by_row
+
+
+def _require_spans(spans: Sequence[Any], row: int, text_length: int) -> None:
+    for span in spans:
         require(
-            pair and all(isinstance(end, numbers.Integral) for end in span) and 0 <= span[0] <= span[1] <= len(text),
-            f"Response {row} has {len(text)} characters, so {span!r} is no span of it. Give a list of (start, end).",
+            _is_span(span, text_length),
+            f"Response {row} has {text_length} characters, so {span!r} is no span of it. Give a list of (start, end).",
         )
-    visible = np.cumsum([0, *(not character.isspace() for character in text)])
-
-    def overlaps(first: Sequence[Span], second: Sequence[Span]) -> np.ndarray:
-        ours, theirs = (visible[np.array(spans, dtype=int).reshape(-1, 2)] for spans in (first, second))
-        return (np.minimum(ours[:, None, 1], theirs[:, 1]) - np.maximum(ours[:, None, 0], theirs[:, 0])).clip(min=0)
-
-    tokens = list(pairwise(accumulate(map(len, pieces), initial=0)))
-    members = overlaps(steps if steps is not None else tokens, tokens) * actions
-    kept = members.any(-1)
-    return members[kept], overlaps(steps if steps is not None else tokens, errors)[kept].sum(-1) > 0
 
 
-def _means(members: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Rounded, so that equal advantages stay tied whatever the number of tokens."""
-    return ((members > 0) @ values[: members.shape[1]] / (members > 0).sum(-1)).astype(np.float32)
+def _is_span(span: Any, text_length: int) -> bool:
+    if not isinstance(span, Sequence | np.ndarray) or len(span) != 2:
+        return False
+    if not all(isinstance(offset, numbers.Integral) for offset in span):
+        return False
+    start, end = span
+    return 0 <= start <= end <= text_length
 
 
-def _features(members: np.ndarray) -> np.ndarray:
-    """[U, 5]: a unit's place as a share and by number, its length, its share of the length, and the number of units."""
-    places, lengths = np.arange(len(members)), members.sum(-1)
-    shares = ((places + 0.5) / len(members), places, lengths, lengths / lengths.sum())
-    return np.column_stack([*shares, np.full(len(members), len(members))])
+def _find_units(
+    tokens: Sequence[str], action_mask: np.ndarray, errors: Sequence[Span], steps: Sequence[Span] | None
+) -> _Units:
+    """A unit is dropped if it holds only white space, or text that the policy did not write."""
+    text = "".join(tokens)
+    visible_before = np.cumsum([0, *(not character.isspace() for character in text)])
+    token_spans = list(pairwise(accumulate(map(len, tokens), initial=0)))
+    unit_spans = token_spans if steps is None else steps
+    overlap = _overlaps(unit_spans, token_spans, visible_before) * action_mask
+    is_error = _overlaps(unit_spans, errors, visible_before).sum(-1) > 0
+    kept = overlap.any(-1)
+    return _Units(overlap[kept], is_error[kept])
 
 
-def _fitted(features: Sequence[np.ndarray], wrong: Sequence[np.ndarray], groups: np.ndarray) -> list[np.ndarray]:
-    """Additive splines, which can find that errors gather early, late or in the middle."""
+def _overlaps(first: Sequence[Span], second: Sequence[Span], visible_before: np.ndarray) -> np.ndarray:
+    """[len(first), len(second)]: how many characters two spans share, not counting white space.
+
+    `visible_before` has, for each offset in the text, the number of such characters before it.
+    """
+    first_starts, first_ends = visible_before[np.array(first, dtype=int).reshape(-1, 2)].T
+    second_starts, second_ends = visible_before[np.array(second, dtype=int).reshape(-1, 2)].T
+    starts = np.maximum(first_starts[:, None], second_starts)
+    ends = np.minimum(first_ends[:, None], second_ends)
+    return (ends - starts).clip(min=0)
+
+
+def _advantages(rollouts: Rollouts, estimators: Mapping[str, Any], models: Mapping[str, Any]) -> dict[str, Tensor]:
+    """[B, T] for each estimator, in their order. One that is a tensor already is taken as it is."""
+    shape = rollouts.response_ids.shape
+    to_run = {}
+    for name, estimator in estimators.items():
+        if isinstance(estimator, Tensor):
+            require(estimator.shape == shape, f"{name} must have shape {list(shape)}.")
+        else:
+            to_run[name] = estimator
+    credits = compare(rollouts, to_run, **models).credits if to_run else {}
+    return {name: credits[name].advantages if name in credits else estimators[name] for name in estimators}
+
+
+def _unit_means(units: _Units, token_values: np.ndarray) -> np.ndarray:
+    """[U]: the mean over each unit's tokens. Rounded, so that equal values stay tied whatever the number of tokens."""
+    has_token = units.overlap > 0
+    _, length = has_token.shape
+    means = has_token @ token_values[:length] / has_token.sum(-1)
+    return means.astype(np.float32)
+
+
+def _baselines(responses: Sequence[_Units], groups: np.ndarray) -> dict[str, list[np.ndarray]]:
+    """By name, each baseline's blame for the units of each response."""
+    features = [_features(units) for units in responses]
+    return {
+        "later": [response.relative_position for response in features],
+        "longer": [response.length for response in features],
+        FITTED: _fitted_log_odds(features, [units.is_error for units in responses], groups),
+    }
+
+
+def _features(units: _Units) -> _Features:
+    count = len(units.overlap)
+    position = np.arange(count)
+    length = units.overlap.sum(-1)
+    return _Features(
+        relative_position=(position + 0.5) / count,
+        position=position,
+        length=length,
+        relative_length=length / length.sum(),
+        unit_count=np.full(count, count),
+    )
+
+
+def _fitted_log_odds(
+    features: Sequence[_Features], is_error: Sequence[np.ndarray], groups: np.ndarray
+) -> list[np.ndarray]:
+    """Cross-validated logistic regression. Its splines can find that errors gather early, late or in the middle."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GroupKFold, cross_val_predict
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import SplineTransformer
 
-    sizes, folds = list(map(len, wrong)), GroupKFold(min(_FOLDS, len(set(groups))))
-    model = make_pipeline(SplineTransformer(), LogisticRegression(max_iter=1000))
-    data = np.concatenate(features), np.concatenate(wrong)
-    odds = cross_val_predict(model, *data, groups=np.repeat(groups, sizes), cv=folds, method="decision_function")
-    return np.split(odds, np.cumsum(sizes)[:-1])
+    unit_counts = [len(labels) for labels in is_error]
+    log_odds = cross_val_predict(
+        make_pipeline(SplineTransformer(), LogisticRegression(max_iter=1000)),
+        X=np.concatenate([np.column_stack(response) for response in features]),
+        y=np.concatenate(is_error),
+        groups=np.repeat(groups, unit_counts),
+        cv=GroupKFold(min(_FOLDS, len(set(groups)))),
+        method="decision_function",
+    )
+    return np.split(log_odds, np.cumsum(unit_counts)[:-1])
 
 
-def _scores(blame: np.ndarray, wrong: np.ndarray) -> tuple[float, float]:
+def _score(blame_by_response: Sequence[np.ndarray], responses: Sequence[_Units]) -> Scores:
     """Ties count in part."""
-    return (np.sign(blame[wrong, None] - blame[~wrong]).mean() + 1) / 2, wrong[blame == blame.max()].mean()
+    rows = []
+    for blame, units in zip(blame_by_response, responses, strict=True):
+        # [marked, unmarked]: 1 where the marked unit is blamed more, -1 where less, and 0 for a tie.
+        comparisons = np.sign(blame[units.is_error, None] - blame[~units.is_error])
+        auroc = (comparisons.mean() + 1) / 2
+        top_hit = units.is_error[blame == blame.max()].mean()
+        rows.append((auroc, top_hit))
+    aurocs, top_hits = np.array(rows).T
+    return Scores(aurocs, top_hits)

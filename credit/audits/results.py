@@ -12,24 +12,34 @@ from credit.core.errors import require, wrap_errors
 from credit.interop.tables import read_table
 from credit.views.comparison import Comparison
 from credit.views.tables import Table, interval_text
-from credit.views.view import as_written, marked, new_figure
+from credit.views.view import literal_text_options, mark_line_breaks, new_figure
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 # Any other column is text, a user's own notes among them.
-_NUMBERS = (
+_NUMERIC_COLUMN = re.compile(
     r"(\w+_cosine|over_grpo|correlation|auroc|responses|gain)(_low|_high)?|\w+_reliability|format_version|seeds"
     r"|(training_)?seconds|(reward|training)_calls|extra_samples|lr|lr_at_edge|arrived|last_reward"
 )
-_COSINES = ("batch_cosine", "mean_cosine", "limit_cosine")
+_REQUIRED_COLUMNS = {"format_version", "task", "estimator", "chain", "batch_cosine", "seconds"}
+_PLOTTED = ("batch_cosine", "mean_cosine", "limit_cosine", "gain")
+# The measures that the printed table shows with their intervals, and the format of each.
+_PRINTED = {
+    "batch_cosine": ".2f",
+    "over_grpo": "+.2f",
+    "mean_cosine": ".2f",
+    "limit_cosine": ".2f",
+    "correlation": ".2f",
+    "auroc": ".2f",
+}
 
 
 class Audit(Table):
-    """Estimators against the truth, beside the controls. `credit.audit` makes one.
+    """Estimators against the ground truth, beside the controls. `credit.audit` makes one.
 
     Attributes:
-        table: a DataFrame with a row an estimator. docs/audit.md explains its columns.
-        credits: by name, each newly screened estimator's `Credit` of the first batch.
+        table: a DataFrame with one row per estimator. docs/audit.md explains its columns.
+        credits: by name, the `Credit` of the first batch, for each estimator whose gradients were just audited.
     """
 
     title = "Audit"
@@ -37,39 +47,45 @@ class Audit(Table):
     def __init__(self, rows: Sequence[Row], credits: Mapping[str, Credit]) -> None:
         import pandas as pd
 
-        self.table, self.credits = pd.DataFrame(rows), dict(credits)
+        self.table = pd.DataFrame(rows)
+        self.credits = dict(credits)
         self.notes = _notes(rows)
 
     def compare(self, *names: str) -> Comparison:
         """The first batch under the oracle and the named estimators, by default all, each on its own scale."""
         for name in names:
-            require(name in self.credits, f"{name!r} is not among those just screened: {list(self.credits)}.")
+            require(name in self.credits, f"{name!r} is not among those just audited: {list(self.credits)}.")
         credits = {name: self.credits[name] for name in ("oracle", *(names or self.credits))}
-        return Comparison(credits, dict.fromkeys(credits, math.nan), shared=False)
+        return Comparison(credits, seconds=dict.fromkeys(credits, math.nan), shared=False)
 
     def cells(self) -> list[list[str]]:
-        rows, trained = self.table.to_dict("records"), "training" in self.table
-        columns = ("batch_cosine", "over_grpo", "mean_cosine", "limit_cosine", "correlation", "auroc")
-        header = ["estimator", *(name.replace("_", " ") for name in columns), "ms", "extra samples", "reward calls"]
-        cells = [header + ["lr", "responses", "gain"] * trained]
-        for row in rows:
+        has_training = "training" in self.table
+        header = ["estimator", *(name.replace("_", " ") for name in _PRINTED), "ms", "extra samples", "reward calls"]
+        if has_training:
+            header += ["lr", "responses", "gain"]
+        cells = [header]
+        for row in self.table.to_dict("records"):
+            measures = [interval_text(row, name, spec) for name, spec in _PRINTED.items()]
             costs = [f"{cost:.3g}" for cost in (1000 * row["seconds"], row["extra_samples"], row["reward_calls"])]
-            figures = [interval_text(row, name, "+.2f" if name == "over_grpo" else ".2f") for name in columns]
-            cells.append([row["estimator"], *figures, *costs, *(training_cells(row) if trained else [])])
+            training = training_cells(row) if has_training else []
+            cells.append([row["estimator"], *measures, *costs, *training])
         return cells
 
     def figure(self) -> Any:
-        """Each measure with its interval, a row an estimator."""
-        names = [name for name in (*_COSINES, "gain") if name in self.table and self.table[name].notna().any()]
-        figure = new_figure(2 + 2.4 * len(names), 1 + 0.25 * len(self.table), layout="constrained")
-        places = range(len(self.table))
-        for name, axes in zip(names, figure.subplots(1, len(names), sharey=True), strict=True):
-            axes.hlines(places, self.table[f"{name}_low"], self.table[f"{name}_high"])
-            axes.plot(self.table[name], places, "o", markersize=4)
-            axes.axvline(self.table.set_index("estimator").loc["grpo", name], color="grey", linewidth=0.6)
+        """A panel per measure, with each estimator's interval, and a line at GRPO's value."""
+        table = self.table
+        measures = [name for name in _PLOTTED if name in table and table[name].notna().any()]
+        grpo = table.set_index("estimator").loc["grpo"]
+        figure = new_figure(width=2 + 2.4 * len(measures), height=1 + 0.25 * len(table), layout="constrained")
+        panels = figure.subplots(1, len(measures), sharey=True)
+        positions = range(len(table))
+        for name, axes in zip(measures, panels, strict=True):
+            axes.hlines(positions, table[f"{name}_low"], table[f"{name}_high"])
+            axes.plot(table[name], positions, "o", markersize=4)
+            axes.axvline(grpo[name], color="grey", linewidth=0.6)
             axes.set(xlabel=name.replace("_", " "), xscale="log" if name == "gain" else "linear")
-            axes.set_ylim(len(places) - 0.5, -0.5)
-        figure.axes[0].set_yticks(places, map(marked, self.table["estimator"]), **as_written())
+            axes.set_ylim(len(table) - 0.5, -0.5)
+        figure.axes[0].set_yticks(positions, map(mark_line_breaks, table["estimator"]), **literal_text_options())
         return figure
 
 
@@ -77,39 +93,49 @@ def training_cells(row: Row) -> list[str]:
     """The learning rate, the responses needed, and the gain over GRPO."""
     if not isinstance(row.get("training"), str):
         return ["", "", ""]
+    lr = f"{row['lr']:g}"
     if math.isnan(row.get("responses", math.nan)):
-        return [f"{row['lr']:g}", f"never (ends at {row['last_reward']:.2f})", ""]
-    late = "" if row["arrived"] == row["seeds"] else f"; {row['arrived']:.0f} of {row['seeds']:.0f} arrived"
-    return [f"{row['lr']:g}", interval_text(row, "responses", ".0f") + late, interval_text(row, "gain", ".1f")]
+        return [lr, f"never (ends at {row['last_reward']:.2f})", ""]
+    responses = interval_text(row, "responses", ".0f")
+    if row["arrived"] != row["seeds"]:
+        responses += f"; {row['arrived']:.0f} of {row['seeds']:.0f} reached the target"
+    return [lr, responses, interval_text(row, "gain", ".1f")]
 
 
 def read_rows(path: str | os.PathLike[str]) -> list[Row]:
     """What `Audit.save` wrote as CSV."""
-    table, rows = read_table(path, ["estimator"], "a file that an audit wrote"), []
+    table = read_table(path, ["estimator"], option="a file that an audit wrote")
+    rows = []
     for index, cells in enumerate(table.rows):
-        needed = {"format_version", "task", "estimator", "chain", "batch_cosine", "seconds"}
-        require(
-            needed <= {name for name, cell in cells.items() if cell},
-            f"{table.place(index)} is not a row of an audit, which has {sorted(needed)}. Name another file.",
-        )
-        row: Row = {}
-        for name, cell in cells.items():
-            if re.fullmatch(_NUMBERS, name):
-                with wrap_errors(
-                    f"{table.place(index)}: {name} is not a plain number", "Correct it, or remove the row."
-                ):
-                    row[name] = float(cell or "nan")
-            elif cell:
-                row[name] = cell.removeprefix("'")
+        row = _parse_row(cells, table.location(index))
         require(row["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
         rows.append(row | {"format_version": FORMAT_VERSION})
     return rows
 
 
 def write_rows(rows: Sequence[Row], path: Path) -> None:
-    """To five figures, so that a row reads back as it was written."""
-    rounded = [{k: float(f"{v:.5g}") if isinstance(v, float) else v for k, v in row.items()} for row in rows]
-    Audit(rounded, {}).save(path)
+    """To five significant figures, so that a row reads back as it was written."""
+    rounded = [{name: _round(value) for name, value in row.items()} for row in rows]
+    Audit(rounded, credits={}).save(path)
+
+
+def _parse_row(cells: Mapping[str, str], location: str) -> Row:
+    require(
+        all(cells.get(name) for name in _REQUIRED_COLUMNS),
+        f"{location} is not a row of an audit, which has {sorted(_REQUIRED_COLUMNS)}. Name another file.",
+    )
+    row: Row = {}
+    for name, cell in cells.items():
+        if _NUMERIC_COLUMN.fullmatch(name):
+            with wrap_errors(f"{location}: {name} is not a plain number", "Correct it, or remove the row."):
+                row[name] = float(cell) if cell else math.nan
+        elif cell:
+            row[name] = cell.removeprefix("'")  # which is written before text that looks like a formula
+    return row
+
+
+def _round(value: Any) -> Any:
+    return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
@@ -122,11 +148,13 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     ]
     if not math.isnan(first.get("oracle_reliability", math.nan)):
         notes.append(f"The oracle is sampled, and {first['oracle_reliability']:.0%} of its variance is not noise.")
-    if training := next((row["training"] for row in rows if "training" in row), None):
+    training = next((row["training"] for row in rows if "training" in row), None)
+    if training:
         notes.append(
             f"Training: {training}, for tuning and reporting. Responses and gains are geometric means; a run that did "
-            "not arrive counts as max_responses. Never: no tuning run arrived."
+            "not reach the target counts as max_responses. Never: no tuning run reached it."
         )
-    if edges := [row["estimator"] for row in rows if row.get("lr_at_edge") == 1]:
-        notes.append(f"The best lr was the highest or the lowest tried for: {', '.join(edges)}.")
+    at_edge = [row["estimator"] for row in rows if row.get("lr_at_edge") == 1]
+    if at_edge:
+        notes.append(f"The best lr was the highest or the lowest tried for: {', '.join(at_edge)}.")
     return notes

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,31 @@ from credit.sweeps.sweep import check_inputs, sweep
 from credit.training.config import make_plan
 from credit.training.run import Run
 
-# Tuning goes in rounds, each with its share of max_responses and the most rates that stay in.
-_ROUNDS = ((1 / 8, None), (3 / 8, 4), (1, 3))
-_FACTORS = (0.5, 1, 2, 4, 8)
-# How the columns that training adds begin.
-TRAINED = ("lr", "responses", "arrived", "seeds", "by_seed", "last_reward", "training", "gain")
+# How the names of the columns that training adds begin.
+TRAINING_COLUMNS = ("lr", "responses", "arrived", "seeds", "by_seed", "last_reward", "training", "gain")
+_LR_FACTORS = (0.5, 1, 2, 4, 8)  # by default, these multiples of an estimator's own learning rate are tried
+
+Entries = Mapping[str, Mapping[str, Any]]  # by an estimator's name, its settings of `credit.train`
+
+
+class _Round(NamedTuple):
+    """A round of successive halving: the best `keep` learning rates train for `budget` times max_responses."""
+
+    budget: float
+    keep: int | None
+
+
+_ROUNDS = (_Round(budget=1 / 8, keep=None), _Round(budget=3 / 8, keep=4), _Round(budget=1, keep=3))
+
+
+class _Trial(NamedTuple):
+    name: str
+    lr: float
+    seed: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} lr {self.lr!r} seed {self.seed}"
 
 
 @dataclass(frozen=True)
@@ -38,107 +58,156 @@ class SampleEfficiency:
     def __post_init__(self) -> None:
         coerce_fields(self, "Bad setting")
         for key in ("max_responses", "tune_seeds", "seeds", "workers", "threads"):
-            require(getattr(self, key) is None or getattr(self, key) >= 1, f"Bad setting: {key} must be 1 or more.")
-        require(all(rate > 0 for rate in self.rates), "Bad setting: rates must be above 0.")
+            value = getattr(self, key)
+            require(value is None or value >= 1, f"Bad setting: {key} must be 1 or more.")
+        require(all(lr > 0 for lr in self.rates), "Bad setting: rates must be above 0.")
 
     def __str__(self) -> str:
+        """A stored format: it is the column `training`, by which `add_to` tells whether a row must be trained again."""
         rates = f"rates={list(self.rates)}, " if self.rates else ""
         return f"target={self.target}, max_responses={self.max_responses}, {rates}seeds={self.tune_seeds}+{self.seeds}"
 
-    def check(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
+    def check(self, entries: Entries) -> None:
         """Raise if a run could not start."""
-        check_inputs(
-            expand(None, {"grid": {"point": {name: self._settings(each, 1) for name, each in entries.items()}}})
-        )
+        points = {name: self._run_settings(settings, budget=1) for name, settings in entries.items()}
+        check_inputs(expand(None, {"grid": {"point": points}}))
 
-    def run(self, entries: Mapping[str, Mapping[str, Any]], folder: Path) -> dict[str, dict[str, Any]]:
-        """Each entry's columns of the table. `entries` holds settings of `credit.train`."""
-        rates = {
-            name: sorted(set(self.rates)) or [factor * make_plan(None, each).config.lr for factor in _FACTORS]
-            for name, each in entries.items()
-        }
-        chosen = {name: own[0] for name, own in rates.items() if len(own) == 1}
-        left, rows = {name: own for name, own in rates.items() if name not in chosen}, {}
-        for share, most in _ROUNDS:
-            left = {name: own[:most] for name, own in left.items()}
-            for name, runs in self._train(entries, left, range(self.tune_seeds), share, folder / "tuning").items():
-                left[name] = sorted(runs, key=lambda rate: self._standing(runs[rate]))
-                best = runs[left[name][0]]
-                arrived = [run.responses_to_target is not None for run in best]
-                if all(arrived) or (share == 1 and any(arrived)):
-                    chosen[name] = left.pop(name)[0]
-                elif share == 1:
-                    rows[name] = {"lr": left[name][0], "last_reward": _last_reward(best)}
-        reported = range(self.tune_seeds, self.tune_seeds + self.seeds)
-        finals = self._train(entries, {name: [rate] for name, rate in chosen.items()}, reported, 1, folder / "reported")
-        for name, rate in chosen.items():
-            at_edge = len(rates[name]) > 1 and rate in (rates[name][0], rates[name][-1])
-            rows[name] = {"lr": rate, "lr_at_edge": int(at_edge)} | self._summary(finals[name][rate])
+    def run(self, entries: Entries, folder: Path) -> dict[str, dict[str, Any]]:
+        """Each entry's columns of the table."""
+        candidates = {name: self._candidate_lrs(settings) for name, settings in entries.items()}
+        chosen_lrs, rows = self._tune(entries, candidates, folder / "tuning")
+
+        lrs = {name: [lr] for name, lr in chosen_lrs.items()}
+        reported_seeds = range(self.tune_seeds, self.tune_seeds + self.seeds)
+        runs = self._train(entries, lrs, reported_seeds, budget=1, folder=folder / "reported")
+        for name, lr in chosen_lrs.items():
+            tried = candidates[name]
+            at_edge = len(tried) > 1 and lr in (tried[0], tried[-1])
+            rows[name] = {"lr": lr, "lr_at_edge": int(at_edge), **self._summarise(runs[name][lr])}
         return {name: row | {"training": str(self)} for name, row in rows.items()}
 
-    def _settings(self, settings: Mapping[str, Any], share: float) -> dict[str, Any]:
-        config = make_plan(None, settings).config
-        steps = math.ceil(share * self.max_responses / (config.prompts_per_step * config.group_size))
-        quiet = {"eval_every": 0, "save_every": 0, "rollouts_every": 0}
-        return {**settings, **quiet, "target": self.target, "steps": steps}
+    def _candidate_lrs(self, settings: Mapping[str, Any]) -> list[float]:
+        """In rising order."""
+        if self.rates:
+            return sorted(set(self.rates))
+        lr = make_plan(None, settings).config.lr
+        return [factor * lr for factor in _LR_FACTORS]
+
+    def _tune(
+        self, entries: Entries, candidates: Mapping[str, list[float]], folder: Path
+    ) -> tuple[dict[str, float], dict[str, dict[str, Any]]]:
+        """Choose each entry's learning rate by successive halving.
+
+        Tuning stops at the first round in which the best rate reaches the target on every tuning seed. In the last
+        round, one seed is enough.
+
+        Returns:
+            The rates chosen; and the table's columns for the other entries, which never reached the target.
+        """
+        chosen = {name: lrs[0] for name, lrs in candidates.items() if len(lrs) == 1}
+        undecided = {name: lrs for name, lrs in candidates.items() if name not in chosen}
+        never_reached = {}
+        for budget, keep in _ROUNDS:
+            is_last_round = budget == 1
+            survivors = {name: lrs[:keep] for name, lrs in undecided.items()}
+            results = self._train(entries, survivors, range(self.tune_seeds), budget, folder)
+            undecided = {}
+            for name, runs_by_lr in results.items():
+                ranked_lrs = sorted(runs_by_lr, key=lambda lr: self._ranking_key(runs_by_lr[lr]))
+                best_lr = ranked_lrs[0]
+                reached = [_reached_target(run) for run in runs_by_lr[best_lr]]
+                if all(reached) or (is_last_round and any(reached)):
+                    chosen[name] = best_lr
+                elif is_last_round:
+                    never_reached[name] = {"lr": best_lr, "last_reward": _last_reward(runs_by_lr[best_lr])}
+                else:
+                    undecided[name] = ranked_lrs
+        return chosen, never_reached
 
     def _train(
-        self,
-        entries: Mapping[str, Mapping[str, Any]],
-        rates: Mapping[str, Sequence[float]],
-        seeds: range,
-        share: float,
-        folder: Path,
+        self, entries: Entries, lrs: Mapping[str, Sequence[float]], seeds: range, budget: float, folder: Path
     ) -> dict[str, dict[float, list[Run]]]:
-        """One sweep, which extends the runs that an earlier round left in `folder`."""
-        points = {
-            f"{name} lr {rate!r} seed {seed}": (name, rate, seed)
-            for name, own in rates.items()
-            for rate in own
-            for seed in seeds
-        }
-        if not points:
+        """A run per seed, by name and learning rate. It extends the runs that an earlier round left in `folder`."""
+        trials = [_Trial(name, lr, seed) for name in lrs for lr in lrs[name] for seed in seeds]
+        if not trials:
             return {}
-        grid = {
-            label: self._settings(entries[name], share) | {"lr": rate, "seed": seed}
-            for label, (name, rate, seed) in points.items()
-        }
-        done = sweep(grid={"point": grid}, out=folder, workers=self.workers, threads=self.threads or 1)
-        runs: dict[str, dict[float, list[Run]]] = {name: {rate: [] for rate in own} for name, own in rates.items()}
-        for (label, (name, rate, _)), run in zip(points.items(), done.status, strict=True):
-            cause = done.failed.get(run, "").partition("\n")[0]
-            # A run that diverged is a result: it did not arrive.
-            require(not cause or "finite" in cause, f"Training failed at {label}: {cause}")
-            runs[name][rate].append(Run(folder / run))
+        points = {}
+        for trial in trials:
+            points[trial.label] = self._run_settings(entries[trial.name], budget) | {"lr": trial.lr, "seed": trial.seed}
+        result = sweep(grid={"point": points}, out=folder, workers=self.workers, threads=self.threads or 1)
+
+        runs: dict[str, dict[float, list[Run]]] = {name: {} for name in lrs}
+        for trial, run_name in zip(trials, result.status, strict=True):
+            cause, _, _ = result.failed.get(run_name, "").partition("\n")
+            # A run that diverged is a result: it did not reach the target.
+            require(not cause or is_divergence(cause), f"Training failed at {trial.label}: {cause}")
+            runs[trial.name].setdefault(trial.lr, []).append(Run(folder / run_name))
         return runs
 
-    def _needed(self, runs: Sequence[Run]) -> list[float]:
+    def _run_settings(self, settings: Mapping[str, Any], budget: float) -> dict[str, Any]:
+        """Those of a run that stops at the target, or after `budget` times max_responses."""
+        config = make_plan(None, settings).config
+        responses_per_step = config.prompts_per_step * config.group_size
+        return {
+            **settings,
+            "eval_every": 0,
+            "save_every": 0,
+            "rollouts_every": 0,
+            "target": self.target,
+            "steps": math.ceil(budget * self.max_responses / responses_per_step),
+        }
+
+    def _responses_needed(self, runs: Sequence[Run]) -> list[float]:
+        """A run that did not reach the target counts as max_responses."""
         needed = [run.responses_to_target for run in runs]
         require(0 not in needed, f"The held-out reward is at {self.target} before any training. Raise target.")
-        return [self.max_responses if each is None else each for each in needed]
+        return [self.max_responses if responses is None else responses for responses in needed]
 
-    def _standing(self, runs: Sequence[Run]) -> tuple[int, float, float]:
-        missing = sum(run.responses_to_target is None for run in runs)
-        return missing, float(np.log(self._needed(runs)).mean()), -float(np.nan_to_num(_last_reward(runs), nan=-np.inf))
+    def _ranking_key(self, runs: Sequence[Run]) -> tuple[int, float, float]:
+        """Lowest is best: the fewest misses of the target, then the fewest responses, then the highest last reward."""
+        misses = sum(not _reached_target(run) for run in runs)
+        mean_log_responses = float(np.log(self._responses_needed(runs)).mean())
+        last_reward = float(np.nan_to_num(_last_reward(runs), nan=-np.inf))
+        return misses, mean_log_responses, -last_reward
 
-    def _summary(self, runs: Sequence[Run]) -> dict[str, Any]:
-        needed, steps = self._needed(runs), [row for run in runs for row in run.metrics]
-        sampled = len(steps) * runs[0].settings["prompts_per_step"] * runs[0].settings["group_size"]
-        return with_ends("responses", np.exp(mean_interval(np.log(needed)))) | {
-            "arrived": sum(run.responses_to_target is not None for run in runs),
+    def _summarise(self, runs: Sequence[Run]) -> dict[str, Any]:
+        needed = self._responses_needed(runs)
+        geometric_mean = np.exp(mean_interval(np.log(needed)))
+        steps = [metrics for run in runs for metrics in run.metrics]
+        settings = runs[0].settings
+        responses_sampled = len(steps) * settings["prompts_per_step"] * settings["group_size"]
+        return {
+            **with_ends("responses", geometric_mean),
+            "arrived": sum(map(_reached_target, runs)),
             "seeds": len(runs),
-            "by_seed": " ".join(f"{each:.1f}" for each in needed),
+            "by_seed": " ".join(f"{responses:.1f}" for responses in needed),
             "last_reward": _last_reward(runs),
-            "training_calls": sum(row["reward_calls"] for row in steps) / sampled,
-            "training_seconds": sum(row["seconds"] for row in steps) / len(runs),
+            "training_calls": sum(step["reward_calls"] for step in steps) / responses_sampled,
+            "training_seconds": sum(step["seconds"] for step in steps) / len(runs),
         }
 
 
 def gain(by_seed: str, grpo_by_seed: str) -> dict[str, float]:
-    """The geometric mean of GRPO's responses over these, paired by seed."""
-    own, theirs = (np.log(np.array(text.split(), dtype=float)) for text in (by_seed, grpo_by_seed))
-    return with_ends("gain", np.exp(mean_interval(theirs - own)))
+    """The geometric mean, paired by seed, of GRPO's responses divided by an estimator's. Both are `by_seed` cells."""
+    responses = np.array(by_seed.split(), dtype=float)
+    grpo_responses = np.array(grpo_by_seed.split(), dtype=float)
+    log_ratios = np.log(grpo_responses) - np.log(responses)
+    return with_ends("gain", np.exp(mean_interval(log_ratios)))
+
+
+def is_divergence(cause: str) -> bool:
+    """Whether the first line of a failed run's error says that its numbers stopped being finite.
+
+    The trainer has no exception class for this, so its messages about logits, signals and updates must keep the word.
+    """
+    return "finite" in cause
+
+
+def _reached_target(run: Run) -> bool:
+    return run.responses_to_target is not None
 
 
 def _last_reward(runs: Sequence[Run]) -> float:
-    return float(np.mean(np.array([run.evaluations[-1]["reward"] for run in runs], dtype=float)))
+    """The mean of the runs' last held-out rewards; NaN if one is None."""
+    rewards = np.array([run.evaluations[-1]["reward"] for run in runs], dtype=float)
+    return float(rewards.mean())

@@ -1,40 +1,54 @@
-"""A `Credit` as files with a row a response. See docs/formats.md."""
+"""A `Credit` as files with one row per response. See docs/formats.md."""
 
 import dataclasses
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require, unknown
 from credit.core.files import atomic
 from credit.core.rollouts import Rollouts
+from credit.interop.tables import unused_name
 from credit.views.tokens import prompt_texts
 from credit.views.view import DRAWINGS
 
 FORMAT_VERSION = 1
 TABLES = (".parquet", ".jsonl")
-DETAIL = "details/"
+DETAIL_PREFIX = "details/"
 JSONL_KEYS = (
-    *("format_version", "reward", "group", "retokenized", "tokens"),
-    *("advantages", "token_rewards", "loss_mask", "response_ids", "action_mask"),
+    "format_version",
+    "reward",
+    "group",
+    "retokenized",
+    "tokens",
+    "advantages",
+    "token_rewards",
+    "loss_mask",
+    "response_ids",
+    "action_mask",
 )
-# Not "token_rewards": estimating on the saved batch would add those to its rewards.
+# The signal under which each field of a `Credit` is saved. The token rewards get another name, since estimating on
+# the saved batch would add a signal "token_rewards" to its rewards.
 _STORED_AS = {
     "advantages": "advantages",
     "loss_mask": "loss_mask",
     "token_rewards": "used_rewards",
     "value_targets": "value_targets",
 }
+_OUTCOME_COLUMN = "used_outcome"  # only there if a stage changed the rewards
 
 
 def require_writable(path: Path) -> None:
-    if path.suffix.lower() not in (*TABLES, *DRAWINGS):
-        raise unknown("kind of output file", path.suffix.lower(), (*TABLES, *DRAWINGS))
+    suffix = path.suffix.lower()
+    if suffix not in (*TABLES, *DRAWINGS):
+        raise unknown("kind of output file", suffix, (*TABLES, *DRAWINGS))
     require(not path.is_dir(), f"{path} is a folder. Name a file.")
 
 
@@ -50,50 +64,84 @@ def save_credit(credit: Credit, file: str | os.PathLike[str]) -> None:
 
 
 def with_credit(credit: Credit) -> Rollouts:
-    """The batch, holding this credit in the place of any that it was saved with before."""
-    rollouts = _without_credit(credit.rollouts)
-    used = {stored: values for name, stored in _STORED_AS.items() if (values := getattr(credit, name)) is not None}
-    rollouts = rollouts.with_signals(**used, **{DETAIL + name: values for name, values in credit.details.items()})
-    same = torch.allclose(credit.outcomes, rollouts.rewards, 0, 0, equal_nan=True)
-    return rollouts if same else rollouts.with_columns(used_outcome=credit.outcomes.tolist())
+    """The batch with this credit among its signals, replacing any that it was saved with before."""
+    signals = {}
+    for field, signal in _STORED_AS.items():
+        values = getattr(credit, field)
+        if values is not None:
+            signals[signal] = values
+    rollouts = _without_credit(credit.rollouts).with_signals(**signals, **_prefixed_details(credit))
+    if torch.allclose(credit.outcomes, rollouts.rewards, rtol=0, atol=0, equal_nan=True):
+        return rollouts
+    return rollouts.with_columns(**{_OUTCOME_COLUMN: credit.outcomes.tolist()})
 
 
 def stored_credit(rollouts: Rollouts) -> Credit:
     """Undoes `with_credit`."""
     signals = rollouts.signals
-    used = {name: signals[stored] for name, stored in _STORED_AS.items() if stored in signals}
-    details = {name.removeprefix(DETAIL): values for name, values in signals.items() if name.startswith(DETAIL)}
-    changed = rollouts.columns.get("used_outcome")
-    outcomes = rollouts.rewards if changed is None else rollouts.rewards.new_tensor(changed)
-    totals = used["token_rewards"].sum(-1, dtype=torch.float64).where(~outcomes.isnan(), torch.nan)
-    return Credit(_without_credit(rollouts), outcomes, totals, **used, details=details)
+    fields = {field: signals[signal] for field, signal in _STORED_AS.items() if signal in signals}
+    details = {
+        name.removeprefix(DETAIL_PREFIX): values for name, values in signals.items() if name.startswith(DETAIL_PREFIX)
+    }
+    outcomes = rollouts.rewards
+    if _OUTCOME_COLUMN in rollouts.columns:
+        outcomes = rollouts.rewards.new_tensor(rollouts.columns[_OUTCOME_COLUMN])
+    totals = fields["token_rewards"].sum(-1, dtype=torch.float64)
+    totals = totals.where(~outcomes.isnan(), torch.nan)
+    return Credit(_without_credit(rollouts), outcomes, totals, **fields, details=details)
+
+
+def _prefixed_details(credit: Credit) -> dict[str, Tensor]:
+    return {DETAIL_PREFIX + name: values for name, values in credit.details.items()}
 
 
 def _without_credit(rollouts: Rollouts) -> Rollouts:
-    signals = {k: v for k, v in rollouts.signals.items() if k not in _STORED_AS.values() and not k.startswith(DETAIL)}
-    columns = {name: values for name, values in rollouts.columns.items() if name != "used_outcome"}
+    signals = {name: values for name, values in rollouts.signals.items() if not _is_credit_signal(name)}
+    columns = {name: values for name, values in rollouts.columns.items() if name != _OUTCOME_COLUMN}
     return dataclasses.replace(rollouts, signals=signals, columns=columns)
 
 
+def _is_credit_signal(name: str) -> bool:
+    return name in _STORED_AS.values() or name.startswith(DETAIL_PREFIX)
+
+
 def _write_jsonl(credit: Credit, path: Path) -> None:
+    columns = _jsonl_columns(credit)
+    with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
+        for row in range(len(credit.rollouts)):
+            record = {name: _finite_or_none(values[row]) for name, values in columns.items()}
+            file.write(json.dumps(record, default=str) + "\n")
+
+
+def _jsonl_columns(credit: Credit) -> dict[str, Sequence[Any]]:
     rollouts = credit.rollouts
-    own = {"advantages": credit.advantages, "token_rewards": credit.token_rewards, "loss_mask": credit.loss_mask}
-    own |= {"response_ids": rollouts.response_ids, "action_mask": rollouts.action_mask}
-    own |= {DETAIL + name: values for name, values in credit.details.items()}
-    fields: dict[str, Any] = {
+    columns: dict[str, Sequence[Any]] = {
         "format_version": [FORMAT_VERSION] * len(rollouts),
         "reward": rollouts.rewards.tolist(),
         "group": rollouts.groups.tolist(),
         "retokenized": [rollouts.retokenized] * len(rollouts),
         "tokens": rollouts.tokens(),
     }
-    fields |= {name: rollouts.unpad(values) for name, values in own.items()}
-    texts = {"prompt": prompt_texts(rollouts), "completion": list(map("".join, fields["tokens"]))}
-    for name, values in (texts | dict(rollouts.columns)).items():
-        while name in fields:
-            name += "_"
-        fields[name] = values
-    with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
-        for row in zip(*fields.values(), strict=True):
-            cells = (None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row)
-            file.write(json.dumps(dict(zip(fields, cells, strict=True)), default=str) + "\n")
+    per_token = {
+        "advantages": credit.advantages,
+        "token_rewards": credit.token_rewards,
+        "loss_mask": credit.loss_mask,
+        "response_ids": rollouts.response_ids,
+        "action_mask": rollouts.action_mask,
+        **_prefixed_details(credit),
+    }
+    for name, values in per_token.items():
+        columns[name] = rollouts.unpad(values)
+    per_response = {
+        "prompt": prompt_texts(rollouts),
+        "completion": ["".join(tokens) for tokens in columns["tokens"]],
+        **rollouts.columns,
+    }
+    for name, cells in per_response.items():
+        columns[unused_name(name, columns)] = cells
+    return columns
+
+
+def _finite_or_none(cell: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

@@ -5,204 +5,247 @@ import gc
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from credit.core.detokenize import encode_texts
-from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.errors import CreditError, require
 from credit.core.rollouts import Rollouts
-from credit.interop.export import DETAIL, FORMAT_VERSION, JSONL_KEYS
-from credit.interop.parquet import is_ours, read_rollouts
-from credit.interop.records import NAMES, Columns, Record, read_records
+from credit.interop.conversations import ResponseText, join_messages, response_text
+from credit.interop.export import DETAIL_PREFIX, FORMAT_VERSION, JSONL_KEYS
+from credit.interop.parquet import is_rollouts_file, read_rollouts
+from credit.interop.records import COLUMN_NAMES, Columns, Record, read_records
 from credit.interop.tables import read_table, require_few_rows
 from credit.models.loading import load_tokenizer
 from credit.text.prompts import encode, is_chat
 
 MAX_CELLS = 500_000_000  # responses x the longest, since a batch is padded
 _ID_COLUMNS = ("response_ids", "completion_ids", "ids")
-_DUMP = re.compile(r"(?:completions_)?(\d+)\.(?:parquet|jsonl)")
+_EXPORT_COLUMNS = {"format_version", "tokens", "response_ids", "retokenized"}  # these tell a .jsonl of `Credit.save`
+_DUMP_NAME = re.compile(r"(?:completions_)?(?P<step>\d+)\.(?:parquet|jsonl)")
+_ROWS_TO_CHECK_TOKENIZER = 8
 logger = logging.getLogger("credit")
+
+Extras = Mapping[str, list[Any]]  # a table's other columns, by name
+
+
+class _Tokenization(NamedTuple):
+    """The responses as tokens. The fields are as in `Rollouts`; `from_file` if the file itself holds these ids."""
+
+    ids: Sequence[Any]
+    spelling: tuple[tuple[str, ...], ...] | None
+    retokenized: bool
+    from_file: bool
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Loading makes millions of objects and no cycles. The collector would walk them all, again and again."""
-    was_on = gc.isenabled()
+def _gc_paused() -> Iterator[None]:
+    """Loading makes millions of objects and no cycles. The garbage collector would walk them all, again and again."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
-@_without_collecting()
+@_gc_paused()
 def load_rollouts(file: str | os.PathLike[str], tokenizer: Any, columns: Columns, chat: bool) -> Rollouts:
     path = Path(file).expanduser()
-    if path.is_file() and is_ours(path):
+    if path.is_file() and is_rollouts_file(path):
         require(
             columns == Columns() and not chat, f"{path} holds ids, rewards and groups of its own. Drop the options."
         )
         rollouts = read_rollouts(path)
-        return rollouts if tokenizer is None else _with_own_tokenizer(rollouts, load_tokenizer(tokenizer), path)
-    records: list[Record] = []
-    for number, part in enumerate(_files(path)):
-        table = read_table(
-            part, [columns.prompt] if columns.prompt else [*NAMES["prompt"], "messages"], "--prompt NAME"
-        )
-        found = read_records(table, columns)
-        records += [record._replace(group=(number, record.group)) for record in found]
-        require_few_rows(len(records), path)
-    if "tokens" in records[0].others and isinstance(version := records[0].others.get("format_version"), int):
+        if tokenizer is None:
+            return rollouts
+        return _with_checked_tokenizer(rollouts, load_tokenizer(tokenizer), path)
+
+    records = _read_all_records(path, columns)
+    first_row = records[0].extras
+    version = first_row.get("format_version")
+    if "tokens" in first_row and isinstance(version, int):
         require(version <= FORMAT_VERSION, f"{path} has format version {version}. Upgrade token-credit to read it.")
     require(
         tokenizer is not None,
         f"{path} holds text, so it needs the tokenizer of the model that wrote it: --model NAME, or "
         "Rollouts.load(path, tokenizer=NAME).",
     )
-    return _encoded(records, load_tokenizer(tokenizer), chat)
+    return _to_rollouts(records, load_tokenizer(tokenizer), chat)
 
 
-def _files(path: Path) -> list[Path]:
-    """The file itself, or a folder's dumps in the order of their steps."""
-    if not path.is_dir():
-        return [path]
+def _with_checked_tokenizer(rollouts: Rollouts, tokenizer: Any, path: Path) -> Rollouts:
+    """If the file has the tokens' text, the tokenizer must map between that and the ids."""
+    rollouts = rollouts.with_tokenizer(tokenizer)
+    if rollouts.spelling is None:
+        return rollouts
+    sample = rollouts[:_ROWS_TO_CHECK_TOKENIZER]
+    texts = ["".join(tokens) for tokens in sample.tokens()]
+    decoded = ["".join(tokens) for tokens in sample.decode_tokens()]
+    matches = texts == decoded
+    if not matches and sample.retokenized:  # decoding loses whatever the tokenizer normalised, so try the other way
+        encoded, _ = encode_texts(tokenizer, texts)
+        matches = _same_ids(encoded, sample.unpad(sample.response_ids))
+    require(matches, f"{path} holds the ids of another tokenizer. Name the model that wrote it.")
+    return rollouts
+
+
+def _read_all_records(path: Path, columns: Columns) -> list[Record]:
+    """Of a file, or of a folder of dumps. A group never spans two files."""
+    prompt_columns = [columns.prompt] if columns.prompt else [*COLUMN_NAMES["prompt"], "messages"]
+    files = _list_dumps(path) if path.is_dir() else [path]
+    records: list[Record] = []
+    for file_number, file in enumerate(files):
+        table = read_table(file, prompt_columns, option="--prompt NAME")
+        for record in read_records(table, columns):
+            records.append(record._replace(group=(file_number, record.group)))
+        require_few_rows(len(records), path)
+    return records
+
+
+def _list_dumps(path: Path) -> list[Path]:
+    """The dumps of TRL or verl in a folder, in the order of their steps."""
     folder = path / "completions" if (path / "completions").is_dir() else path
-    steps = {file: int(match[1]) for file in folder.iterdir() if (match := _DUMP.fullmatch(file.name))}
+    steps = {}
+    for file in folder.iterdir():
+        match = _DUMP_NAME.fullmatch(file.name)
+        if match:
+            steps[file] = int(match["step"])
     require(
         steps,
         f"{path} holds no dumps of TRL (completions_00001.parquet) or verl (1.jsonl). Name one file. For a run of our "
         "own, that is rollouts/step-000001.parquet, or use credit.load_run.",
     )
-    return sorted(steps, key=steps.__getitem__)
+    return sorted(steps, key=lambda file: steps[file])
 
 
-def _with_own_tokenizer(rollouts: Rollouts, tokenizer: Any, path: Path) -> Rollouts:
-    rollouts = rollouts.with_tokenizer(tokenizer)
-    if rollouts.spelling is not None:
-        some = rollouts[:8]
-        texts, ids = list(map("".join, some.tokens())), some.unpad(some.response_ids)
-        require(
-            texts == list(map("".join, some.decode_tokens()))
-            or (some.retokenized and _same(encode_texts(tokenizer, texts)[0], ids)),
-            f"{path} holds the ids of another tokenizer. Name the model that wrote it.",
-        )
-    return rollouts
+def _to_rollouts(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
+    prompts = [record.prompt for record in records]
+    prompt_ids = _encode_prompts(prompts, tokenizer, chat)
+    responses = [response_text(record.prompt, record.response, tokenizer) for record in records]
+    texts = [response.text for response in responses]
+    _require_room(len(records), max(map(len, prompt_ids)))
+    # The longest text alone first, so that a batch that is too large is refused before all of it is encoded.
+    (longest_ids,), _ = encode_texts(tokenizer, [max(texts, key=len)])
+    _require_room(len(records), len(longest_ids))
 
-
-def _encoded(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
-    templated = bool(tokenizer.chat_template)
-    if not templated and any(is_chat(record.prompt) for record in records):
-        logger.warning("The tokenizer has no chat template, so each conversation's messages are joined by line breaks.")
-    shown = {repr(r.prompt): r.prompt if templated or not is_chat(r.prompt) else _joined(r.prompt) for r in records}
-    prompt_ids = dict(zip(shown, encode(list(shown.values()), tokenizer, chat), strict=True))
-    texts, foreign = zip(*(_response_text(record, tokenizer) for record in records), strict=True)
-    _require_room(len(records), max(map(len, prompt_ids.values())))
-    _require_room(len(records), len(encode_texts(tokenizer, [max(texts, key=len)])[0][0]))
-
-    others: dict[str, list[Any]] = {
-        name: [r.others.get(name) for r in records] for name in dict.fromkeys(k for r in records for k in r.others)
-    }
-    ids, spelling = encode_texts(tokenizer, texts)
-    ours = {"format_version", "tokens", "response_ids", "retokenized"} <= others.keys()
-    if ours:
-        _require_spelt(others["tokens"], others["response_ids"])
-    exact = ids if ours and _same(ids, others["response_ids"]) else _sampled_ids(others, texts, tokenizer)
-    if exact:
-        ids, spelling = exact, tuple(map(tuple, others["tokens"])) if ours else None
-    retokenized = not exact or (ours and any(others["retokenized"]))
-    _require_room(len(records), max(map(len, ids)))
-    mask: Any = others.get("action_mask") if exact else None
-    if mask is None and any(foreign):
-        require(spelling, "The responses hold tools' messages, and this tokenizer cannot say which tokens those are.")
-        mask = list(map(_actions, spelling or (), foreign))
-    numbers: dict[Any, int] = {}
+    extras = _extras_by_column(records)
+    is_export = extras.keys() >= _EXPORT_COLUMNS
+    tokenization = _tokenize(texts, extras, is_export, tokenizer)
+    _require_room(len(records), max(map(len, tokenization.ids)))
     rollouts = Rollouts.from_lists(
-        ids,
-        [record.reward for record in records],
-        [numbers.setdefault(record.group, len(numbers)) for record in records],
-        [prompt_ids[repr(record.prompt)] for record in records],
-        mask,
+        responses=tokenization.ids,
+        rewards=[record.reward for record in records],
+        groups=_number_groups([record.group for record in records]),
+        prompts=prompt_ids,
+        action_mask=_action_masks(responses, tokenization, extras),
     )
-    if ours:  # what an earlier estimate wrote is not the task's data
-        others = {name: rows for name, rows in others.items() if name not in JSONL_KEYS and not name.startswith(DETAIL)}
-    others = {f"data_{name}" if name in ("prompt", "completion") else name: values for name, values in others.items()}
-    rollouts = rollouts.with_columns(**others, prompt=[record.prompt for record in records], completion=texts)
-    return dataclasses.replace(rollouts.with_tokenizer(tokenizer), retokenized=retokenized, spelling=spelling)
+    rollouts = rollouts.with_columns(**_data_columns(extras, is_export), prompt=prompts, completion=texts)
+    rollouts = rollouts.with_tokenizer(tokenizer)
+    return dataclasses.replace(rollouts, retokenized=tokenization.retokenized, spelling=tokenization.spelling)
 
 
-def _require_spelt(tokens: Sequence[Any], ids: Sequence[Any]) -> None:
-    for row, (texts, own) in enumerate(zip(tokens, ids, strict=True), 1):
-        paired = isinstance(texts, list) and isinstance(own, list) and len(texts) == len(own)
+def _encode_prompts(prompts: Sequence[Any], tokenizer: Any, chat: bool) -> list[list[int]]:
+    """Each distinct prompt is encoded once."""
+    distinct = {repr(prompt): prompt for prompt in prompts}  # by repr, since a list of messages is not hashable
+    to_encode = list(distinct.values())
+    if not tokenizer.chat_template and any(map(is_chat, to_encode)):
+        logger.warning("The tokenizer has no chat template, so each conversation's messages are joined by line breaks.")
+        to_encode = [join_messages(prompt) if is_chat(prompt) else prompt for prompt in to_encode]
+    ids = dict(zip(distinct, encode(to_encode, tokenizer, chat), strict=True))
+    return [ids[repr(prompt)] for prompt in prompts]
+
+
+def _extras_by_column(records: Sequence[Record]) -> Extras:
+    names = dict.fromkeys(name for record in records for name in record.extras)
+    return {name: [record.extras.get(name) for record in records] for name in names}
+
+
+def _tokenize(texts: Sequence[str], extras: Extras, is_export: bool, tokenizer: Any) -> _Tokenization:
+    """The file's own ids if they fit the texts under this tokenizer; otherwise the texts, encoded."""
+    encoded, spelling = encode_texts(tokenizer, texts)
+    if is_export:
+        _require_text_for_each_id(extras["tokens"], extras["response_ids"])
+
+    file_ids: Sequence[Any] | None
+    if is_export and _same_ids(encoded, extras["response_ids"]):
+        file_ids = encoded
+    else:
+        file_ids = _logged_ids(extras, texts, tokenizer)
+
+    if file_ids is None:
+        return _Tokenization(encoded, spelling, retokenized=True, from_file=False)
+    if is_export:
+        spelling = tuple(map(tuple, extras["tokens"]))
+        return _Tokenization(file_ids, spelling, retokenized=any(extras["retokenized"]), from_file=True)
+    return _Tokenization(file_ids, spelling=None, retokenized=False, from_file=True)
+
+
+def _logged_ids(extras: Extras, texts: Sequence[str], tokenizer: Any) -> list[list[int]] | None:
+    """The ids that were logged beside the texts, if this tokenizer decodes them to those texts."""
+    vocab_size = len(tokenizer)
+    for name in _ID_COLUMNS:
+        rows = extras.get(name)
+        if rows is None or not all(_is_id_list(row, vocab_size) for row in rows):
+            continue
+        for skip_special_tokens in (True, False):
+            if tokenizer.batch_decode(rows, skip_special_tokens=skip_special_tokens) == list(texts):
+                return rows
+        logger.warning("The column %s does not spell the responses under this tokenizer; encoding their text.", name)
+    return None
+
+
+def _is_id_list(cell: Any, vocab_size: int) -> bool:
+    return isinstance(cell, list) and all(type(token) is int and 0 <= token < vocab_size for token in cell)
+
+
+def _action_masks(responses: Sequence[ResponseText], tokenization: _Tokenization, extras: Extras) -> list[Any] | None:
+    """None if the policy wrote every token."""
+    if tokenization.from_file and "action_mask" in extras:
+        return extras["action_mask"]
+    if not any(response.observations for response in responses):
+        return None
+    if not tokenization.spelling:
+        raise CreditError("The responses hold tools' messages, and this tokenizer cannot say which tokens those are.")
+    return [response.action_mask(tokens) for response, tokens in zip(responses, tokenization.spelling, strict=True)]
+
+
+def _number_groups(keys: Sequence[Hashable]) -> list[int]:
+    """From 0, in the order in which they first appear."""
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return [numbers[key] for key in keys]
+
+
+def _data_columns(extras: Extras, is_export: bool) -> dict[str, list[Any]]:
+    """The columns that the batch keeps, under names that leave "prompt" and "completion" free."""
+    columns = {}
+    for name, cells in extras.items():
+        if is_export and (name in JSONL_KEYS or name.startswith(DETAIL_PREFIX)):
+            continue  # what an earlier estimate wrote is not the task's data
+        column = f"data_{name}" if name in ("prompt", "completion") else name
+        columns[column] = cells
+    return columns
+
+
+def _require_text_for_each_id(token_rows: Sequence[Any], id_rows: Sequence[Any]) -> None:
+    for row, (tokens, ids) in enumerate(zip(token_rows, id_rows, strict=True), start=1):
+        same_length = isinstance(tokens, list) and isinstance(ids, list) and len(tokens) == len(ids)
         require(
-            paired and all(isinstance(text, str) for text in texts),
+            same_length and all(isinstance(token, str) for token in tokens),
             f"In row {row}, tokens must hold a text for each of response_ids. Correct it, or remove both columns.",
         )
 
 
-def _same(arrays: Sequence[Any], lists: Sequence[Any]) -> bool:
+def _same_ids(arrays: Sequence[Any], lists: Sequence[Any]) -> bool:
     return [array.tolist() for array in arrays] == lists
 
 
-def _require_room(count: int, longest: int) -> None:
+def _require_room(response_count: int, max_length: int) -> None:
     require(
-        count * longest <= MAX_CELLS,
-        f"{count:,} responses padded to {longest:,} tokens are over the limit of {MAX_CELLS:,}. Load a part of them, "
-        "or leave out the longest.",
+        response_count * max_length <= MAX_CELLS,
+        f"{response_count:,} responses padded to {max_length:,} tokens are over the limit of {MAX_CELLS:,}. Load a "
+        "part of them, or leave out the longest.",
     )
-
-
-def _joined(messages: Sequence[Any]) -> str:
-    return "".join(f"{message['content'] or ''}\n" for message in messages)
-
-
-def _response_text(record: Record, tokenizer: Any) -> tuple[str, list[tuple[int, int]]]:
-    """The response as one text, and the spans of it that the policy did not write."""
-    messages = record.response
-    if isinstance(messages, str):
-        return messages, []
-    if len(messages) == 1 and not any(value for key, value in messages[0].items() if key not in ("role", "content")):
-        return messages[0]["content"] or "", []
-    before = record.prompt if is_chat(record.prompt) else [{"role": "user", "content": record.prompt}]
-
-    def upto(count: int, opening: bool) -> str:
-        so_far = [*before, *messages[:count]]
-        if not tokenizer.chat_template:
-            return _joined(so_far)
-        with wrap_errors(f"The chat template failed on {messages!r:.80}"):
-            return tokenizer.apply_chat_template(so_far, add_generation_prompt=opening, tokenize=False)
-
-    whole, start = upto(len(messages), False), len(upto(0, True))
-    cuts = [start]
-    for place in (place for place, message in enumerate(messages) if message["role"] == "assistant"):
-        for prefix in (upto(place, True), upto(place + 1, False)):
-            if not whole.startswith(prefix):
-                raise CreditError(
-                    f"The chat template rewrites earlier turns of {messages!r:.60}, so what the policy wrote cannot be "
-                    "told from the rest. Give the response as text."
-                )
-            cuts.append(len(prefix))
-    cuts.append(len(whole))
-    return whole[start:], [(a - start, b - start) for a, b in zip(cuts[::2], cuts[1::2], strict=True) if b > a]
-
-
-def _actions(tokens: Sequence[str], foreign: Sequence[tuple[int, int]]) -> list[bool]:
-    """A token is the policy's if its last character is."""
-    return [not any(start < end <= stop for start, stop in foreign) for end in accumulate(map(len, tokens))]
-
-
-def _sampled_ids(others: dict[str, list[Any]], texts: Sequence[str], tokenizer: Any) -> list[list[int]] | None:
-    """The ids that were logged beside the text, if under this tokenizer they spell it."""
-    words = len(tokenizer)
-    for name in (name for name in _ID_COLUMNS if name in others):
-        rows = others[name]
-        if all(isinstance(ids, list) and all(type(i) is int and 0 <= i < words for i in ids) for ids in rows):
-            if any(tokenizer.batch_decode(rows, skip_special_tokens=skip) == list(texts) for skip in (True, False)):
-                return rows
-            logger.warning(
-                "The column %s does not spell the responses under this tokenizer; encoding their text.", name
-            )
-    return None

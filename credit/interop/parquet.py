@@ -1,4 +1,4 @@
-"""`Rollouts` as Parquet: a row a response, a list column for each per-token tensor. See docs/formats.md."""
+"""`Rollouts` as Parquet: one row per response, and a list column for each per-token tensor. See docs/formats.md."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.errors import CreditError, require, wrap_errors
@@ -18,6 +19,7 @@ from credit.core.files import atomic
 from credit.core.ops import length_mask
 from credit.core.padding import unflatten
 from credit.core.rollouts import Rollouts
+from credit.interop.tables import unused_name
 
 FORMAT_VERSION = 1
 _METADATA_KEY = b"token-credit"
@@ -37,16 +39,18 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
     }
 
     def store(name: str, array: pa.Array) -> str:
-        while name in arrays:  # a task may well have its own "reward" or "group"
-            name += "_"
+        """Add a column, and return the name that it has in the file."""
+        name = unused_name(name, arrays)  # a task may well have its own "reward" or "group"
         arrays[name] = array
         return name
 
-    spelt = rollouts.spelling is not None or rollouts.tokenizer is not None
-    tokens = store("tokens", pa.array(rollouts.tokens(), pa.large_list(pa.large_string()))) if spelt else None
-    signals, columns = {}, {}
+    tokens_column = None
+    if rollouts.spelling is not None or rollouts.tokenizer is not None:
+        tokens_column = store("tokens", pa.array(rollouts.tokens(), pa.large_list(pa.large_string())))
+    signals = {}
     for name, tensor in rollouts.signals.items():
         signals[name] = {"column": store(name, _to_lists(tensor, lengths)), "shape": list(tensor.shape[2:])}
+    columns = {}
     for name, values in rollouts.columns.items():
         array, as_json = encode_column(name, values)
         columns[name] = {"column": store(name, array), "json": as_json}
@@ -54,7 +58,7 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         "format_version": FORMAT_VERSION,
         "temperature": rollouts.temperature,
         "retokenized": rollouts.retokenized,
-        "tokens": tokens,
+        "tokens": tokens_column,
         "signals": signals,
         "columns": columns,
     }
@@ -63,7 +67,7 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         pq.write_table(pa.table(arrays, metadata={_METADATA_KEY: json.dumps(metadata)}), draft)
 
 
-def is_ours(path: Path) -> bool:
+def is_rollouts_file(path: Path) -> bool:
     """Whether `write_rollouts` wrote it, under whatever name."""
     with suppress(pa.ArrowException, OSError, UnicodeError):
         return _METADATA_KEY in (pq.read_schema(path).metadata or {})
@@ -80,26 +84,32 @@ def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
         )
         prompt_ids, prompt_lengths = _from_lists(table["prompt_ids"])
         response_ids, response_lengths = _from_lists(table["response_ids"])
+        action_mask, _ = _from_lists(table["action_mask"])
+        signals = {}
+        for name, layout in metadata["signals"].items():
+            signals[name], _ = _from_lists(table[layout["column"]], layout["shape"])
+        columns = {}
+        for name, layout in metadata["columns"].items():
+            cells = table[layout["column"]].to_pylist()
+            columns[name] = tuple(map(json.loads, cells) if layout["json"] else cells)
+        spelling = None
+        if metadata.get("tokens"):
+            spelling = tuple(map(tuple, table[metadata["tokens"]].to_pylist()))
         return Rollouts(
             prompt_ids=prompt_ids,
             prompt_lengths=prompt_lengths,
             response_ids=response_ids,
             response_lengths=response_lengths,
-            action_mask=_from_lists(table["action_mask"])[0],
+            action_mask=action_mask,
             rewards=torch.tensor(table["reward"].to_numpy()),
             groups=torch.tensor(table["group"].to_numpy()),
             truncated=torch.tensor(table["truncated"].to_numpy()),
             prompt_keys=tuple(table["prompt_key"].to_pylist()),
-            signals={
-                name: _from_lists(table[at["column"]], at["shape"])[0] for name, at in metadata["signals"].items()
-            },
-            columns={
-                name: tuple(json.loads(cell) if at["json"] else cell for cell in table[at["column"]].to_pylist())
-                for name, at in metadata["columns"].items()
-            },
+            signals=signals,
+            columns=columns,
             temperature=metadata["temperature"],
             retokenized=metadata["retokenized"],
-            spelling=tuple(map(tuple, table[metadata["tokens"]].to_pylist())) if metadata.get("tokens") else None,
+            spelling=spelling,
         )
 
 
@@ -120,15 +130,20 @@ def encode_column(name: str, values: Sequence[Any]) -> tuple[pa.Array, bool]:
 
 
 def _to_lists(padded: Tensor, lengths: Tensor) -> pa.Array:
+    """A [B, T, ...] tensor as one flat list per response, without padding."""
     flat = padded[length_mask(lengths, padded.shape[1])].flatten()
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)) * math.prod(padded.shape[2:])
-    return pa.LargeListArray.from_arrays(
-        offsets.numpy(), (flat.float() if flat.dtype == torch.bfloat16 else flat).numpy()
-    )
+    if flat.dtype == torch.bfloat16:  # NumPy has no such type
+        flat = flat.float()
+    values_per_token = math.prod(padded.shape[2:])
+    offsets = F.pad(lengths.cumsum(0), (1, 0)) * values_per_token
+    return pa.LargeListArray.from_arrays(offsets.numpy(), flat.numpy())
 
 
-def _from_lists(column: pa.ChunkedArray, shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+def _from_lists(column: pa.ChunkedArray, token_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    """Undoes `_to_lists`. Returns the [B, T, *token_shape] tensor and the [B] lengths."""
     lists = column.combine_chunks()
-    lengths = torch.tensor(lists.value_lengths().to_numpy()).long() // math.prod(shape)
+    value_counts = torch.tensor(lists.value_lengths().to_numpy()).long()
+    lengths = value_counts // math.prod(token_shape)
     flat = torch.tensor(lists.flatten().to_numpy(zero_copy_only=False))
-    return unflatten(flat.view(int(lengths.sum()), *shape), lengths), lengths
+    per_token = flat.view(int(lengths.sum()), *token_shape)
+    return unflatten(per_token, lengths), lengths

@@ -1,10 +1,10 @@
-"""Reads a data file into rows. CSV cells stay text, so `007` and `NA` arrive as they were typed."""
+"""Reads a data file into rows. CSV cells stay text, so `007` and `NA` are read as they were typed."""
 
 import csv
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ import pyarrow.parquet as pq
 
 from credit.core.errors import CreditError, require, unknown, wrap_errors
 
-MAX_BYTES, MAX_ROWS = 2**31, 2_000_000
+MAX_BYTES = 2**31
+MAX_ROWS = 2_000_000
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_DELIMITERS = (",", ";", "\t", "|")
 
 
 class DataFile(NamedTuple):
@@ -24,12 +26,23 @@ class DataFile(NamedTuple):
     lines: Sequence[int] = ()
     delimiter: str | None = None
 
-    def place(self, index: int) -> str:
-        return f"{self.path}, line {self.lines[index]}" if self.lines else f"{self.path}, row {index + 1}"
+    def location(self, index: int) -> str:
+        """Where a row is, for an error message."""
+        if self.lines:
+            return f"{self.path}, line {self.lines[index]}"
+        return f"{self.path}, row {index + 1}"
+
+    def column(self, name: str) -> list[Any]:
+        try:
+            return [row[name] for row in self.rows]
+        except KeyError:
+            index = next(index for index, row in enumerate(self.rows) if name not in row)
+            names = list(self.rows[index])
+            raise CreditError(f"{self.location(index)} has no {name!r}, only {names}. Add it.") from None
 
 
 def read_rows(file: str | os.PathLike[str], prompt_column: str) -> list[Any]:
-    return read_table(file, [prompt_column], "prompt_column=NAME").rows
+    return read_table(file, [prompt_column], option="prompt_column=NAME").rows
 
 
 def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], option: str) -> DataFile:
@@ -46,22 +59,19 @@ def read_table(file: str | os.PathLike[str], prompt_columns: Sequence[str], opti
         with wrap_errors(f"Cannot read {file} as Parquet"):
             parquet = pq.ParquetFile(path)
             require_few_rows(parquet.metadata.num_rows, path)
-            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            size = sum(group.total_byte_size for group in groups)
+            row_groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            size = sum(row_group.total_byte_size for row_group in row_groups)
             require(size <= MAX_BYTES, f"{file} unpacks to over 2 GiB, the limit for a data file. Use a part of it.")
             return DataFile(path, parquet.read().to_pylist())
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
         return _csv_table(text, path, prompt_columns, option)
     if suffix == ".json":
-        rows = _json(text, path, 1)
+        rows = _parse_json(text, path, first_line=1)
         require(isinstance(rows, list), f"{file} must hold a list, with an item for each row.")
         require_few_rows(len(rows), path)
         return DataFile(path, rows)
-    # Not splitlines(), which also breaks at separators that JSON allows inside a string.
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    require_few_rows(len(lines), path)
-    return DataFile(path, [_json(line, path, number) for number, line in lines.items()], list(lines))
+    return _jsonl_table(text, path)
 
 
 def require_few_rows(count: int, path: Path) -> None:
@@ -73,13 +83,28 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def _json(text: str, path: Path, first_line: int) -> Any:
+def unused_name(name: str, taken: Container[str]) -> str:
+    """A name for a new column: `name`, with trailing underscores if that is taken."""
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _jsonl_table(text: str, path: Path) -> DataFile:
+    # Not splitlines(), which also breaks at separators that JSON allows inside a string.
+    lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    require_few_rows(len(lines), path)
+    rows = [_parse_json(line, path, number) for number, line in lines.items()]
+    return DataFile(path, rows, lines=list(lines))
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise CreditError(
-            f"{path}, line {line}, is not JSON: {error.msg}. Put one object a line in .jsonl, one list in .json."
+            f"{path}, line {line}, is not JSON: {error.msg}. Put one object per line in .jsonl, one list in .json."
         ) from None
     except (RecursionError, ValueError) as error:
         raise CreditError(f"{path}, line {first_line}, is JSON past what can be read: {error}") from None
@@ -87,53 +112,75 @@ def _json(text: str, path: Path, first_line: int) -> Any:
 
 def _csv_table(text: str, path: Path, prompt_columns: Sequence[str], option: str) -> DataFile:
     csv.field_size_limit(MAX_BYTES - 1)
-    # The delimiter is the one under which the header names the prompts.
-    headers = {mark: next(iter(_records(text, mark, path, limit=1)), (0, []))[1] for mark in ",;\t|"}
-    fitting = [mark for mark, header in headers.items() if {*map(_folded, prompt_columns)} & {*map(_folded, header)}]
-    default = "\t" if path.suffix.lower() == ".tsv" else ","
-    widest = max([default, *headers], key=lambda mark: len(headers[mark]))  # only for the message
-    delimiter = default if default in fitting else next(iter(fitting), widest)
-    names = [name.strip() for name in headers[delimiter]]
-    require(
-        fitting,
-        f"There is no column {prompt_columns[0]!r} in {path}: its first line has {names}. The first line must be the "
-        f"header. Name the column that holds the prompts with {option}.",
-    )
+    delimiter, header = _find_header(text, path, prompt_columns, option)
+    names = [name.strip() for name in header]
     repeated = sorted({name for name in names if name and names.count(name) > 1})
     require(not repeated, f"{path} has more than one column called {repeated}. Rename them.")
+
     # "a, b" in the header shows that such spaces are layout. Otherwise a cell's leading space is part of its text.
-    spaced = len(names) > 1 and all(name.startswith(" ") for name in headers[delimiter][1:])
-    rows, records = [], _records(text, delimiter, path, spaced=spaced)[1:]
-    for line, cells in records:
+    skip_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    records = _csv_records(text, delimiter, path, skip_spaces=skip_spaces)
+    header_line = min(records)
+    del records[header_line]
+
+    named_columns = len(names) - names.count("")
+    rows = []
+    for line, cells in records.items():
+        extra_cells = cells[len(names) :]
         require(
-            len(cells) >= len(names) - names.count("") and not any(cells[len(names) :]),
+            len(cells) >= named_columns and not any(extra_cells),
             f"{path}, line {line}, has {len(cells)} cells under a header of {len(names)}. "
             f"Give it a cell for each column, and put quotes around text that holds {delimiter!r}.",
         )
         rows.append({name: cell for name, cell in zip(names, cells, strict=False) if name})
-    return DataFile(path, rows, [line for line, _ in records], delimiter)
+    return DataFile(path, rows, lines=list(records), delimiter=delimiter)
 
 
-def _records(
-    text: str, delimiter: str, path: Path, *, limit: int | None = None, spaced: bool = False
-) -> list[tuple[int, list[str]]]:
-    """The records that are not blank, each with its line. Strict when reading all: an open quote would eat rows."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=limit is None)
-    records: list[tuple[int, list[str]]] = []
+def _find_header(text: str, path: Path, prompt_columns: Sequence[str], option: str) -> tuple[str, list[str]]:
+    """The delimiter under which the first line names a prompt column, and the cells of that line."""
+    headers: dict[str, list[str]] = {}
+    for delimiter in _DELIMITERS:
+        records = _csv_records(text, delimiter, path, header_only=True)
+        headers[delimiter] = next(iter(records.values()), [])
+
+    preferred = "\t" if path.suffix.lower() == ".tsv" else ","
+    candidates = [preferred, *_DELIMITERS]
+    wanted = set(map(_normalise_name, prompt_columns))
+    for delimiter in candidates:
+        if any(_normalise_name(name) in wanted for name in headers[delimiter]):
+            return delimiter, headers[delimiter]
+
+    widest_header = max((headers[delimiter] for delimiter in candidates), key=len)
+    names = [name.strip() for name in widest_header]
+    raise CreditError(
+        f"There is no column {prompt_columns[0]!r} in {path}: its first line has {names}. The first line must be the "
+        f"header. Name the column that holds the prompts with {option}."
+    )
+
+
+def _csv_records(
+    text: str, delimiter: str, path: Path, *, header_only: bool = False, skip_spaces: bool = False
+) -> dict[int, list[str]]:
+    """The cells of each record that is not blank, by the line on which it begins."""
+    # Strict when reading the whole file, since an unclosed quote would swallow the rows after it.
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=skip_spaces, strict=not header_only)
+    records = {}
     line = 1
     try:
         for cells in reader:
-            records += [(line, cells)] if any(cell.strip() for cell in cells) else []
+            if any(cell.strip() for cell in cells):
+                records[line] = cells
             line = reader.line_num + 1
-            if len(records) in (limit, MAX_ROWS + 2):
-                require_few_rows(len(records) - 1, path)
+            row_count = len(records) - 1  # without the header
+            if (header_only and records) or row_count > MAX_ROWS:
                 break
     except csv.Error as error:
         raise CreditError(
             f"{path}, line {line}, is not CSV: {error}. Close each quote, and double those in text."
         ) from None
+    require_few_rows(len(records) - 1, path)
     return records
 
 
-def _folded(name: str) -> str:
+def _normalise_name(name: str) -> str:
     return name.strip().casefold()

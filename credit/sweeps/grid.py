@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,18 @@ from credit.training.config import Plan, make_plan, read_settings
 from credit.training.setup import check_roles
 
 MAX_RUNS = 10_000
-PARTS = ("preset", "base", "grid", "seeds")
+SECTIONS = ("preset", "base", "grid", "seeds")
 
 
 @dataclass(frozen=True)
 class Point:
-    """One run: its folder's name, its value of each key of the grid as plain data, and all that it is given."""
+    """One run of a sweep.
+
+    Attributes:
+        name: of its folder.
+        values: its value of each key of the grid, as plain data.
+        settings: all that `credit.train` is given.
+    """
 
     name: str
     values: dict[str, Any]
@@ -33,36 +39,28 @@ class Point:
     plan: Plan
 
 
-def expand(source: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> list[Point]:
-    """Every point, checked, with the seed changing slowest. `given` is laid over the file, key by key."""
-    parts = {} if source is None else read_settings(Path(source).expanduser())
-    parts = {"preset" if key == "task" else key: value for key, value in parts.items()}
-    for key in sorted(parts.keys() - set(PARTS), key=str):
-        raise CreditError(f"{unknown('part of a sweep:', key, PARTS)} Settings go under base or grid.")
-    for key in ("base", "grid"):
-        for part in (parts.get(key), given.get(key)):
-            require(isinstance(part, Mapping | None), f"{key} must hold lines of `key: value`, not {part!r:.60}.")
-    base, grid = ({**(parts.get(key) or {}), **(given.get(key) or {})} for key in ("base", "grid"))
-    preset, seeds = (parts.get(key) if given.get(key) is None else given[key] for key in ("preset", "seeds"))
-    if preset is not None:
-        require("task" not in base, "The sweep sets both preset and task. Keep one.")
-        base["task"] = preset
-    if seeds is not None:
-        require("seed" not in grid, "The sweep sets both seeds and a seed in its grid. Keep one.")
-        counted = str(seeds).isdecimal()
-        require(not counted or float(seeds) <= MAX_RUNS, f"seeds is over the limit of {MAX_RUNS:,} runs. Lower it.")
-        grid["seed"] = range(int(seeds)) if counted else seeds
-    require(grid, "The sweep has no grid. Give some keys a list of values, as in estimator: [grpo, tempo].")
-    for key in sorted(base.keys() & grid.keys()):
-        raise CreditError(f"{key} is in both base and grid. Keep one.")
+class _Choice(NamedTuple):
+    """One value of a key of the grid: a single setting, or several that the user has given a name."""
+
+    name: str | None
+    settings: Mapping[str, Any]
+
+
+def expand(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> list[Point]:
+    """Every point, checked, with the seed changing slowest. `overrides` are laid over the file, key by key."""
+    base, grid = _base_and_grid(_read_sections(source), overrides)
     axes = {key: _axis(key, values) for key, values in grid.items()}
     count = math.prod(map(len, axes.values()))
     require(count <= MAX_RUNS, f"The grid has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
-    order = sorted(axes, key=lambda key: key != "seed")  # so that a sweep cut short has every method on its first seeds
-    points = [
-        _point(base, {key: choices[order.index(key)] for key in axes})
-        for choices in itertools.product(*(axes[key] for key in order))
-    ]
+
+    # So that a sweep cut short has every method on its first seeds.
+    seed_first = sorted(axes, key=lambda key: key != "seed")
+    points = []
+    for combination in itertools.product(*(axes[key] for key in seed_first)):
+        choices = dict(zip(seed_first, combination, strict=True))
+        in_grid_order = {key: choices[key] for key in axes}
+        points.append(_make_point(base, in_grid_order))
+
     seen: set[str] = set()
     for point in points:
         require(point.name not in seen, f"The grid has {point.values} twice. Drop one, or give them different names.")
@@ -74,45 +72,99 @@ def describe(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in values.items())
 
 
-def _axis(key: Any, values: Any) -> list[tuple[str | None, Mapping[str, Any]]]:
-    """Each choice's name, if it has one of its own, and its settings."""
+def _read_sections(source: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if source is None:
+        return {}
+    sections = read_settings(Path(source).expanduser())
+    if "task" in sections:  # read_settings renames preset to task
+        sections["preset"] = sections.pop("task")
+    unknown_keys = sections.keys() - set(SECTIONS)
+    if unknown_keys:
+        error = unknown("part of a sweep:", min(unknown_keys, key=str), SECTIONS)
+        raise CreditError(f"{error} Settings go under base or grid.")
+    return sections
+
+
+def _base_and_grid(sections: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that every run has, with the preset; and the values of those that vary, with the seeds."""
+    base = _merge("base", sections.get("base"), overrides.get("base"))
+    grid = _merge("grid", sections.get("grid"), overrides.get("grid"))
+    preset = sections.get("preset") if overrides.get("preset") is None else overrides["preset"]
+    seeds = sections.get("seeds") if overrides.get("seeds") is None else overrides["seeds"]
+    if preset is not None:
+        require("task" not in base, "The sweep sets both preset and task. Keep one.")
+        base["task"] = preset
+    if seeds is not None:
+        require("seed" not in grid, "The sweep sets both seeds and a seed in its grid. Keep one.")
+        if str(seeds).isdecimal():  # a count, and not a list
+            require(float(seeds) <= MAX_RUNS, f"seeds is over the limit of {MAX_RUNS:,} runs. Lower it.")
+            seeds = range(int(seeds))
+        grid["seed"] = seeds
+    require(grid, "The sweep has no grid. Give some keys a list of values, as in estimator: [grpo, tempo].")
+    in_both = base.keys() & grid.keys()
+    if in_both:
+        raise CreditError(f"{min(in_both)} is in both base and grid. Keep one.")
+    return base, grid
+
+
+def _merge(section: str, from_file: Any, override: Any) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for given in (from_file, override):
+        require(isinstance(given, Mapping | None), f"{section} must hold lines of `key: value`, not {given!r:.60}.")
+        merged.update(given or {})
+    return merged
+
+
+def _axis(key: Any, values: Any) -> list[_Choice]:
     if isinstance(values, Mapping):
         require(
             values and all(isinstance(settings, Mapping) for settings in values.values()),
             f"In the grid, {key} must be a list of values, or names that each have settings.",
         )
-        return [(str(name), settings) for name, settings in values.items()]
-    values = values.tolist() if isinstance(values, np.ndarray) else values
+        return [_Choice(str(name), settings) for name, settings in values.items()]
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
     require(
         isinstance(values, list | tuple | range) and len(values),
         f"In the grid, {key} must be a list, as in {key}: [a, b]; not {values!r:.60}. One value goes in base.",
     )
-    return [(None, {key: value}) for value in values]
+    return [_Choice(name=None, settings={key: value}) for value in values]
 
 
-def _point(base: Mapping[str, Any], choices: Mapping[str, tuple[str | None, Mapping[str, Any]]]) -> Point:
+def _make_point(base: Mapping[str, Any], choices: Mapping[str, _Choice]) -> Point:
     varied: dict[str, Any] = {}
-    for _, settings in choices.values():
-        for key in sorted(settings.keys() & varied.keys()):
-            raise CreditError(f"Two parts of the grid both set {key}. Keep one.")
-        varied |= settings
+    for choice in choices.values():
+        set_twice = choice.settings.keys() & varied.keys()
+        if set_twice:
+            raise CreditError(f"Two parts of the grid both set {min(set_twice)}. Keep one.")
+        varied |= choice.settings
     settings = {**base, **varied, "progress": False}
     try:
         plan = make_plan(None, settings)
         check_roles(plan)
     except CreditError as error:
         raise CreditError(f"At {describe(varied)}: {error}") from error
-    resolved = plan.settings()
 
-    def plain(key: str) -> Any:
-        """As the trainer understood it, so that 1e-4 and 0.0001 are one point."""
-        if key in ("task", "objective", "estimator") and isinstance(varied[key], str | Stage | Chain):
-            return str(varied[key])
-        value = str(getattr(plan, key)) if key in ("task", "objective") else resolved[key]
-        return ",".join(map(str, value)) if isinstance(value, list) else value
+    values = {}
+    for key, choice in choices.items():
+        values[key] = _canonical_value(key, varied[key], plan) if choice.name is None else choice.name
+    return Point(_folder_name(values), values, settings, plan)
 
-    values = {key: plain(key) if name is None else name for key, (name, _) in choices.items()}
-    words = (f"{key}{value}" if not isinstance(value, str) else value for key, value in sorted(values.items()))
+
+def _canonical_value(key: str, given: Any, plan: Plan) -> Any:
+    """A setting as plain data, as the trainer understood it, so that 1e-4 and 0.0001 are one point."""
+    if key in ("task", "objective", "estimator") and isinstance(given, str | Stage | Chain):
+        return str(given)
+    if key in ("task", "objective"):
+        return str(getattr(plan, key))
+    value = plan.settings()[key]
+    return ",".join(map(str, value)) if isinstance(value, list) else value
+
+
+def _folder_name(values: Mapping[str, Any]) -> str:
+    """As in "grpo-lr0.001-seed0-HASH". It depends on the values alone, so a sweep can be extended."""
+    labels = [value if isinstance(value, str) else f"{key}{value}" for key, value in sorted(values.items())]
+    slug = re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(labels))
+    slug = slug[:80].strip("-.")
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
-    slug = re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(words))[:80].strip("-.")
-    return Point(f"{slug}-{digest}".lstrip("-"), values, settings, plan)
+    return f"{slug}-{digest}" if slug else digest

@@ -1,14 +1,23 @@
-"""Intervals for a mean over seeds."""
+"""Confidence intervals for a mean over seeds."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-LEVEL, _RESAMPLES = 0.95, 2000
+LEVEL = 0.95
+_RESAMPLES = 2000
 
 
-def mean_interval(samples: Any) -> tuple[Any, Any, Any]:
-    """The mean over the first axis, and the ends of its 95% interval; NaN for fewer than two samples.
+class Interval(NamedTuple):
+    """An estimate and the ends of its interval: three numbers, or three arrays of one shape."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def mean_interval(samples: Any) -> Interval:
+    """The mean over the first axis, and the ends of its 95% interval, which are NaN for fewer than two samples.
 
     It is the percentile bootstrap, widened to Student's t wherever that is wider. Alone, the bootstrap never leaves
     the range of its samples, so with three seeds it would call a quarter of all ties a win or a loss.
@@ -19,13 +28,21 @@ def mean_interval(samples: Any) -> tuple[Any, Any, Any]:
     count = len(samples)
     mean = samples.mean(0) if count else np.nan
     if count < 2:
-        return mean, mean * np.nan, mean * np.nan
-    draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
-    low, high = np.quantile(draws @ samples / count, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-    reach = t.ppf((1 + LEVEL) / 2, count - 1) * samples.std(0, ddof=1) / np.sqrt(count)
-    return mean, np.minimum(low, mean - reach), np.maximum(high, mean + reach)
+        return Interval(mean, low=mean * np.nan, high=mean * np.nan)
+
+    # [resamples, count]: how many times each resample draws each sample.
+    multiplicities = np.random.default_rng(0).multinomial(count, [1 / count] * count, size=_RESAMPLES)
+    resampled_means = multiplicities @ samples / count
+    bootstrap_low, bootstrap_high = np.quantile(resampled_means, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
+
+    t_quantile = t.ppf((1 + LEVEL) / 2, df=count - 1)
+    half_width = t_quantile * samples.std(0, ddof=1) / np.sqrt(count)
+    low = np.minimum(bootstrap_low, mean - half_width)
+    high = np.maximum(bootstrap_high, mean + half_width)
+    return Interval(mean, low, high)
 
 
 def with_ends(name: str, interval: Any) -> dict[str, float]:
-    """A value and its interval as three columns."""
-    return dict(zip((name, f"{name}_low", f"{name}_high"), map(float, interval), strict=True))
+    """A value and its interval as three columns: NAME, NAME_low and NAME_high."""
+    value, low, high = interval
+    return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}

@@ -1,26 +1,31 @@
 """`Report`: is a method better than the baseline, or did it only change the step size?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
 from credit.core.errors import require, unknown
 from credit.sweeps.grid import describe
-from credit.sweeps.intervals import mean_interval
+from credit.sweeps.intervals import Interval, mean_interval, with_ends
 from credit.views.curves import Curves, Line
-from credit.views.tables import Table
+from credit.views.tables import Table, format_interval, interval_text
 
-_AXES = {"steps": ("step",), "tokens": ("tokens", "extra_tokens"), "seconds": ("seconds",)}
-_SAME = 1e-9  # a difference that rounding alone could make
+# For each choice of x axis, the metrics that add up to it.
+_X_METRICS = {"steps": ("step",), "tokens": ("tokens", "extra_tokens"), "seconds": ("seconds",)}
+_COSTS = ("extra_samples", "reward_calls")
+_ROUNDING_ERROR = 1e-9
 
 
 class Report(Table):
     """A table of paired differences, and curves with their intervals. `Sweep.report` makes one.
 
+    Methods are the values of one key of the grid. They are compared separately under each condition, which is a
+    combination of the other keys, except the seed and a learning rate that is tuned.
+
     Attributes:
-        table: a DataFrame with a row a method. docs/sweeps.md explains its columns.
+        table: a DataFrame with one row per method and condition. docs/sweeps.md explains its columns.
         curves: the reported runs' means, as a view of their own.
         notes: what the table rests on, and what weakens it.
     """
@@ -32,6 +37,7 @@ class Report(Table):
         runs: Any,
         logs: Any,
         keys: Sequence[str],
+        *,
         metric: str | None,
         by: str | None,
         baseline: Any,
@@ -39,43 +45,45 @@ class Report(Table):
         x: str,
         lower_is_better: bool,
     ) -> None:
+        """`runs` and `logs` are a sweep's `to_frame()` and `metrics()`, with a column for each of `keys`."""
         import pandas as pd
 
-        runs, keys = runs if "seed" in keys else runs.assign(seed=0), [key for key in keys if key != "seed"]
+        if "seed" not in keys:
+            runs = runs.assign(seed=0)
+        keys = [key for key in keys if key != "seed"]
         require(keys, "The sweep varies only the seed, so there is nothing to compare. Read its .to_frame().")
+
         self._metric = metric or ("eval/reward" if "eval/reward" in runs else "reward")
-        self._by = by or min(keys, key=lambda key: (key not in ("estimator", "recipe"), key == "lr"))
-        measured = [name for name in logs if name in runs and name not in ("run", "seed", *keys)]
-        for what, name, known in (("metric", self._metric, measured), ("key", self._by, keys), ("x", x, _AXES)):
-            if name not in known:
-                raise unknown(what, name, known)
-        methods = list(dict.fromkeys(runs[self._by]))
-        found = [each for each in methods if baseline is None or _same_name(each, baseline)]
-        if not found:
-            raise unknown("baseline", baseline, map(str, methods))
-        self._baseline, self._sign = found[0], -1 if lower_is_better else 1
+        self._method_key = by or _default_method_key(keys)
+        self._sign = -1 if lower_is_better else 1
+        metrics = [name for name in logs if name in runs and name not in ("run", "seed", *keys)]
+        _require_known("metric", self._metric, metrics)
+        _require_known("key", self._method_key, keys)
+        _require_known("x", x, _X_METRICS)
+        methods = list(dict.fromkeys(runs[self._method_key]))
+        self._baseline = _find_baseline(baseline, methods)
 
+        can_tune = "lr" in keys and self._method_key != "lr" and runs["lr"].nunique() > 1
         seeds = list(dict.fromkeys(runs["seed"]))
-        tunable = "lr" in keys and self._by != "lr" and runs["lr"].nunique() > 1
-        held = (max(1, len(seeds) // 3) if tunable and len(seeds) > 1 else 0) if tune_seeds is None else tune_seeds
-        require(0 <= held < len(seeds), f"tune_seeds must be from 0 to {len(seeds) - 1}, to leave a seed to report on.")
-        require(tunable or not held, "tune_seeds chooses among learning rates, and the grid has none to choose among.")
-        self._tuning, self._seeds = seeds[:held], seeds[held:]
-        self._conditions = [key for key in keys if key != self._by and not (key == "lr" and held)]
+        self._tuning_seeds, self._reported_seeds = _split_seeds(seeds, tune_seeds, can_tune)
+        condition_keys = [key for key in keys if key != self._method_key]
+        if self._tuning_seeds:
+            condition_keys.remove("lr")
 
-        self.notes = [self._basis(tunable, x)]
-        rows, lines = [], list[Line]()
-        parts = runs.groupby(self._conditions, sort=False) if self._conditions else [((), runs)]
-        for values, part in parts:
-            condition = dict(zip(self._conditions, values, strict=True))
-            chosen = {method: self._choose(part[part[self._by] == method], condition) for method in methods}
-            for method, own in chosen.items():
-                rows.append(condition | self._row(method, own, chosen[self._baseline]))
-                label = str(method) + (f", lr {own['lr'].iloc[0]:g}" if held and len(own) else "")
-                lines += self._lines(logs[logs["run"].isin(own["run"])], x, label, describe(condition))
-        if missing := int(runs[self._metric].isna().sum()):
+        self.notes = [self._describe_basis(can_tune)]
+        rows = []
+        lines: list[Line] = []
+        for condition, condition_runs in _split_by(runs, condition_keys):
+            reported = {method: self._runs_to_report(method, condition, condition_runs) for method in methods}
+            for method, method_runs in reported.items():
+                rows.append(condition | self._row(method, method_runs, reported[self._baseline]))
+                method_logs = logs[logs["run"].isin(method_runs["run"])]
+                lines += self._lines(method_logs, x, self._label(method, method_runs), describe(condition))
+        missing = int(runs[self._metric].isna().sum())
+        if missing:
             self.notes.append(f"{missing} of {len(runs)} runs have no result: they failed, or have not finished.")
-        self.table, self.curves = pd.DataFrame(rows), Curves(lines, x)
+        self.table = pd.DataFrame(rows)
+        self.curves = Curves(lines, x)
 
     def figure(self) -> Any:
         return self.curves.figure()
@@ -83,86 +91,134 @@ class Report(Table):
     def fragment(self) -> Markup:
         return super().fragment() + self.curves.fragment()
 
-    def _choose(self, runs: Any, condition: dict[str, Any]) -> Any:
-        """A method's runs to report. A learning rate at which a tuning run has no result cannot be chosen."""
-        reported = runs[runs["seed"].isin(self._seeds)]
-        if not self._tuning:
-            return reported
-        tuning = runs[runs["seed"].isin(self._tuning)].groupby("lr")[self._metric]
-        scores = (self._sign * tuning.mean())[tuning.count() == len(self._tuning)]
-        if scores.empty:
-            return reported[:0]
-        best, rates = scores.idxmax(), sorted(set(runs["lr"]))
-        if best in (rates[0], rates[-1]):
-            who = describe(condition | {self._by: runs[self._by].iloc[0]})
-            self.notes.append(f"{who} did best at the {'lowest' if best == rates[0] else 'highest'} lr tried.")
-        return reported[reported["lr"] == best]
+    def cells(self) -> list[list[str]]:
+        columns = list(self.table.columns)
+        leading = columns[: columns.index("mean")]
+        cells = [[*leading, self._metric, "difference", "verdict", "extra samples", "reward calls"]]
+        for row in self.table.to_dict("records"):
+            labels = [_format_cell(row[name]) for name in leading]
+            score = format_interval(row["mean"], row["low"], row["high"], ".3f")
+            difference = interval_text(row, "difference", "+.3f")
+            costs = [_format_cell(row[name]) for name in _COSTS]
+            cells.append([*labels, score, difference, row["verdict"], *costs])
+        return cells
 
-    def _row(self, method: Any, own: Any, baseline: Any) -> dict[str, Any]:
-        scores, theirs = (runs.set_index("seed")[self._metric].dropna() for runs in (own, baseline))
-        paired = (scores - theirs).dropna()
-        difference, low, high = mean_interval(paired)
+    def _runs_to_report(self, method: Any, condition: dict[str, Any], condition_runs: Any) -> Any:
+        """A method's runs on the reported seeds, at the learning rate that did best on the tuning seeds."""
+        runs = condition_runs[condition_runs[self._method_key] == method]
+        reported = runs[runs["seed"].isin(self._reported_seeds)]
+        if not self._tuning_seeds:
+            return reported
+
+        tuning_results = runs[runs["seed"].isin(self._tuning_seeds)].groupby("lr")[self._metric]
+        # A learning rate at which a tuning run has no result cannot be chosen.
+        is_complete = tuning_results.count() == len(self._tuning_seeds)
+        scores = (self._sign * tuning_results.mean())[is_complete]
+        if scores.empty:
+            return reported.head(0)
+        best_lr = scores.idxmax()
+        lrs = sorted(set(runs["lr"]))
+        if best_lr in (lrs[0], lrs[-1]):
+            edge = "lowest" if best_lr == lrs[0] else "highest"
+            self.notes.append(f"{describe(condition | {self._method_key: method})} did best at the {edge} lr tried.")
+        return reported[reported["lr"] == best_lr]
+
+    def _row(self, method: Any, runs: Any, baseline_runs: Any) -> dict[str, Any]:
+        scores = runs.set_index("seed")[self._metric].dropna()
+        baseline_scores = baseline_runs.set_index("seed")[self._metric].dropna()
         if method == self._baseline:
-            verdict, difference, low, high = "baseline", math.nan, math.nan, math.nan
-        elif len(paired) < len(self._seeds):
-            verdict = "incomplete"  # the runs that are missing may be the ones that diverged
-        elif len(paired) < 2:
-            verdict = "too few seeds"
+            difference = Interval(math.nan, math.nan, math.nan)
+            verdict = "baseline"
         else:
-            verdict = "tie" if low <= _SAME and high >= -_SAME else "better" if self._sign * difference > 0 else "worse"
-        spent = own.reindex(columns=["responses", "extra_samples", "reward_calls"]).dropna().sum()
-        return {
-            self._by: method,
-            **({"lr": own["lr"].iloc[0] if len(own) else math.nan} if self._tuning else {}),
-            "seeds": len(scores),
-            **dict(zip(("mean", "low", "high"), map(float, mean_interval(scores)), strict=True)),
-            **{"difference": float(difference), "difference_low": float(low), "difference_high": float(high)},
-            "verdict": verdict,
-            **{name: spent[name] / spent["responses"] if len(scores) else math.nan for name in spent.index[1:]},
-        }
+            paired_differences = (scores - baseline_scores).dropna()
+            difference = mean_interval(paired_differences)
+            verdict = self._verdict(difference, len(paired_differences))
+
+        row = {self._method_key: method}
+        if self._tuning_seeds:
+            row["lr"] = runs["lr"].iloc[0] if len(runs) else math.nan
+        row["seeds"] = len(scores)
+        mean, low, high = mean_interval(scores)
+        row |= {"mean": float(mean), "low": float(low), "high": float(high)}
+        row |= with_ends("difference", difference)
+        row["verdict"] = verdict
+        totals = runs.reindex(columns=["responses", *_COSTS]).dropna().sum()
+        for name in _COSTS:
+            row[name] = totals[name] / totals["responses"] if len(scores) else math.nan
+        return row
+
+    def _verdict(self, difference: Interval, paired_seeds: int) -> str:
+        if paired_seeds < len(self._reported_seeds):
+            return "incomplete"  # the runs that are missing may be the ones that diverged
+        if paired_seeds < 2:
+            return "too few seeds"
+        if difference.low <= _ROUNDING_ERROR and difference.high >= -_ROUNDING_ERROR:
+            return "tie"
+        return "better" if self._sign * difference.value > 0 else "worse"
+
+    def _label(self, method: Any, runs: Any) -> str:
+        if self._tuning_seeds and len(runs):
+            return f"{method}, lr {runs['lr'].iloc[0]:g}"
+        return str(method)
 
     def _lines(self, logs: Any, x: str, label: str, condition: str) -> Iterator[Line]:
-        """Against tokens or seconds, each step is drawn at the mean over seeds of what had been spent by then."""
-        spent = logs.reindex(columns=_AXES[x]).fillna(0).sum(axis=1)
-        logs = logs.assign(spent=spent if x == "steps" else spent.groupby(logs["run"]).cumsum())
-        places = logs.groupby("step")["spent"].mean()
-        for name in dict.fromkeys([self._metric.removeprefix("eval/"), self._metric]):
-            if name in logs and len(values := logs.pivot(index="step", columns="run", values=name).dropna()):
-                mean, low, high = mean_interval(values.T)
-                band = (low.tolist(), high.tolist()) if values.shape[1] > 1 else ()
-                panel = f"{name} ({condition})" if condition else name
-                yield Line(panel, label, places[values.index].tolist(), mean.tolist(), *band)
+        """The metric's mean over seeds; for a held-out metric, the training one as well.
 
-    def _basis(self, tunable: bool, x: str) -> str:
-        what = "at the last step" if self._metric.startswith("eval/") else "as Sweep.to_frame gives it"
-        tuned = f"Each lr was chosen on seeds {self._tuning}." if self._tuning else "No lr was tuned"
-        tuned += (
-            "" if self._tuning else "." if tunable or self._by == "lr" else ", so a difference may be one of step size."
-        )
+        Against tokens or seconds, each step is drawn at the mean over seeds of what had been spent by then.
+        """
+        spent = logs.reindex(columns=_X_METRICS[x]).fillna(0).sum(axis=1)
+        if x != "steps":
+            spent = spent.groupby(logs["run"]).cumsum()
+        x_of_step = spent.groupby(logs["step"]).mean()
+
+        training_metric = self._metric.removeprefix("eval/")
+        for name in dict.fromkeys([training_metric, self._metric]):
+            if name not in logs:
+                continue
+            by_run = logs.pivot(index="step", columns="run", values=name).dropna()  # the steps that every run has
+            if len(by_run) == 0:
+                continue
+            mean, low, high = mean_interval(by_run.T)
+            panel = f"{name} ({condition})" if condition else name
+            line = Line(panel, label, x=x_of_step[by_run.index].tolist(), y=mean.tolist())
+            if len(by_run.columns) > 1:
+                line = line._replace(low=low.tolist(), high=high.tolist())
+            yield line
+
+    def _describe_basis(self, can_tune: bool) -> str:
+        measured = "at the last step" if self._metric.startswith("eval/") else "as Sweep.to_frame gives it"
+        if self._tuning_seeds:
+            tuning = f"Each lr was chosen on seeds {self._tuning_seeds}."
+        elif can_tune or self._method_key == "lr":
+            tuning = "No lr was tuned."
+        else:
+            tuning = "No lr was tuned, so a difference may be one of step size."
         return (
-            f"{self._metric} {what}, on seeds {self._seeds}, with 95% intervals. Differences are paired by seed, and a "
-            f"tie means that they cannot be told from 0. Costs are for each response trained on. {tuned}"
+            f"{self._metric} {measured}, on seeds {self._reported_seeds}, with 95% intervals. Differences are paired "
+            f"by seed, and a tie means that they cannot be told from 0. Costs are for each response trained on. "
+            f"{tuning}"
         )
 
-    def cells(self) -> list[list[str]]:
-        def shown(row: Any, names: Sequence[str], sign: str) -> str:
-            value, *ends = ("" if math.isnan(row[name]) else f"{row[name]:{sign}.3f}" for name in names)
-            return f"{value} [{ends[0]}, {ends[1]}]" if ends[0] else value
 
-        def plain(value: Any) -> str:
-            return ("" if math.isnan(value) else f"{value:.4g}") if isinstance(value, float) else str(value)
+def _default_method_key(keys: Sequence[str]) -> str:
+    """The first that names an estimator or a recipe; or else the first other than lr, if there is one."""
+    for key in keys:
+        if key in ("estimator", "recipe"):
+            return key
+    return next((key for key in keys if key != "lr"), "lr")
 
-        first = list(self.table.columns[: self.table.columns.get_loc("mean")])
-        rows = [
-            [
-                *(plain(row[name]) for name in first),
-                shown(row, ("mean", "low", "high"), ""),
-                shown(row, ("difference", "difference_low", "difference_high"), "+"),
-                *(plain(row[name]) for name in ("verdict", "extra_samples", "reward_calls")),
-            ]
-            for row in self.table.to_dict("records")
-        ]
-        return [[*first, self._metric, "difference", "verdict", "extra samples", "reward calls"], *rows]
+
+def _require_known(what: str, name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        raise unknown(what, name, known)
+
+
+def _find_baseline(name: Any, methods: Sequence[Any]) -> Any:
+    """The method that `name` refers to; by default the first."""
+    for method in methods:
+        if name is None or _same_name(method, name):
+            return method
+    raise unknown("baseline", name, map(str, methods))
 
 
 def _same_name(value: Any, name: Any) -> bool:
@@ -171,3 +227,31 @@ def _same_name(value: Any, name: Any) -> bool:
         return str(value).casefold() == str(name).casefold() or float(value) == float(name)
     except (TypeError, ValueError):
         return False
+
+
+def _split_seeds(seeds: list[Any], tune_seeds: int | None, can_tune: bool) -> tuple[list[Any], list[Any]]:
+    """Those that choose the learning rate, by default the first third; and those that are reported."""
+    if tune_seeds is None:
+        tune_seeds = max(1, len(seeds) // 3) if can_tune and len(seeds) > 1 else 0
+    require(
+        0 <= tune_seeds < len(seeds), f"tune_seeds must be from 0 to {len(seeds) - 1}, to leave a seed to report on."
+    )
+    require(
+        can_tune or not tune_seeds, "tune_seeds chooses among learning rates, and the grid has none to choose among."
+    )
+    return seeds[:tune_seeds], seeds[tune_seeds:]
+
+
+def _split_by(runs: Any, keys: list[str]) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Each combination of the keys' values, with its runs."""
+    if not keys:
+        yield {}, runs
+        return
+    for values, matching_runs in runs.groupby(keys, sort=False):
+        yield dict(zip(keys, values, strict=True)), matching_runs
+
+
+def _format_cell(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return "" if math.isnan(value) else f"{value:.4g}"

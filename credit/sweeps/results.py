@@ -15,11 +15,14 @@ from credit.training.run import Run
 from credit.training.run_folder import METRICS, REPORT, RunFolder
 from credit.views.view import printable
 
-FORMAT_VERSION, MANIFEST = 1, "sweep.json"
+FORMAT_VERSION = 1
+MANIFEST = "sweep.json"
 _TOTALS = ("tokens", "extra_tokens", "extra_samples", "reward_calls", "seconds")
 
 
 class Entry(NamedTuple):
+    """A run as the manifest lists it: its folder's name, its values in the grid, and its number of steps."""
+
     name: str
     values: dict[str, Any]
     steps: int
@@ -38,7 +41,8 @@ class Sweep:
     """
 
     def __init__(self, folder: Path, entries: Sequence[Entry]) -> None:
-        self.folder, self._entries = folder, entries
+        self.folder = folder
+        self._entries = entries
         self.status = {entry.name: self._status(entry) for entry in entries}
         failed = [name for name, status in self.status.items() if status == "failed"]
         self.failed = {name: failure_file(folder, name).read_text(encoding="utf-8") for name in failed}
@@ -47,36 +51,22 @@ class Sweep:
         """A DataFrame with a row for each step of each finished run: `run`, the grid's keys, and `Run.to_frame`."""
         import pandas as pd
 
-        frames = [
-            Run(self.folder / entry.name).to_frame().assign(run=entry.name)
-            for entry in self._entries
-            if self.status[entry.name] == "finished"
-        ]
+        frames = [Run(self.folder / name).to_frame().assign(run=name) for name in self._finished()]
         require(frames, f"No run in {self.folder} has finished. Run the sweep, and see why any failed.")
         logs = pd.concat(frames, ignore_index=True)
         return self._points().drop(columns="status").merge(logs, on="run", suffixes=("_", ""))
 
     def to_frame(self) -> Any:
-        """A row a run: `run`, `status`, the grid's keys and, once it has finished, its results.
+        """One row per run: `run`, `status`, the grid's keys and, once it has finished, its results.
 
         Those are its last held-out figures, its totals of tokens, samples, calls and seconds, and each other metric's
         mean over the last tenth of its steps. A key that is also a metric, as `reward` is, gets a trailing underscore.
         """
         import pandas as pd
 
-        rows = []
-        for entry in (entry for entry in self._entries if self.status[entry.name] == "finished"):
-            run = Run(self.folder / entry.name)
-            log = pd.DataFrame(run.metrics, dtype=float).drop(columns="step", errors="ignore")
-            row = log.tail(max(1, len(log) // 10)).mean().to_dict() | log.filter(_TOTALS).sum().to_dict()
-            row |= {
-                f"eval/{key}": value for last in run.evaluations[-1:] for key, value in last.items() if key != "step"
-            }
-            if run.settings.get("target") is not None:
-                row["responses_to_target"] = math.nan if run.responses_to_target is None else run.responses_to_target
-            responses = len(log) * run.settings["prompts_per_step"] * run.settings["group_size"]
-            rows.append(row | {"run": entry.name, "responses": responses})
-        return self._points().merge(pd.DataFrame(rows or {"run": [""]}), "left", on="run", suffixes=("_", ""))
+        rows = [_summarise(name, Run(self.folder / name)) for name in self._finished()]
+        results = pd.DataFrame(rows or {"run": [""]})  # even with no run finished, there must be a column to merge on
+        return self._points().merge(results, how="left", on="run", suffixes=("_", ""))
 
     def report(
         self,
@@ -94,35 +84,55 @@ class Sweep:
             metric: a column of `to_frame`; by default the held-out reward, or without one the training reward.
             by: the key of the grid whose values are the methods; by default `estimator`, `recipe` or the first.
             baseline: one of those values; by default the first.
-            tune_seeds: how many of the first seeds choose `lr`; by default a third. With 0, each `lr` is shown apart.
+            tune_seeds: how many of the first seeds choose `lr`; by default a third. With 0, each `lr` has a row.
             x: what the curves are drawn against: "steps", "tokens" or "seconds".
         """
         runs = self.to_frame()
-        keys = [f"{key}_" if f"{key}_" in runs else key for key in self._entries[0].values]
-        return Report(runs, self.metrics(), keys, metric, by, baseline, tune_seeds, x, lower_is_better)
+        key_columns = [f"{key}_" if f"{key}_" in runs else key for key in self._entries[0].values]
+        return Report(
+            runs,
+            self.metrics(),
+            key_columns,
+            metric=metric,
+            by=by,
+            baseline=baseline,
+            tune_seeds=tune_seeds,
+            x=x,
+            lower_is_better=lower_is_better,
+        )
 
     def __str__(self) -> str:
-        lines = [f"{self.status[e.name]:<9}{printable(describe(e.values))}  ->  {e.name}" for e in self._entries]
+        lines = []
+        for entry in self._entries:
+            values = printable(describe(entry.values))
+            lines.append(f"{self.status[entry.name]:<9}{values}  ->  {entry.name}")
         return "\n".join([*lines, repr(self)])
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status.values()).items())
         return f"Sweep({str(self.folder)!r}, {len(self.status)} runs: {counts})"
 
+    def _finished(self) -> list[str]:
+        return [entry.name for entry in self._entries if self.status[entry.name] == "finished"]
+
     def _points(self) -> Any:
+        """A DataFrame with one row per run: `run`, `status` and the grid's keys."""
         import pandas as pd
 
-        rows = [{"run": entry.name, "status": self.status[entry.name], **entry.values} for entry in self._entries]
-        # A None among a key's values would turn the others into floats and itself into NaN, which equals nothing.
-        return pd.DataFrame([{key: "none" if value is None else value for key, value in row.items()} for row in rows])
+        rows = []
+        for entry in self._entries:
+            # A None among a key's values would turn the others into floats and itself into NaN, which equals nothing.
+            values = {key: "none" if value is None else value for key, value in entry.values.items()}
+            rows.append({"run": entry.name, "status": self.status[entry.name], **values})
+        return pd.DataFrame(rows)
 
     def _status(self, entry: Entry) -> str:
         path = self.folder / entry.name
-        if (path / REPORT).exists() and (
-            len(RunFolder(path).read_log(METRICS)) == entry.steps or Run(path).responses_to_target is not None
-        ):
+        if _is_finished(path, entry.steps):
             return "finished"
-        return "failed" if failure_file(self.folder, entry.name).exists() else "begun" if path.exists() else "waiting"
+        if failure_file(self.folder, entry.name).exists():
+            return "failed"
+        return "begun" if path.exists() else "waiting"
 
 
 def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
@@ -132,4 +142,30 @@ def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
     with wrap_errors(f"{path / MANIFEST} is damaged", "Running the sweep again rewrites it."):
         manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
         require(manifest["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {folder}.")
-        return Sweep(path, [Entry(run["name"], dict(run["values"]), run["steps"]) for run in manifest["runs"]])
+        entries = [Entry(run["name"], dict(run["values"]), run["steps"]) for run in manifest["runs"]]
+        return Sweep(path, entries)
+
+
+def _is_finished(path: Path, steps: int) -> bool:
+    """The report alone does not tell, since `steps` may have been raised after it was written."""
+    if not (path / REPORT).exists():
+        return False
+    steps_done = len(RunFolder(path).read_log(METRICS))
+    return steps_done == steps or Run(path).responses_to_target is not None
+
+
+def _summarise(name: str, run: Run) -> dict[str, Any]:
+    """A finished run's results, as `Sweep.to_frame` describes them."""
+    import pandas as pd
+
+    log = pd.DataFrame(run.metrics, dtype=float).drop(columns="step", errors="ignore")
+    last_tenth = log.tail(max(1, len(log) // 10))
+    row = last_tenth.mean().to_dict()
+    row |= log.filter(_TOTALS).sum().to_dict()
+    if run.evaluations:
+        row |= {f"eval/{key}": value for key, value in run.evaluations[-1].items() if key != "step"}
+    if run.settings.get("target") is not None:
+        row["responses_to_target"] = math.nan if run.responses_to_target is None else run.responses_to_target
+    row["run"] = name
+    row["responses"] = len(log) * run.settings["prompts_per_step"] * run.settings["group_size"]
+    return row

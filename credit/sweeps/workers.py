@@ -4,8 +4,9 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,17 +15,17 @@ import torch
 
 from credit.core.errors import CreditError, require, wrap_errors
 
-Outcomes = Iterator[tuple[str, str | None]]
+Outcomes = Generator[tuple[str, str | None], None, None]
 _DIED = "Its process died, perhaps for lack of memory."
 
 
 class Job(NamedTuple):
-    """`classes` are the user's own stages, objectives and tasks, which the settings may refer to by name."""
+    """`user_classes` are the user's stages, objectives and tasks, which the settings may refer to by name."""
 
     folder: Path
     settings: dict[str, Any]
-    classes: Sequence[Any]
-    directory: Path
+    user_classes: Sequence[Any]
+    working_directory: Path
     threads: int
 
 
@@ -36,9 +37,9 @@ def run_job(job: Job) -> str | None:
         from credit.training.loop import train
 
         disable_progress_bar()
-        os.chdir(job.directory)
+        os.chdir(job.working_directory)
         torch.set_num_threads(job.threads)
-        for cls in job.classes:
+        for cls in job.user_classes:
             cls.registry.add(cls.name, cls)
         train(out=job.folder, resume=True, **job.settings)
     except (Exception, SystemExit) as error:
@@ -50,9 +51,12 @@ def run_job(job: Job) -> str | None:
 
 
 def visible_gpus() -> list[str]:
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """Each as a value for CUDA_VISIBLE_DEVICES."""
     count = torch.cuda.device_count()
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        return visible.split(",")[:count]
+    return [str(index) for index in range(count)]
 
 
 def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outcomes:
@@ -60,27 +64,33 @@ def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outco
     from loky import ProcessPoolExecutor
     from loky.process_executor import TerminatedWorkerError
 
-    def start(slot: int) -> Any:
+    def start_pool(slot: int) -> Any:
         env = {"OMP_NUM_THREADS": str(jobs[0].threads)}
-        env |= {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}
-        return ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),), env=env)
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
+        return ProcessPoolExecutor(max_workers=1, initializer=_exit_with_parent, initargs=(os.getpid(),), env=env)
 
-    waiting, running = list(reversed(jobs)), dict[Any, tuple[int, Job]]()
-    pools = {slot: start(slot) for slot in range(min(workers, len(jobs)))}
+    pools = {slot: start_pool(slot) for slot in range(min(workers, len(jobs)))}
+    waiting = deque(jobs)
+    running: dict[Future[str | None], tuple[int, Job]] = {}
     try:
         while waiting or running:
-            for slot in sorted(pools.keys() - {slot for slot, _ in running.values()})[: len(waiting)]:
-                job = waiting.pop()
-                running[pools[slot].submit(run_job, job)] = slot, job
+            busy_slots = {slot for slot, _ in running.values()}
+            for slot, pool in pools.items():
+                if waiting and slot not in busy_slots:
+                    job = waiting.popleft()
+                    future = pool.submit(run_job, job)
+                    running[future] = (slot, job)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 slot, job = running.pop(future)
-                if failure := future.exception():
-                    pools[slot].shutdown(kill_workers=True)
-                    pools[slot] = start(slot)
-                    died = isinstance(failure, TerminatedWorkerError)
-                    yield job.folder.name, f"{_DIED if died else 'It could not be sent to a worker.'}\n\n{failure}"
-                else:
+                failure = future.exception()
+                if failure is None:
                     yield job.folder.name, future.result()
+                    continue
+                pools[slot].shutdown(kill_workers=True)
+                pools[slot] = start_pool(slot)
+                cause = _DIED if isinstance(failure, TerminatedWorkerError) else "It could not be sent to a worker."
+                yield job.folder.name, f"{cause}\n\n{failure}"
     finally:
         for pool in pools.values():  # killing an idle worker would end the command with a warning of leaked locks
             pool.shutdown(kill_workers=bool(running))
@@ -95,30 +105,34 @@ def run_on_ray(jobs: Sequence[Job], workers: int | None, use_gpus: bool) -> Outc
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
-    ours = not ray.is_initialized()
+    started_here = not ray.is_initialized()
     with wrap_errors("Cannot start or join Ray"):
         ray.init(include_dashboard=False, ignore_reinit_error=True)
-    waiting, running = list(reversed(jobs)), dict[Any, Job]()
+    waiting = deque(jobs)
+    running: dict[Any, Job] = {}
     try:
-        cpus, gpus = jobs[0].threads, int(use_gpus and ray.cluster_resources().get("GPU", 0) > 0)
-        most = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
-        require(cpus == 1 or cpus <= most, f"No node of Ray has {cpus} CPUs, so no run could start. Lower threads.")
-        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(_run_on_shared_disk)
+        cpus = jobs[0].threads
+        gpus = 1 if use_gpus and ray.cluster_resources().get("GPU", 0) > 0 else 0
+        max_cpus = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
+        require(cpus == 1 or cpus <= max_cpus, f"No node of Ray has {cpus} CPUs, so no run could start. Lower threads.")
+        remote_function = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(_run_on_shared_disk)
         while waiting or running:
             while waiting and len(running) < (workers or len(jobs)):
-                job = waiting.pop()
-                running[remote.remote(job)] = job
+                job = waiting.popleft()
+                reference = remote_function.remote(job)
+                running[reference] = job
             (ended,), _ = ray.wait(list(running))
             try:
                 error = ray.get(ended)
             except ray.exceptions.RayError as failure:
-                died = isinstance(failure, ray.exceptions.WorkerCrashedError)
-                error = f"{_DIED if died else 'Ray lost it.'}\n\n{failure}"
-            yield running.pop(ended).folder.name, error
+                cause = _DIED if isinstance(failure, ray.exceptions.WorkerCrashedError) else "Ray lost it."
+                error = f"{cause}\n\n{failure}"
+            job = running.pop(ended)
+            yield job.folder.name, error
     finally:
         for reference in running:
             ray.cancel(reference, force=True)
-        if ours:
+        if started_here:
             ray.shutdown()
 
 
@@ -128,11 +142,11 @@ def _run_on_shared_disk(job: Job) -> str | None:
     return run_job(job)
 
 
-def _end_with(parent: int) -> None:
-    """A worker that outlived a killed sweep would hold its run's folder against the next one."""
+def _exit_with_parent(parent_pid: int) -> None:
+    """A worker that outlived a killed sweep would keep its run's folder locked against the next one."""
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent_pid:
             time.sleep(0.2)
         os._exit(1)
 

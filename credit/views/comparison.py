@@ -15,7 +15,8 @@ from credit.core.chain import Chain, run_chain
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.views.heatmap import HeatMap, Layer, scale_of
+from credit.views.cells import Layer
+from credit.views.heatmap import HeatMap, scale_of
 from credit.views.view import printable, render
 
 TOP_SHARE = 0.2
@@ -28,9 +29,9 @@ class Comparison(HeatMap):
 
     Attributes:
         credits: each estimator's `Credit`, by name.
-        table: a row an estimator: its `sparsity` (the share of tokens with no advantage), its `seconds`, and its
+        table: one row per estimator: its `sparsity` (the share of tokens with no advantage), its `seconds`, and its
             agreement with the first.
-        pairs: a row for each two: Pearson's `correlation`; `sign_agreement`, where neither is 0; and `top_overlap`,
+        pairs: one row per pair: Pearson's `correlation`; `sign_agreement`, where neither is 0; and `top_overlap`,
             the share that their top fifths by size have in common, tokens tied at the cut counting in part.
     """
 
@@ -39,49 +40,54 @@ class Comparison(HeatMap):
     def __init__(self, credits: Mapping[str, Credit], seconds: Mapping[str, float], *, shared: bool = True) -> None:
         import pandas as pd
 
-        self.credits, rollouts = dict(credits), next(iter(credits.values())).rollouts
-        super().__init__(rollouts, self._layers(rollouts, None, shared))
-        mask = rollouts.action_mask & ~rollouts.rewards.isnan()[:, None]
-        flat = {name: credit.advantages.cpu()[mask.cpu()].double() for name, credit in credits.items()}
-        first = next(iter(flat.values()))
-        own = {
-            name: {"sparsity": float((values == 0).double().mean()), "seconds": seconds[name]}
-            for name, values in flat.items()
-        }
-        self.table = pd.DataFrame.from_dict({name: agreement(first, flat[name]) | own[name] for name in flat}, "index")
+        self.credits = dict(credits)
+        first_name = next(iter(credits))
+        rollouts = credits[first_name].rollouts
+        super().__init__(rollouts, self._layers(rollouts, limit=None, shared=shared))
+
+        is_scored = ~rollouts.rewards.isnan()
+        mask = (rollouts.action_mask & is_scored[:, None]).cpu()
+        advantages = {name: credit.advantages.cpu()[mask].double() for name, credit in credits.items()}
+        rows = {}
+        for name, values in advantages.items():
+            rows[name] = {
+                **agreement(advantages[first_name], values),
+                "sparsity": float((values == 0).double().mean()),
+                "seconds": seconds[name],
+            }
+        self.table = pd.DataFrame.from_dict(rows, orient="index")
         self.pairs = pd.DataFrame(
-            {"first": a, "second": b} | agreement(flat[a], flat[b]) for a, b in combinations(flat, 2)
+            {"first": first, "second": second, **agreement(advantages[first], advantages[second])}
+            for first, second in combinations(advantages, 2)
         )
 
     def show(self, *, limit: float | None = None, shared: bool = True) -> HeatMap:
-        """The heat maps alone. Without `shared`, each has its own scale, which suits estimators of unlike size."""
+        """The heat maps alone. Without `shared`, each has its own scale, which suits estimators of different size."""
         return HeatMap(self.rollouts, self._layers(self.rollouts, limit, shared))
 
     def __str__(self) -> str:
-        return f"{printable(self.table.round(3).to_string())}\n\n{super().__str__()}"
+        return f"{self!r}\n\n{super().__str__()}"
 
     def __repr__(self) -> str:
         return printable(self.table.round(3).to_string())
 
     def _render(self, pages: list[Markup]) -> Markup:
-        header = ["estimator", *(name.replace("_", " ") for name in self.table)]
-        rows = [
-            [name, *("" if math.isnan(value) else f"{value:.3f}" for value in row)]
-            for name, row in self.table.iterrows()
-        ]
-        return render("table", cells=[header, *rows], notes=["Agreement is with the first row."]) + super()._render(
-            pages
-        )
+        header = ["estimator", *(column.replace("_", " ") for column in self.table)]
+        cells = [header]
+        for name, row in self.table.iterrows():
+            figures = ["" if math.isnan(value) else f"{value:.3f}" for value in row]
+            cells.append([name, *figures])
+        table = render("table", cells=cells, notes=["Agreement is with the first row."])
+        return table + super()._render(pages)
 
     def _layers(self, rollouts: Rollouts, limit: float | None, shared: bool) -> list[Layer]:
-        values = {name: credit.advantages.cpu() for name, credit in self.credits.items()}
-        common = scale_of(list(values.values()), rollouts, limit)
-        return [
-            Layer(
-                name, each, common if shared else scale_of([each], rollouts, limit), self.credits[name].loss_mask.cpu()
-            )
-            for name, each in values.items()
-        ]
+        advantages = {name: credit.advantages.cpu() for name, credit in self.credits.items()}
+        shared_scale = scale_of(list(advantages.values()), rollouts, limit)
+        layers = []
+        for name, values in advantages.items():
+            scale = shared_scale if shared else scale_of([values], rollouts, limit)
+            layers.append(Layer(name, values, scale, self.credits[name].loss_mask.cpu()))
+        return layers
 
 
 def compare(rollouts: Rollouts, estimators: Any, *, tokenizer: Any = None, **models: Any) -> Comparison:
@@ -90,52 +96,71 @@ def compare(rollouts: Rollouts, estimators: Any, *, tokenizer: Any = None, **mod
     Args:
         estimators: a list, or a dict that names them. One may be a `Credit` of these responses, such as a run's own.
     """
-    given = named(estimators)
-    chains = {name: Chain(each) for name, each in given.items() if not isinstance(each, Credit)}
+    estimators = name_estimators(estimators)
+    chains = {name: Chain(estimator) for name, estimator in estimators.items() if not isinstance(estimator, Credit)}
     rollouts, models = ready_for(list(chains.values()), rollouts, tokenizer, models)
-    for name in given.keys() - chains.keys():
-        same = torch.equal(given[name].rollouts.response_ids.cpu(), rollouts.response_ids.cpu())
-        require(same, f"The credit {name!r} is of other responses than those compared.")
-    credits, seconds = {}, {}
-    for name, each in given.items():
+    for name, estimator in estimators.items():
+        if isinstance(estimator, Credit):
+            same_responses = torch.equal(estimator.rollouts.response_ids.cpu(), rollouts.response_ids.cpu())
+            require(same_responses, f"The credit {name!r} is of other responses than those compared.")
+
+    credits = {}
+    seconds = {}
+    for name, estimator in estimators.items():
+        if isinstance(estimator, Credit):
+            credits[name] = estimator
+            seconds[name] = math.nan
+            continue
         started = time.perf_counter()
-        credits[name] = run_chain(rollouts, chains[name], models) if name in chains else each
+        credits[name] = run_chain(rollouts, chains[name], models)
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
-        seconds[name] = time.perf_counter() - started if name in chains else math.nan
+        seconds[name] = time.perf_counter() - started
     return Comparison(credits, seconds)
 
 
-def named(estimators: Any) -> dict[str, Any]:
+def name_estimators(estimators: Any) -> dict[str, Any]:
     """A list or a dict of estimators, by name."""
     require(
         isinstance(estimators, Mapping | list | tuple) and estimators,
         "Give the estimators as a list, as in ['grpo', 'tempo'].",
     )
-    pairs = estimators.items() if isinstance(estimators, Mapping) else [(_name(each), each) for each in estimators]
-    given = {str(name): each for name, each in pairs}
-    require(len(given) == len(estimators), "Two estimators have one name. Drop one, or give a dict that names them.")
-    return given
+    if isinstance(estimators, Mapping):
+        by_name = {str(name): estimator for name, estimator in estimators.items()}
+    else:
+        by_name = {_default_name(estimator): estimator for estimator in estimators}
+    require(len(by_name) == len(estimators), "Two estimators have one name. Drop one, or give a dict that names them.")
+    return by_name
 
 
 def agreement(first: Tensor, second: Tensor) -> dict[str, float]:
-    """Of two flat tensors. NaN where there is nothing to measure, as when one is constant."""
-    both = (first != 0) & (second != 0)
-    tops = [_top_membership(values.abs()) for values in (first, second)]
-    return {
-        "correlation": float(torch.corrcoef(torch.stack([first, second]))[0, 1]) if len(first) > 1 else math.nan,
-        "sign_agreement": float((first.sign() == second.sign())[both].double().mean()),
-        "top_overlap": float(torch.minimum(*tops).sum() / torch.maximum(*(top.sum() for top in tops))),
-    }
+    """How far two [N] tensors agree. NaN where there is nothing to measure, as when one is constant."""
+    correlation = math.nan
+    if len(first) > 1:
+        correlation = float(torch.corrcoef(torch.stack([first, second]))[0, 1])
+
+    both_nonzero = (first != 0) & (second != 0)
+    same_sign = first.sign() == second.sign()
+    sign_agreement = float(same_sign[both_nonzero].double().mean())
+
+    first_top = _top_membership(first.abs())
+    second_top = _top_membership(second.abs())
+    in_common = torch.minimum(first_top, second_top).sum()
+    top_overlap = float(in_common / torch.maximum(first_top.sum(), second_top.sum()))
+    return {"correlation": correlation, "sign_agreement": sign_agreement, "top_overlap": top_overlap}
 
 
-def _top_membership(sizes: Tensor) -> Tensor:
-    """1 above the cut; those at it share the places left, unless they are 0."""
-    count = math.ceil(TOP_SHARE * len(sizes))
-    cut = sizes.kthvalue(len(sizes) - count + 1).values if count else 0
-    above, at = sizes > cut, (sizes == cut) & (sizes > 0)
-    return above.double() + at * (count - above.sum()) / at.sum().clamp(min=1)
+def _top_membership(magnitudes: Tensor) -> Tensor:
+    """[N]: 1 for the largest TOP_SHARE. Values tied at the threshold share the slots left, unless they are 0."""
+    slots = math.ceil(TOP_SHARE * len(magnitudes))
+    threshold = magnitudes.kthvalue(len(magnitudes) - slots + 1).values if slots else 0
+    above = magnitudes > threshold
+    tied = (magnitudes == threshold) & (magnitudes > 0)
+    slots_left = slots - above.sum()
+    return above.double() + tied * slots_left / tied.sum().clamp(min=1)
 
 
-def _name(estimator: Any) -> str:
-    return "given" if isinstance(estimator, Credit) else getattr(estimator, "__name__", None) or str(estimator)
+def _default_name(estimator: Any) -> str:
+    if isinstance(estimator, Credit):
+        return "given"
+    return str(getattr(estimator, "__name__", None) or estimator)

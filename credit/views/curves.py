@@ -10,12 +10,16 @@ from torch import Tensor
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.views.tokens import pick
-from credit.views.view import View, as_written, marked, new_figure, printable, render
+from credit.views.tokens import pick_values
+from credit.views.view import View, literal_text_options, mark_line_breaks, new_figure, printable, render
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#8c6d31")
-_BARS, _TERMINAL_WIDTH, _MOST_LABELS = "▁▂▃▄▅▆▇█", 60, 60
+_BARS = "▁▂▃▄▅▆▇█"
+_MAX_BARS = 60  # per line in a terminal
+_MAX_TOKEN_LABELS = 60  # on a figure's x axis
+_MAX_MARKERS = 30  # a figure's line with more points has none
+_MAX_TOOLTIPS = 400  # per line on a page
 
 
 class Line(NamedTuple):
@@ -29,13 +33,33 @@ class Line(NamedTuple):
     high: Sequence[float] = ()
 
 
+class _Limits(NamedTuple):
+    """The range of a panel's axes."""
+
+    x_min: float
+    x_max: float
+    y_min: float
+    y_max: float
+
+    def to_svg(self, x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
+        """Points in a box of 100 by 100, measured from its top left corner."""
+        x_range = (self.x_max - self.x_min) or 1
+        from_left = (np.asarray(x) - self.x_min) / x_range
+        from_top = (self.y_max - np.asarray(y)) / (self.y_max - self.y_min)
+        lefts = (100 * from_left).round(2).tolist()
+        tops = (100 * from_top).round(2).tolist()
+        return list(zip(lefts, tops, strict=True))
+
+
 class Curves(View):
     """`tokens` names each value of x, where x is a position."""
 
     def __init__(self, lines: Sequence[Line], x_name: str, tokens: Sequence[str] = ()) -> None:
-        self.lines, self.x_name, self.tokens = lines, x_name, tokens
+        self.lines = lines
+        self.x_name = x_name
+        self.tokens = tokens
         labels = list(dict.fromkeys(line.label for line in lines))
-        self._colours = {label: COLOURS[place % len(COLOURS)] for place, label in enumerate(labels)}
+        self._colours = {label: COLOURS[index % len(COLOURS)] for index, label in enumerate(labels)}
         self._panels: dict[str, list[Line]] = {}
         for line in lines:
             self._panels.setdefault(line.panel, []).append(line)
@@ -43,89 +67,114 @@ class Curves(View):
     def to_frame(self) -> Any:
         import pandas as pd
 
-        def part(line: Line) -> Any:
+        frames = []
+        for line in self.lines:
             columns = {"name": line.panel, "line": line.label, self.x_name: line.x, "value": line.y}
-            columns |= {"token": [self.tokens[int(x)] for x in line.x]} if self.tokens else {}
-            return pd.DataFrame(columns | ({"low": line.low, "high": line.high} if len(line.low) else {}))
-
-        return pd.concat(map(part, self.lines), ignore_index=True)
+            if self.tokens:
+                columns["token"] = [self.tokens[int(x)] for x in line.x]
+            if len(line.low):
+                columns["low"] = line.low
+                columns["high"] = line.high
+            frames.append(pd.DataFrame(columns))
+        return pd.concat(frames, ignore_index=True)
 
     def figure(self) -> Any:
-        across = 1 if self.tokens else min(len(self._panels), 3)
-        down, literal = math.ceil(len(self._panels) / across), as_written() | {"family": "DejaVu Sans", "size": 8}
-        figure = new_figure(
-            6.7, 0.7 + (3 if len(self._panels) == 1 and not self.tokens else 1.5) * down, layout="constrained"
-        )
+        panel_count = len(self._panels)
+        ncols = 1 if self.tokens else min(panel_count, 3)
+        nrows = math.ceil(panel_count / ncols)
+        panel_height = 3 if panel_count == 1 and not self.tokens else 1.5
+        figure = new_figure(width=6.7, height=0.7 + panel_height * nrows, layout="constrained")
+        text_options = literal_text_options() | {"family": "DejaVu Sans", "size": 8}
+
         handles = {}
-        for place, (name, lines) in enumerate(self._panels.items(), 1):
-            axes = figure.add_subplot(down, across, place, sharex=figure.axes[0] if figure.axes else None)
+        for number, (name, lines) in enumerate(self._panels.items(), start=1):
+            first_axes = figure.axes[0] if figure.axes else None
+            axes = figure.add_subplot(nrows, ncols, number, sharex=first_axes)
             for line in lines:
-                colour, marker = self._colours[line.label], "." if len(line.x) <= 30 else ""
-                (handles[line.label],) = axes.plot(line.x, line.y, color=colour, marker=marker, ms=4, linewidth=1.1)
-                if len(line.low):
-                    axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.18, linewidth=0)
-            axes.set_ylabel(printable(name), **literal)
-            axes.tick_params(labelsize=7, labelbottom=(bottom := place > len(self._panels) - across) or not self.tokens)
+                handles[line.label] = self._plot_line(axes, line)
+            at_bottom = number > panel_count - ncols
+            axes.set_ylabel(printable(name), **text_options)
+            axes.tick_params(labelsize=7, labelbottom=at_bottom or not self.tokens)
             axes.spines[["top", "right"]].set_visible(False)
-            axes.set_xlabel(self.x_name if bottom else "", **literal)
-        if 0 < len(self.tokens) <= _MOST_LABELS:
-            names = list(map(marked, self.tokens))
-            figure.axes[-1].set_xticks(range(len(names)), names, rotation=90, **as_written())
+            axes.set_xlabel(self.x_name if at_bottom else "", **text_options)
+
+        if 0 < len(self.tokens) <= _MAX_TOKEN_LABELS:
+            labels = [mark_line_breaks(token) for token in self.tokens]
+            figure.axes[-1].set_xticks(range(len(labels)), labels, rotation=90, **literal_text_options())
         if len(handles) > 1:
-            legend = figure.legend(
-                handles.values(), map(printable, handles), loc="outside upper center", ncols=2, frameon=False
-            )
+            labels = [printable(label) for label in handles]
+            legend = figure.legend(handles.values(), labels, loc="outside upper center", ncols=2, frameon=False)
             for text in legend.get_texts():
-                text.set(**literal)
+                text.set(**text_options)
         return figure
 
     def fragment(self) -> Markup:
-        panels = [self._laid_out(name, lines) for name, lines in self._panels.items()]
+        """Plain SVG, so that it follows a page's theme and shows values on hover."""
+        panels = [self._svg_panel(name, lines) for name, lines in self._panels.items()]
         legend = self._colours if len(self._colours) > 1 else {}
         return render("curves", panels=panels, legend=legend, x_name=self.x_name, wide=bool(self.tokens))
 
     def __str__(self) -> str:
+        names = [printable(f"{line.panel} {line.label}") for line in self.lines]
+        width = max(map(len, names), default=0)
         rows = []
-        for line in self.lines:
-            y = np.asarray(line.y, dtype=float)
-            means = np.array([part.mean() for part in np.array_split(y, min(len(y), _TERMINAL_WIDTH))])
-            heights = np.nan_to_num((means - y.min()) / (np.ptp(y) or 1)) * (len(_BARS) - 1)
-            colour = ";".join(map(str, bytes.fromhex(self._colours[line.label][1:])))
-            bars = f"\x1b[38;2;{colour}m{''.join(_BARS[round(height)] for height in heights)}\x1b[0m"
-            rows.append((printable(f"{line.panel} {line.label}"), f"{bars}  {y.min():.3g} to {y.max():.3g}"))
-        return "\n".join(f"{name:<{max(len(each) for each, _ in rows)}}  {drawn}" for name, drawn in rows)
+        for name, line in zip(names, self.lines, strict=True):
+            rows.append(f"{name:<{width}}  {_sparkline(line.y, self._colours[line.label])}")
+        return "\n".join(rows)
 
     def __repr__(self) -> str:
         return f"Curves({list(self._panels)} against {self.x_name})"
 
-    def _laid_out(self, name: str, lines: Sequence[Line]) -> dict[str, Any]:
-        """In a box of 100 by 100. Drawn as plain SVG, so that it follows a page's theme and shows values on hover."""
+    def _plot_line(self, axes: Any, line: Line) -> Any:
+        """Returns the line's handle, for a legend."""
+        colour = self._colours[line.label]
+        marker = "." if len(line.x) <= _MAX_MARKERS else ""
+        (handle,) = axes.plot(line.x, line.y, color=colour, marker=marker, markersize=4, linewidth=1.1)
+        if len(line.low):
+            axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.18, linewidth=0)
+        return handle
+
+    def _svg_panel(self, name: str, lines: Sequence[Line]) -> dict[str, Any]:
+        """What templates/curves.html reads of one panel. All panels share the range of x."""
         xs = np.concatenate([line.x for line in self.lines])
-        ys = np.concatenate([part for line in lines for part in (line.y, line.low, line.high)])
-        low, high = (ys.min(), ys.max()) if np.ptp(ys) else (ys[0] - 0.5, ys[0] + 0.5)
+        ys = np.concatenate([series for line in lines for series in (line.y, line.low, line.high)])
+        limits = _Limits(x_min=xs.min(), x_max=xs.max(), y_min=ys.min(), y_max=ys.max())
+        if np.ptp(ys) == 0:  # a constant is drawn in the middle
+            limits = limits._replace(y_min=limits.y_min - 0.5, y_max=limits.y_max + 0.5)
+        return {"name": name, "lines": [self._svg_line(line, limits) for line in lines], **limits._asdict()}
 
-        def placed(x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
-            across, down = (np.asarray(x) - xs.min()) / (np.ptp(xs) or 1), (high - np.asarray(y)) / (high - low)
-            return list(zip((100 * across).round(2).tolist(), (100 * down).round(2).tolist(), strict=True))
+    def _svg_line(self, line: Line, limits: _Limits) -> dict[str, Any]:
+        points = limits.to_svg(line.x, line.y)
+        tooltips = []
+        for (left, top), x, y in zip(points, line.x, line.y, strict=True):
+            where = repr(self.tokens[int(x)]) if self.tokens else f"{self.x_name} {x:g}"
+            tooltips.append((left, top, f"{line.label} {where}: {y:.4g}".strip()))
+        stride = math.ceil(len(line.x) / _MAX_TOOLTIPS)
+        band = []
+        if len(line.low):  # a polygon: out along the lower edge, and back along the upper
+            band = limits.to_svg([*line.x, *reversed(line.x)], [*line.low, *reversed(line.high)])
+        return {"colour": self._colours[line.label], "points": points, "band": band, "tooltips": tooltips[::stride]}
 
-        drawn = []
-        for line in lines:
-            points, every = placed(line.x, line.y), math.ceil(len(line.x) / 400)
-            names = [repr(self.tokens[int(x)]) if self.tokens else f"{self.x_name} {x:g}" for x in line.x]
-            tips = [
-                (*point, f"{line.label} {at}: {y:.4g}".strip())
-                for point, at, y in zip(points, names, line.y, strict=True)
-            ]
-            band = placed([*line.x, *line.x[::-1]], [*line.low, *line.high[::-1]]) if len(line.low) else []
-            drawn.append({"colour": self._colours[line.label], "points": points, "band": band, "tips": tips[::every]})
-        return {"name": name, "lines": drawn, "x": (xs.min(), xs.max()), "y": (low, high)}
+
+def _sparkline(values: Sequence[float], hex_colour: str) -> str:
+    """For a terminal: a bar for the mean of each stretch of values, and then their range."""
+    y = np.asarray(values, dtype=float)
+    stretches = np.array_split(y, min(len(y), _MAX_BARS))
+    means = np.array([stretch.mean() for stretch in stretches])
+    fractions = np.nan_to_num((means - y.min()) / (np.ptp(y) or 1))
+    bars = "".join(_BARS[round(height)] for height in fractions * (len(_BARS) - 1))
+    red, green, blue = bytes.fromhex(hex_colour.removeprefix("#"))
+    return f"\x1b[38;2;{red};{green};{blue}m{bars}\x1b[0m  {y.min():.3g} to {y.max():.3g}"
 
 
 def by_position(rollouts: Rollouts, available: Mapping[str, Tensor], names: Sequence[str], response: int) -> Curves:
+    """A panel for each of `names`, with its values on the actions of one response."""
     require(-len(rollouts) <= response < len(rollouts), f"There is no response {response} among {len(rollouts)}.")
     lines = []
-    for name, values in pick(available, names).items():
-        positions = (rollouts.action_mask[response].cpu() & values[response].isfinite()).nonzero()[:, 0]
+    for name, values in pick_values(available, names).items():
+        drawable = rollouts.action_mask[response].cpu() & values[response].isfinite()
+        positions = drawable.nonzero()[:, 0]
         require(len(positions), f"Response {response} has no {name} to draw. Choose another with response=.")
-        lines.append(Line(name, "", positions.tolist(), values[response, positions].tolist()))
-    return Curves(lines, "position", rollouts[response].tokens()[0])
+        lines.append(Line(panel=name, label="", x=positions.tolist(), y=values[response, positions].tolist()))
+    (tokens,) = rollouts[response].tokens()
+    return Curves(lines, "position", tokens)

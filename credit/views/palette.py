@@ -6,8 +6,10 @@ On a page the colours are translucent, so that zero is the theme's own backgroun
 import math
 from typing import NamedTuple
 
-NEGATIVE, POSITIVE = (30, 125, 235), (240, 120, 10)
-STEPS, OPACITY = 16, 0.66
+NEGATIVE = (30, 125, 235)
+POSITIVE = (240, 120, 10)
+MAX_LEVEL = 16  # a value is drawn at a level from -MAX_LEVEL to MAX_LEVEL
+MAX_OPACITY = 0.66
 Colour = tuple[float, float, float]
 
 
@@ -19,35 +21,57 @@ class Scale(NamedTuple):
     clipped: bool = False
 
     def level(self, value: float) -> int:
-        """From -STEPS to STEPS. Only 0 gets 0, so that no credit is invisible."""
-        return 0 if math.isnan(value) else int(math.copysign(math.ceil(min(abs(value) / self.limit, 1) * STEPS), value))
+        """Rounded away from 0, so that even the smallest credit is visible."""
+        if math.isnan(value):
+            return 0
+        strength = min(abs(value) / self.limit, 1)
+        return int(math.copysign(math.ceil(strength * MAX_LEVEL), value))
 
     @property
     def levels(self) -> range:
-        return range(-STEPS if self.signed else 0, STEPS + 1)
+        lowest = -MAX_LEVEL if self.signed else 0
+        return range(lowest, MAX_LEVEL + 1)
 
     @property
-    def ends(self) -> tuple[str, str]:
-        below, above = ("≤ ", "≥ ") if self.clipped else ("", "")
-        return f"{below}{-self.limit:.3g}" if self.signed else "0", f"{above}{self.limit:.3g}"
+    def low_label(self) -> str:
+        if not self.signed:
+            return "0"
+        prefix = "≤ " if self.clipped else ""
+        return f"{prefix}{-self.limit:.3g}"
+
+    @property
+    def high_label(self) -> str:
+        prefix = "≥ " if self.clipped else ""
+        return f"{prefix}{self.limit:.3g}"
 
 
 def on_white(level: int) -> Colour:
-    red, green, blue = (1 - _opacity(level) * (1 - part / 255) for part in (POSITIVE if level > 0 else NEGATIVE))
+    """The level's colour blended with a white background, with channels from 0 to 1."""
+    opacity = _opacity(level)
+    red, green, blue = (1 - opacity * (1 - channel / 255) for channel in _hue(level))
     return red, green, blue
 
 
 def in_terminal(text: str, level: int) -> str:
     """Black on the colour, whatever the terminal's theme. Level 0 is left as it is."""
-    red, green, blue = (round(255 * part) for part in on_white(level))
-    return f"\x1b[38;2;0;0;0;48;2;{red};{green};{blue}m{text}\x1b[0m" if level else text
+    if level == 0:
+        return text
+    red, green, blue = (round(255 * channel) for channel in on_white(level))
+    return f"\x1b[38;2;0;0;0;48;2;{red};{green};{blue}m{text}\x1b[0m"
+
+
+def _hue(level: int) -> tuple[int, int, int]:
+    return POSITIVE if level > 0 else NEGATIVE
 
 
 def _opacity(level: int) -> float:
-    return OPACITY * abs(level) / STEPS
+    return MAX_OPACITY * abs(level) / MAX_LEVEL
 
 
-CLASSES = {
-    f"l{level}": "rgb({} {} {} / {:.3f})".format(*(POSITIVE if level > 0 else NEGATIVE), _opacity(level))
-    for level in range(-STEPS, STEPS + 1)
-}
+def _css_colour(level: int) -> str:
+    red, green, blue = _hue(level)
+    return f"rgb({red} {green} {blue} / {_opacity(level):.3f})"
+
+
+# By level. The pages have a CSS class for each, such as "l-3".
+CSS_COLOURS = {level: _css_colour(level) for level in range(-MAX_LEVEL, MAX_LEVEL + 1)}

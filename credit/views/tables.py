@@ -11,15 +11,29 @@ from markupsafe import Markup
 
 from credit.core.errors import unknown
 from credit.core.files import atomic
-from credit.views.view import DRAWINGS, View, marked, render
+from credit.views.view import DRAWINGS, View, mark_line_breaks, render
 
 TEXTS = (".md", ".tex", ".csv")
 Cells = Sequence[Sequence[str]]
-_LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {
-    mark: f"\\text{name}{{}}"
-    for mark, name in zip("\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"), strict=True)
-}
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+_MARKDOWN_SPECIAL = re.compile(
+    r"[\\|*`<&$~]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # an underscore, unless it is inside a word
+    r"|(?<=\])[(\[]"  # a bracket that would make a link
+)
 
 
 class Table(View):
@@ -29,6 +43,7 @@ class Table(View):
     notes: list[str]
 
     def cells(self) -> list[list[str]]:
+        """The table as text, with the header first."""
         raise NotImplementedError
 
     def to_frame(self) -> Any:
@@ -51,13 +66,13 @@ class Table(View):
         suffix = require_report_file(path)
         if suffix in DRAWINGS:
             super().save(path)
-        else:
-            with atomic(Path(path).expanduser()) as draft:
-                text = {".md": self.markdown, ".tex": self.latex, ".csv": self.csv}[suffix]()
-                draft.write_text(text, encoding="utf-8", newline="")
+            return
+        formatters = {".md": self.markdown, ".tex": self.latex, ".csv": self.csv}
+        with atomic(Path(path).expanduser()) as draft:
+            draft.write_text(formatters[suffix](), encoding="utf-8", newline="")
 
     def __str__(self) -> str:
-        return plain(self.cells(), self.notes)
+        return plain_text(self.cells(), self.notes)
 
     __repr__ = __str__
 
@@ -70,45 +85,77 @@ def require_report_file(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def interval_text(row: Mapping[str, Any], name: str, form: str) -> str:
-    """The column `name`, and between brackets NAME_low and NAME_high."""
-    value, low, high = (row.get(key, math.nan) for key in (name, f"{name}_low", f"{name}_high"))
-    return (
-        "" if math.isnan(value) else f"{value:{form}}" + ("" if math.isnan(low) else f" [{low:{form}}, {high:{form}}]")
-    )
+def interval_text(row: Mapping[str, Any], name: str, spec: str) -> str:
+    """The columns NAME, NAME_low and NAME_high of `row`, as `format_interval` writes them."""
+    value = row.get(name, math.nan)
+    low = row.get(f"{name}_low", math.nan)
+    high = row.get(f"{name}_high", math.nan)
+    return format_interval(value, low, high, spec)
 
 
-def plain(cells: Cells, notes: Sequence[str]) -> str:
-    cells = [list(map(marked, row)) for row in cells]
+def format_interval(value: float, low: float, high: float, spec: str) -> str:
+    """As in "0.50 [0.41, 0.59]" for the format `spec` ".2f". What is NaN is left out."""
+    if math.isnan(value):
+        return ""
+    if math.isnan(low):
+        return f"{value:{spec}}"
+    return f"{value:{spec}} [{low:{spec}}, {high:{spec}}]"
+
+
+def plain_text(cells: Cells, notes: Sequence[str]) -> str:
+    cells = [list(map(mark_line_breaks, row)) for row in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join([*rows, "", *map(marked, notes)])
+    lines = []
+    for row in cells:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join([*lines, "", *map(mark_line_breaks, notes)])
 
 
 def markdown(cells: Cells, notes: Sequence[str]) -> str:
-    def escaped(text: str) -> str:
-        # An underscore inside a word and a bracket that starts no link are plain text already.
-        return re.sub(r"[\\|*`<&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]", lambda match: f"\\{match[0]}", marked(text))
-
-    rows = [f"| {' | '.join(map(escaped, row))} |" for row in cells]
-    return "\n".join(
-        [rows[0], "|" + "---|" * len(cells[0]), *rows[1:], "", *(f"- {escaped(note)}" for note in notes), ""]
-    )
+    header, *body = map(_markdown_row, cells)
+    rule = "|" + "---|" * len(cells[0])
+    bullets = [f"- {_escape_markdown(note)}" for note in notes]
+    return "\n".join([header, rule, *body, "", *bullets, ""])
 
 
 def latex(cells: Cells, notes: Sequence[str]) -> str:
     """Needs the booktabs package. The notes are comments."""
-    header, *rows = (
-        " & ".join(marked(cell).translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in cells
-    )
-    opening = [*(f"% {marked(note)}" for note in notes), rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}", r"\toprule"]
-    return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+    header, *body = map(_latex_row, cells)
+    comments = [f"% {mark_line_breaks(note)}" for note in notes]
+    alignments = "l" * len(cells[0])
+    lines = [
+        *comments,
+        r"\begin{tabular}{" + alignments + "}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def csv(frame: Any) -> str:
+    return frame.map(_escape_formula).rename(columns=_escape_formula).to_csv(index=False)
+
+
+def _markdown_row(row: Sequence[str]) -> str:
+    return "| " + " | ".join(map(_escape_markdown, row)) + " |"
+
+
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SPECIAL.sub(lambda match: "\\" + match.group(), mark_line_breaks(text))
+
+
+def _latex_row(row: Sequence[str]) -> str:
+    escaped = [mark_line_breaks(cell).translate(_LATEX_ESCAPES) for cell in row]
+    return " & ".join(escaped) + r" \\"
+
+
+def _escape_formula(cell: Any) -> Any:
     """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
-
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-    return frame.map(inert).rename(columns=inert).to_csv(index=False)
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell

@@ -11,7 +11,8 @@ from credit.core.rollouts import Rollouts
 from credit.text.prompts import examples_of, is_chat
 
 
-def pick(available: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
+def pick_values(available: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
+    """The named [B, T] tensors, as float32 on the CPU."""
     for name in names:
         if name not in available:
             raise unknown("value to draw:", name, available)
@@ -20,31 +21,37 @@ def pick(available: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Ten
 
 
 def prompt_texts(rollouts: Rollouts) -> list[str]:
-    def text(prompt: Any) -> str:
-        if is_chat(prompt):
-            return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
-        return " ".join(map(str, prompt)) if isinstance(prompt, list | tuple) else str(prompt)
+    return [_prompt_text(example["prompt"]) for example in examples_of(rollouts)]
 
-    return [text(example["prompt"]) for example in examples_of(rollouts)]
+
+def _prompt_text(prompt: Any) -> str:
+    if is_chat(prompt):
+        return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    if isinstance(prompt, list | tuple):  # token ids
+        return " ".join(map(str, prompt))
+    return str(prompt)
 
 
 def token_frame(rollouts: Rollouts, values: Mapping[str, Tensor]) -> Any:
-    """A row a token. A value whose name is taken by one of the first columns gets a trailing underscore."""
+    """One row per token. A value whose name is taken by one of the first columns gets a trailing underscore."""
     import pandas as pd
 
     rollouts = rollouts.to("cpu")
-    real = length_mask(rollouts.response_lengths, rollouts.response_ids.shape[1])
-    rows, positions = real.nonzero(as_tuple=True)
+    is_token = length_mask(rollouts.response_lengths, rollouts.response_ids.shape[1])
+    rows, positions = is_token.nonzero(as_tuple=True)
     columns: dict[str, Any] = {
-        "response": rows,
-        "group": rollouts.groups[rows],
-        "reward": rollouts.rewards[rows],
-        "position": positions,
+        "response": rows.numpy(),
+        "group": rollouts.groups[rows].numpy(),
+        "reward": rollouts.rewards[rows].numpy(),
+        "position": positions.numpy(),
         "token": [token for tokens in rollouts.tokens() for token in tokens],
-        "token_id": rollouts.response_ids[real],
-        "action": rollouts.action_mask[real],
+        "token_id": rollouts.response_ids[is_token].numpy(),
+        "action": rollouts.action_mask[is_token].numpy(),
     }
     for name, tensor in values.items():
-        flat = tensor.detach().cpu()[real]
-        columns[name + "_" * (name in columns)] = flat.float() if flat.is_floating_point() else flat
-    return pd.DataFrame({name: part.numpy() if isinstance(part, Tensor) else part for name, part in columns.items()})
+        flat = tensor.detach().cpu()[is_token]
+        if flat.is_floating_point():
+            flat = flat.float()
+        column = f"{name}_" if name in columns else name
+        columns[column] = flat.numpy()
+    return pd.DataFrame(columns)

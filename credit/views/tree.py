@@ -1,7 +1,6 @@
-"""`Tree`: where a group's responses part ways, and what each branch earned."""
+"""`Tree`: where a group's responses diverge, and the mean reward of each branch."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,13 +10,13 @@ from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.views.palette import Scale, in_terminal, on_white
 from credit.views.tokens import prompt_texts
-from credit.views.view import View, as_written, marked, new_figure, render
+from credit.views.view import View, literal_text_options, mark_line_breaks, new_figure, render
 
 
 class Node(NamedTuple):
     """A run of tokens, from position `start`, that the same responses share. The root is the prompt.
 
-    `value` is those responses' mean reward, and `change` is that less the parent's: TEMPO's temporal difference.
+    `value` is those responses' mean reward, and `change` is that minus the parent's: TEMPO's temporal difference.
     """
 
     node: int
@@ -39,9 +38,10 @@ class Tree(View):
         groups = rollouts.groups.tolist()
         group = groups[0] if group is None else group
         require(group in groups, f"There is no group {group!r}. Choose one of rollouts.groups, such as {groups[0]}.")
-        rows = ((rollouts.groups == group) & ~rollouts.rewards.isnan()).nonzero()[:, 0].tolist()
+        scored_in_group = (rollouts.groups == group) & ~rollouts.rewards.isnan()
+        rows = scored_in_group.nonzero()[:, 0].tolist()
         require(rows, f"No response of group {group} has a reward. Choose another.")
-        self.nodes = _grow(rollouts[rows], rows)
+        self.nodes = _build_nodes(rollouts[rows], rows)
         self._scale = Scale(max(abs(node.change) for node in self.nodes) or 1.0)
 
     def to_frame(self) -> Any:
@@ -50,24 +50,28 @@ class Tree(View):
         return pd.DataFrame(self.nodes).astype({"parent": "Int64"})
 
     def figure(self) -> Any:
-        heights: dict[int, list[float]] = {}
-        parents, leaves = {node.parent for node in self.nodes}, 0
-        for node in reversed(self.nodes):  # children come after their parent
-            if node.node not in parents:
-                heights[node.node], leaves = [leaves], leaves + 1
-            heights.setdefault(-1 if node.parent is None else node.parent, []).append(fmean(heights[node.node]))
-        depth = max(node.depth for node in self.nodes) + 1
-        figure = new_figure(1.55 * depth, 0.42 * leaves + 0.4)
-        axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.05, depth - 0.05), ylim=(-0.7, leaves + 0.2))
+        """The root is on the left, and a node's x is its depth."""
+        heights = _heights(self.nodes)
+        parents = {node.parent for node in self.nodes}
+        leaves = sum(node.node not in parents for node in self.nodes)
+        columns = max(node.depth for node in self.nodes) + 1
+        figure = new_figure(width=1.55 * columns, height=0.42 * leaves + 0.4)
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.05, columns - 0.05), ylim=(-0.7, leaves + 0.2))
         axes.set_axis_off()
         for node in self.nodes:
-            height = fmean(heights[node.node])
+            height = heights[node.node]
             if node.parent is not None:
-                above, left = fmean(heights[node.parent]), node.depth - 0.08
-                axes.plot([node.depth - 1, left, left, node.depth], [above, above, height, height], color="0.6", lw=0.8)
-            box = {"boxstyle": "round,pad=0.3", "fc": on_white(self._scale.level(node.change)), "ec": "0.6", "lw": 0.6}
-            label = f"{_short(node.text, 24)}\nV={node.value:.2f} n={len(node.responses)}"
-            axes.text(node.depth, height, label, va="center", size=6.5, color="black", bbox=box, **as_written())
+                parent_height = heights[node.parent]
+                elbow = node.depth - 0.08
+                xs = [node.depth - 1, elbow, elbow, node.depth]
+                ys = [parent_height, parent_height, height, height]
+                axes.plot(xs, ys, color="0.6", linewidth=0.8)
+            colour = on_white(self._scale.level(node.change))
+            box = {"boxstyle": "round,pad=0.3", "facecolor": colour, "edgecolor": "0.6", "linewidth": 0.6}
+            label = f"{_shorten(node.text, 24)}\nV={node.value:.2f} n={len(node.responses)}"
+            axes.text(
+                node.depth, height, label, va="center", size=6.5, color="black", bbox=box, **literal_text_options()
+            )
         caption = (
             f"V: mean reward of n responses. Orange: above the parent; blue: below, by up to {self._scale.limit:.2g}."
         )
@@ -78,40 +82,89 @@ class Tree(View):
         return render("tree", nodes=self.nodes, scale=self._scale)
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{node.value:7.3f} {len(node.responses):>3}  {'│ ' * node.depth}"
-            + in_terminal(_short(node.text, 70), self._scale.level(node.change))
-            for node in self.nodes
-        )
+        lines = []
+        for node in self.nodes:
+            indent = "│ " * node.depth
+            text = in_terminal(_shorten(node.text, 70), self._scale.level(node.change))
+            lines.append(f"{node.value:7.3f} {len(node.responses):>3}  {indent}{text}")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
-        return f"Tree({len(self.nodes[0].responses)} responses, {len(self.nodes)} nodes)"
+        root = self.nodes[0]
+        return f"Tree({len(root.responses)} responses, {len(self.nodes)} nodes)"
 
 
-def _grow(group: Rollouts, rows: Sequence[int]) -> list[Node]:
-    """In depth-first order."""
-    ids, tokens, rewards = group.unpad(group.response_ids), group.tokens(), group.rewards.tolist()
-    nodes: list[Node] = []
-    waiting: list[tuple[list[int], int, Node | None]] = [(list(range(len(rows))), 0, None)]
-    while waiting:
-        members, start, parent = waiting.pop()
-        value, numbers = fmean(rewards[member] for member in members), tuple(rows[member] for member in members)
-        if parent is None:
-            end, node = 0, Node(0, None, 0, 0, prompt_texts(group[0])[0], numbers, value, 0.0)
-        else:
-            steps = zip(*(ids[member][start:] for member in members), strict=False)
-            end = start + len(list(takewhile(lambda step: len(set(step)) == 1, steps)))
-            text = "".join(tokens[members[0]][start:end])
-            change = round(value - parent.value, 12)  # or a tied group's rounding would fill the scale
-            node = Node(len(nodes), parent.node, parent.depth + 1, start, text, numbers, value, change)
+class _Branch(NamedTuple):
+    """A node still to be made: responses, by their index in the group, that have the same token at `start`."""
+
+    members: list[int]
+    start: int
+    parent: Node
+
+
+def _build_nodes(group: Rollouts, rows: Sequence[int]) -> list[Node]:
+    """In depth-first order. `rows` has the number of each of the group's responses in the whole batch."""
+    ids = group.unpad(group.response_ids)
+    tokens = group.tokens()
+    rewards = group.rewards.tolist()
+    (prompt,) = prompt_texts(group[0])
+    root = Node(
+        node=0, parent=None, depth=0, start=0, text=prompt, responses=tuple(rows), value=fmean(rewards), change=0.0
+    )
+    nodes = [root]
+    stack = _branches(ids, range(len(rows)), 0, root)
+    while stack:
+        members, start, parent = stack.pop()
+        end = start + _common_prefix_length([ids[member][start:] for member in members])
+        value = fmean(rewards[member] for member in members)
+        node = Node(
+            node=len(nodes),
+            parent=parent.node,
+            depth=parent.depth + 1,
+            start=start,
+            text="".join(tokens[members[0]][start:end]),
+            responses=tuple(rows[member] for member in members),
+            value=value,
+            change=round(value - parent.value, 12),  # or rounding error would fill the scale when rewards are equal
+        )
         nodes.append(node)
-        branches: dict[int, list[int]] = {}
-        for member in (member for member in members if len(ids[member]) > end):
-            branches.setdefault(ids[member][end], []).append(member)
-        waiting += [(branch, end, node) for branch in reversed(branches.values())]
+        stack += _branches(ids, members, end, node)
     return nodes
 
 
-def _short(text: str, size: int) -> str:
-    text = marked(text).replace("\t", "→")
-    return text if len(text) <= size else text[: size - 1] + "…"
+def _branches(ids: Sequence[Sequence[int]], members: Sequence[int], position: int, parent: Node) -> list[_Branch]:
+    """Split `members` by their token at `position`. The first branch comes last, to be the top of a stack."""
+    by_token: dict[int, list[int]] = {}
+    for member in members:
+        if position < len(ids[member]):
+            by_token.setdefault(ids[member][position], []).append(member)
+    return [_Branch(branch, position, parent) for branch in reversed(by_token.values())]
+
+
+def _common_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
+    length = 0
+    for tokens in zip(*sequences, strict=False):
+        if len(set(tokens)) > 1:
+            break
+        length += 1
+    return length
+
+
+def _heights(nodes: Sequence[Node]) -> dict[int, float]:
+    """By node: the leaves stand at 0, 1, 2, ... from the last, and a parent at the mean of its children."""
+    heights: dict[int, float] = {}
+    child_heights: dict[int | None, list[float]] = {}
+    leaves = 0
+    for node in reversed(nodes):  # so that children come before their parent
+        if node.node in child_heights:
+            heights[node.node] = fmean(child_heights[node.node])
+        else:
+            heights[node.node] = float(leaves)
+            leaves += 1
+        child_heights.setdefault(node.parent, []).append(heights[node.node])
+    return heights
+
+
+def _shorten(text: str, max_length: int) -> str:
+    text = mark_line_breaks(text).replace("\t", "→")
+    return text if len(text) <= max_length else text[: max_length - 1] + "…"

@@ -1,86 +1,144 @@
-"""Sets a page of a heat map as a matplotlib figure, on a grid of fixed-width characters."""
+"""Sets a page of a heat map as a matplotlib figure, on a grid of fixed-width characters.
+
+The axes count characters: x is the column, and y the row, from the top.
+"""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from credit.views.heatmap import Response
-from credit.views.palette import STEPS, Scale, on_white
-from credit.views.view import as_written, marked, new_figure, printable
+from credit.views.cells import Cell, Legend, Response
+from credit.views.palette import MAX_LEVEL, on_white
+from credit.views.view import literal_text_options, mark_line_breaks, new_figure, printable
 
-COLUMNS, POINTS = 100, 8
-# In inches. A character of DejaVu Sans Mono is 0.602 of the font's size wide.
-_COLUMN, _ROW = POINTS * 0.602 / 72, POINTS * 1.55 / 72
+COLUMNS = 100
+FONT_SIZE = 8  # in points, of which an inch has 72
+_COLUMN_INCHES = FONT_SIZE * 0.602 / 72  # a character of DejaVu Sans Mono is 0.602 of the font's size wide
+_ROW_INCHES = FONT_SIZE * 1.55 / 72
 _GREY = "0.45"
+# The legend's colour bar, in columns.
+_BAR_WIDTH = 2 * MAX_LEVEL + 1
+_BAR_START = COLUMNS - _BAR_WIDTH - 12
 
 
-def typeset(responses: Sequence[Response], legends: Sequence[tuple[str, Scale]]) -> Any:
-    from matplotlib.patches import Rectangle
+class _Piece(NamedTuple):
+    """Characters that stay on one line. `source` is the index of the text that they come from."""
 
-    figure = new_figure(COLUMNS * _COLUMN, 1)
+    source: int
+    text: str
+    column: int
+    line: int
+
+
+def typeset(responses: Sequence[Response], legends: Sequence[Legend]) -> Any:
+    figure = new_figure(width=COLUMNS * _COLUMN_INCHES, height=1)
     axes = figure.add_axes((0, 0, 1, 1))
-
-    def write(column: float, row: float, text: str, **options: Any) -> None:
-        options = {"color": "black", "size": POINTS} | as_written() | options
-        axes.text(column, row + 0.72, text, va="baseline", **options)
-
-    def shade(column: float, row: float, width: float, level: int) -> None:
-        if level:
-            axes.add_artist(Rectangle((column, row + 0.06), width, 0.88, facecolor=on_white(level), linewidth=0))
-
     row = 0.3
-    for name, scale in legends:
-        write(COLUMNS - STEPS * 2 - 13, row, f"{printable(name)}  {scale.ends[0]} ", ha="right", color=_GREY)
-        for place, level in enumerate(scale.levels):
-            width = (2 * STEPS + 1) / len(scale.levels)
-            shade(COLUMNS - STEPS * 2 - 13 + place * width, row, width, level)
-        write(COLUMNS - 11, row, scale.ends[1], color=_GREY)
+    for legend in legends:
+        _draw_legend(axes, row, legend)
         row += 1
-    labels = [name for response in responses[:1] for name, _ in response.lines]
-    margin = min(max(map(len, labels)) + 2, COLUMNS // 3) if len(labels) > 1 else 0
+
+    margin = _name_margin(responses)
     for response in responses:
         if response.prompt is not None:
             row += 0.5
-            for _, text, column, line in _flow(_words(response.prompt), COLUMNS):
-                write(column, row + line, text, weight="bold")
-                last = line
-            row += last + 1 if response.prompt else 0
-        write(0, row + 0.15, f"#{response.number}  {response.verdict}", color=_GREY, size=POINTS - 1)
+            line_count = _draw_prompt(axes, row, response.prompt)
+            if response.prompt:
+                row += line_count
+        _write(axes, 0, row + 0.15, f"#{response.number}  {response.outcome}", color=_GREY, size=FONT_SIZE - 1)
         row += 1.1
-        for name, cells in response.lines:
+        for name, cells in response.layers:
             if margin:
-                write(0, row, name if len(name) < margin else name[: margin - 2] + "…", color=_GREY)
-            last = 0
-            for index, text, column, last in _flow([cell.text for cell in cells], COLUMNS - margin):
-                cell, width = cells[index], _width(text) / len(cells[index].levels)
-                for place, level in enumerate(cell.levels):
-                    shade(margin + column + place * width, row + last, width, level)
-                write(margin + column, row + last, text, **({} if cell.action else {"color": _GREY, "style": "italic"}))
-            row += last + 1
-    axes.set(xlim=(0, COLUMNS), ylim=(row + 0.3, 0))
+                label = name if len(name) < margin else name[: margin - 2] + "…"
+                _write(axes, 0, row, label, color=_GREY)
+            row += _draw_cells(axes, margin, row, cells)
+
+    bottom = row + 0.3
+    axes.set(xlim=(0, COLUMNS), ylim=(bottom, 0))
     axes.set_axis_off()
-    figure.set_figheight((row + 0.3) * _ROW)
+    figure.set_figheight(bottom * _ROW_INCHES)
     return figure
 
 
-def _words(text: str) -> list[str]:
-    return [word + " " for word in text.split(" ")]
+def _name_margin(responses: Sequence[Response]) -> int:
+    """The columns on the left that are kept for the layers' names. A single layer needs none."""
+    if not responses or len(responses[0].layers) < 2:
+        return 0
+    longest = max(len(layer.name) for layer in responses[0].layers)
+    return min(longest + 2, COLUMNS // 3)
 
 
-def _flow(texts: Sequence[str], columns: int) -> Iterator[tuple[int, str, int, int]]:
-    """Each piece to draw: which text it is of, its characters, its column and its line."""
-    column = line = 0
-    for index, text in enumerate(texts):
-        for part in marked(text, "\n").replace("\t", "→   ").split("\n"):
-            size = columns if part.isascii() else columns // 2
-            for piece in (part[start : start + size] for start in range(0, len(part), size)):
-                if column + _width(piece) > columns:
-                    column, line = 0, line + 1
-                yield index, piece, column, line
-                column += _width(piece)
-            if part.endswith("↵") and "\n" in text:
-                column, line = 0, line + 1
+def _draw_legend(axes: Any, row: float, legend: Legend) -> None:
+    scale = legend.scale
+    _write(axes, _BAR_START, row, f"{printable(legend.name)}  {scale.low_label} ", ha="right", color=_GREY)
+    level_width = _BAR_WIDTH / len(scale.levels)
+    for index, level in enumerate(scale.levels):
+        _shade(axes, _BAR_START + index * level_width, row, level_width, level)
+    _write(axes, _BAR_START + _BAR_WIDTH + 1, row, scale.high_label, color=_GREY)
 
 
-def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+def _draw_prompt(axes: Any, row: float, prompt: str) -> int:
+    """Returns how many lines it took."""
+    words = [word + " " for word in prompt.split(" ")]
+    last_line = 0
+    for piece in _wrap(words, COLUMNS):
+        _write(axes, piece.column, row + piece.line, piece.text, weight="bold")
+        last_line = piece.line
+    return last_line + 1
+
+
+def _draw_cells(axes: Any, margin: int, row: float, cells: Sequence[Cell]) -> int:
+    """Returns how many lines they took."""
+    last_line = 0
+    for piece in _wrap([cell.text for cell in cells], COLUMNS - margin):
+        cell = cells[piece.source]
+        column = margin + piece.column
+        stripe_width = _display_width(piece.text) / len(cell.levels)
+        for index, level in enumerate(cell.levels):
+            _shade(axes, column + index * stripe_width, row + piece.line, stripe_width, level)
+        style = {} if cell.is_action else {"color": _GREY, "style": "italic"}
+        _write(axes, column, row + piece.line, piece.text, **style)
+        last_line = piece.line
+    return last_line + 1
+
+
+def _write(axes: Any, column: float, row: float, text: str, **options: Any) -> None:
+    options = {"color": "black", "size": FONT_SIZE, **literal_text_options(), **options}
+    axes.text(column, row + 0.72, text, va="baseline", **options)
+
+
+def _shade(axes: Any, column: float, row: float, width: float, level: int) -> None:
+    from matplotlib.patches import Rectangle
+
+    if level:
+        axes.add_artist(Rectangle((column, row + 0.06), width, height=0.88, facecolor=on_white(level), linewidth=0))
+
+
+def _wrap(texts: Sequence[str], columns: int) -> Iterator[_Piece]:
+    """Lay the texts end to end in lines of `columns`. One is split only at a line break, or if it is too long."""
+    column = 0
+    line = 0
+    for source, text in enumerate(texts):
+        visible = mark_line_breaks(text, "\n").replace("\t", "→   ")
+        for segment in visible.split("\n"):
+            max_length = columns if segment.isascii() else columns // 2  # other characters may be two columns wide
+            for start in range(0, len(segment), max_length):
+                characters = segment[start : start + max_length]
+                width = _display_width(characters)
+                if column + width > columns:
+                    column = 0
+                    line += 1
+                yield _Piece(source, characters, column, line)
+                column += width
+            if segment.endswith("↵") and "\n" in text:
+                column = 0
+                line += 1
+
+
+def _display_width(text: str) -> int:
+    """In columns: an East Asian wide character takes two, and a combining accent none."""
+    width = 0
+    for character in text:
+        if not unicodedata.combining(character):
+            width += 2 if unicodedata.east_asian_width(character) in ("W", "F") else 1
+    return width

@@ -1,4 +1,4 @@
-"""`View`: one thing to look at, in any of four forms."""
+"""`View`: the base class of everything that is drawn, as HTML, terminal text, a figure or a DataFrame."""
 
 import os
 import re
@@ -11,10 +11,15 @@ from markupsafe import Markup
 
 from credit.core.errors import unknown
 from credit.core.files import atomic
+from credit.views.palette import CSS_COLOURS
 
 DRAWINGS = (".html", ".pdf", ".png", ".svg")
 # Control characters, which a terminal would obey and a page would hide; and those that reverse the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# For characters that DejaVu lacks.
+_FALLBACK_FONTS = re.compile(
+    r"Noto Sans (Mono )?CJK SC|WenQuanYi Micro Hei Mono|PingFang SC|Microsoft YaHei|Noto Emoji|Segoe UI Emoji"
+)
 
 
 class View:
@@ -31,6 +36,7 @@ class View:
         raise NotImplementedError
 
     def fragment(self) -> Markup:
+        """HTML to embed in a notebook or a page."""
         raise NotImplementedError
 
     def html(self) -> str:
@@ -49,14 +55,14 @@ class View:
                 import matplotlib
 
                 with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default, Type 3
-                    self.figure().savefig(draft, format=suffix[1:], dpi=200, bbox_inches="tight")
+                    self.figure().savefig(draft, format=suffix.removeprefix("."), dpi=200, bbox_inches="tight")
 
     def _repr_html_(self) -> str:
         return self.fragment()
 
 
 def render(template: str, **values: Any) -> Markup:
-    """Every value is escaped, unless it is itself the result of this."""
+    """Fill in templates/TEMPLATE.html. Every value is escaped, unless it is already `Markup`."""
     page = _environment().get_template(f"{template}.html").render(**values)
     return Markup(page.replace("\r", "&#13;"))  # a browser would read the bare character as a line break
 
@@ -66,13 +72,13 @@ def document(title: str, body: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters as Python writes them. Tabs and line ends stay."""
+    """Escape control characters as Python does. Tabs and line ends stay."""
     if text.isprintable():
         return text
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
-def marked(text: str, line_end: str = "") -> str:
+def mark_line_breaks(text: str, line_end: str = "") -> str:
     """For a terminal or a figure: printable, with a mark for each line break, and `line_end` after it."""
     return printable(text).replace("\r", "\\r").replace("\n", f"↵{line_end}")
 
@@ -86,7 +92,7 @@ def new_figure(width: float, height: float, **options: Any) -> Any:
     return figure
 
 
-def as_written() -> dict[str, Any]:
+def literal_text_options() -> dict[str, Any]:
     """Options under which matplotlib leaves dollar signs and backslashes alone, and finds more scripts if it can."""
     return {"parse_math": False, "usetex": False, "family": _fonts()}
 
@@ -95,20 +101,15 @@ def as_written() -> dict[str, Any]:
 def _fonts() -> list[str]:
     from matplotlib.font_manager import fontManager
 
-    wanted = r"Noto Sans (Mono )?CJK SC|WenQuanYi Micro Hei Mono|PingFang SC|Microsoft YaHei|Noto Emoji|Segoe UI Emoji"
-    return [
-        "DejaVu Sans Mono",
-        "DejaVu Sans",
-        *sorted({f.name for f in fontManager.ttflist if re.fullmatch(wanted, f.name)}),
-    ]
+    installed = {font.name for font in fontManager.ttflist}
+    fallbacks = sorted(name for name in installed if _FALLBACK_FONTS.fullmatch(name))
+    return ["DejaVu Sans Mono", "DejaVu Sans", *fallbacks]
 
 
 @cache
 def _environment() -> Environment:
-    from credit.views.palette import CLASSES
-
     loader = FileSystemLoader(Path(__file__).parent / "templates")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.globals["colours"] = CLASSES
+    environment.globals["colours"] = CSS_COLOURS
     environment.filters["printable"] = printable
     return environment

@@ -9,12 +9,15 @@ from credit import CreditError
 from tests.helpers import tiny_tokenizer
 
 
-def labelled(place):
+def labelled(error_position):
     """Responses of one-letter words, each with one marked word, `u`."""
-    rng, texts, errors = random.Random(0), [], []
+    rng = random.Random(0)
+    texts = []
+    errors = []
     for _ in range(60):
         words = rng.choices("abcdef", k=rng.randint(5, 9))
-        words[wrong := place(rng, len(words))] = "u"
+        wrong = error_position(rng, len(words))
+        words[wrong] = "u"
         texts.append(" ".join(words))
         errors.append([(2 * wrong, 2 * wrong + 1)])
     rewards = [rng.random() for _ in texts]
@@ -48,9 +51,8 @@ def test_steps_and_unlabelled_responses():
     steps = [[(0, 4), (4, 8), (8, len(text))] for text in rollouts.columns["completion"]]
     errors[:20] = [None] * 20
     beside = -(torch.arange(rollouts.response_ids.shape[1]) == 2).float().expand(60, -1)
-    table = credit.audit_labels(rollouts, {"beside": beside, "grpo": "grpo"}, errors, steps).table.set_index(
-        "estimator"
-    )
+    audit = credit.audit_labels(rollouts, {"beside": beside, "grpo": "grpo"}, errors, steps)
+    table = audit.table.set_index("estimator")
     assert table.loc["beside", ["responses", "auroc", "top_hit"]].tolist() == [40, 1, 1]
     assert table.loc["grpo", ["auroc", "top_hit"]].tolist() == pytest.approx([0.5, 1 / 3])
 

@@ -1,218 +1,29 @@
-import copy
-import json
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-import credit
 from credit import CreditError, Rollouts
-from credit.cli import main
 from credit.interop import loading, records, tables
-from tests.helpers import ROOT, close, python
+from tests.helpers import ROOT
+from tests.interop.helpers import CSV, DICTS, summary
 from tests.scorers import trained_tokenizer
-
-ROWS = [("Q; 1", "NA", 1.0), ("Q2", ' a,"b"\nc', 0.5), ("Q; 1", "007", 0.0), ("Q2", "", None)]
-CSV = 'prompt,response,reward\nQ; 1,NA,1\nQ2," a,""b""\nc",0.5\nQ; 1,007,0\nQ2,,\n'
-DICTS = [dict(zip(("prompt", "response", "reward"), row, strict=True)) for row in ROWS]
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
-)
-
-
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(name, content, tokenizer=None, **options):
-        path = tmp_path / name
-        if name.endswith(".parquet"):
-            pq.write_table(pa.Table.from_pylist(content), path)
-        else:
-            path.write_bytes((content if isinstance(content, str) else lines(content)).encode())
-        return Rollouts.load(path, tokenizer or trained_tokenizer("bytes"), **options)
-
-    return load
-
-
-def summary(rollouts):
-    rewards = [None if reward != reward else reward for reward in rollouts.rewards.tolist()]
-    return list(zip(rollouts.columns["prompt"], map("".join, rollouts.tokens()), rewards, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("clean.csv", CSV),
-        ("windows.csv", "\ufeff" + CSV.replace("007,0\n", "007,0\n\n").replace("\n", "\r\n")),
-        ("german.csv", 'Prompt;RESPONSE; Reward\n"Q; 1";NA;TRUE\nQ2;" a,""b""\nc";0,5\n"Q; 1";007;false\nQ2;;NA\n;;\n'),
-        ("clean.jsonl", DICTS),
-        ("others.jsonl", [{"Question": p, "completion": r, "score": {1: True, 0: "0"}.get(s, s)} for p, r, s in ROWS]),
-        ("list.json", json.dumps(DICTS, indent=1)),
-        ("table.parquet", DICTS),
-    ],
-)
-def test_files_as_people_save_them(load, name, content):
-    rollouts = load(name, content)
-    assert summary(rollouts) == ROWS
-    assert rollouts.groups.tolist() == [0, 1, 0, 1]
-    assert rollouts.retokenized
-
-
-def test_named_columns_and_groups_within_a_step(load):
-    rows = [{"q": "Q", "a": "A", "ok": 1, "form": 0.5, "step": n // 4, "set": n % 2} for n in range(8)]
-    names = {"prompt": "q", "response": "A", "reward": "ok"}
-    assert load("a.jsonl", rows, **names).groups.tolist() == [0] * 4 + [1] * 4
-    rollouts = load("a.jsonl", rows, **names | {"reward": "ok,form"}, reward_weights=[2, 1], group="set")
-    assert rollouts.groups.tolist() == [0, 1, 0, 1, 2, 3, 2, 3]
-    assert rollouts.rewards.tolist() == [2.5] * 8
-    assert rollouts.columns["step"][-1] == 1
-
-
-def test_verls_dumps_in_the_order_of_their_steps(tmp_path):
-    for step in (10, 2):
-        uids = ["p_a_0_0", "p_a_1_0", "p_b_0_0"]
-        rows = [{"input": "Q", "output": f"at {step}", "gts": None, "score": 1.0, "step": step, "uid": u} for u in uids]
-        (tmp_path / f"{step}.jsonl").write_text(lines(row | {"reward": 7} for row in rows))
-    rollouts = Rollouts.load(tmp_path, trained_tokenizer("bytes"))
-    assert rollouts.columns["completion"] == ("at 2",) * 3 + ("at 10",) * 3
-    assert rollouts.groups.tolist() == [0, 0, 1, 2, 2, 3]
-    assert rollouts.rewards.tolist() == [1] * 6
-
-
-def test_trls_total_is_taken_only_if_it_gives_the_logged_advantages(load):
-    def dump(extra):
-        scores = zip((1.0, 0.0, 0.0), (0.0, 0.5, None), extra, (1.0, 0.0, -1.0), strict=True)
-        keys = ("reward", "form", "logged", "advantage")
-        return [{"step": 1, "prompt": "Q", "completion": "A", **dict(zip(keys, row, strict=True))} for row in scores]
-
-    assert load("a.parquet", dump("xyz")).rewards.tolist() == [1, 0.5, 0]
-    with pytest.raises(CreditError, match=r"sum of \['reward', 'form', 'logged'\].*--reward A,B"):
-        load("a.parquet", dump([3, 9, 4]))
-    assert load("a.parquet", dump([3, 9, 4]), reward=["reward", "form"]).rewards.tolist() == [1, 0.5, 0]
 
 
 def test_logged_ids_are_used_if_they_spell_the_text(load):
-    spelt = trained_tokenizer("bytes").convert_tokens_to_ids([*"great", "<eos>"])
-    row = {"prompt": "Q", "response": "great", "reward": 1, "ids": spelt}
-    exact, other = load("a.jsonl", [row]), load("a.jsonl", [row | {"ids": [5, 6]}])
-    assert (exact.response_ids.tolist(), exact.retokenized) == ([spelt], False)
+    sampled_ids = trained_tokenizer("bytes").convert_tokens_to_ids([*"great", "<eos>"])
+    row = {"prompt": "Q", "response": "great", "reward": 1, "ids": sampled_ids}
+    exact = load("a.jsonl", [row])
+    other = load("a.jsonl", [row | {"ids": [5, 6]}])
+    assert (exact.response_ids.tolist(), exact.retokenized) == ([sampled_ids], False)
     assert (summary(other), other.retokenized) == ([("Q", "great", 1)], True)
-
-
-def test_chat_messages_and_text_that_the_policy_did_not_write(load):
-    tokenizer = copy.deepcopy(trained_tokenizer("bytes"))
-    tokenizer.chat_template = TEMPLATE
-    asked = [{"role": "user", "content": "Q"}]
-    turns = [
-        {"role": role, "content": text} for role, text in (("assistant", "call"), ("tool", "42"), ("assistant", "ok"))
-    ]
-    for rows in (
-        [{"prompt": asked, "completion": answer, "reward": 1} for answer in (turns, turns[2:])],
-        [{"prompt": json.dumps(asked), "completion": json.dumps(answer), "reward": 1} for answer in (turns, turns[2:])],
-        [{"messages": asked + answer, "reward": 1} for answer in (turns, turns[2:])],
-    ):
-        rollouts = load("chat.jsonl", rows, tokenizer)
-        assert tokenizer.decode(rollouts.prompt_ids[0]) == "user:Q<eos>assistant:"
-        assert rollouts.columns["completion"] == ("call<eos>tool:42<eos>assistant:ok<eos>", "ok")
-        assert tokenizer.decode(rollouts.response_ids[0][rollouts.action_mask[0]]) == "call<eos>ok<eos>"
-    assert tokenizer.decode(load("a.jsonl", DICTS[1:2], tokenizer, chat=True).prompt_ids[0]) == "user:Q2<eos>assistant:"
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", CSV + "Q,A,good\n", "line 7: reward is 'good'"),
-        ("a.csv", "prompt;response;reward\nQ;A;1,200\n", "line 2: reward is '1,200'"),
-        ("a.csv", CSV + "Q,A,inf\n", "line 7.*finite"),
-        ("a.csv", "prompt,response,reward\n", "no responses"),
-        ("a.csv", "text,response,reward\nQ,A,1\n", "--prompt NAME"),
-        ("a.csv", "prompt,response,points\nQ,A,1\n", "no column 'reward'.*--reward NAME"),
-        ("a.csv", "prompt,output,completion,reward\nQ,A,B,1\n", "could each be the response"),
-        ("a.csv", "prompt,response,reward,group\nQ,A,1,\n", "line 2 has no group"),
-        ("a.jsonl", "\n" + lines([DICTS[0], {"prompt": "Q", "response": "A"}]), "line 3 has no 'reward'"),
-        ("a.jsonl", [DICTS[0] | {"response": 7}], "line 1: response is 7"),
-        ("a.jsonl", [DICTS[0] | {"response": "\ud83d"}], "line 1.*half of a character"),
-        ("a.jsonl", [DICTS[0] | {"reward": [1]}], r"line 1: reward is \[1\]"),
-        ("a.jsonl", ["text"], "line 1 is 'text'"),
-        ("a.jsonl", "[" * 100_000, "line 1"),
-        ("a.jsonl", [DICTS[0] | {"format_version": 2, "tokens": []}], "Upgrade"),
-        ("a.parquet", [DICTS[0], DICTS[0] | {"prompt": None}], "row 2: prompt is None"),
-    ],
-)
-def test_bad_files_name_the_line_and_the_cause(load, name, content, message):
-    with pytest.raises(CreditError, match=message):
-        load(name, content)
 
 
 @pytest.mark.parametrize(
     ("module", "limit", "value"), [(tables, "MAX_ROWS", 3), (records, "MAX_CHARACTERS", 5), (loading, "MAX_CELLS", 20)]
 )
 @pytest.mark.parametrize(("name", "content"), [("a.csv", CSV), ("a.jsonl", DICTS), ("a.parquet", DICTS)])
-def test_limits(load, monkeypatch, module, limit, value, name, content):
+def test_a_file_over_a_limit_is_refused(load, monkeypatch, module, limit, value, name, content):
     monkeypatch.setattr(module, limit, value)
     with pytest.raises(CreditError, match="limit"):
         load(name, content)
-
-
-@pytest.fixture
-def explain(tmp_path, model_folder):
-    rows = [
-        {"q": q, "a": a, "ok": ok} for q, a, ok in (("a", "b c", 1), ("d", "e", 0), ("a", "b d e", 0), ("d", "f", 1))
-    ]
-    (tmp_path / "in.jsonl").write_text(lines(rows))
-    names = ["--prompt", "q", "--response", "a", "--reward", "ok", "--model", str(model_folder)]
-    return ["explain", str(tmp_path / "in.jsonl"), *names]
-
-
-@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
-def test_explain_writes_a_row_a_response_in_input_order_which_loads_again(explain, tmp_path, model_folder, suffix):
-    out = tmp_path / f"out{suffix}"
-    assert main([*explain, "--estimator", "tempo(normalize_std=False)", "--out", str(out)]) == 0
-    rows = (
-        pq.read_table(out).to_pylist() if suffix == ".parquet" else list(map(json.loads, out.read_text().splitlines()))
-    )
-    assert [row["tokens"] for row in rows] == [["b", " c"], ["e"], ["b", " d", " e"], ["f"]]
-    assert [row["advantages"] for row in rows] == [[0.5, 1], [-1], [-0.5, -1, -0.5], [1]]
-    again = Rollouts.load(out, model_folder)
-    assert again.retokenized
-    close(credit.estimate(again, "tempo(normalize_std=False)").advantages, [row["advantages"] for row in rows])
-
-
-def test_explain_draws_compares_and_reads_the_model(explain, tmp_path, capsys):
-    assert (
-        main([*explain, "--estimator", "thr", "--estimator", "entropy_forks", "--out", str(tmp_path / "a.html")]) == 0
-    )
-    assert "top overlap" in (tmp_path / "a.html").read_text()
-    assert main([*explain, "--estimator", "entropy_forks", "--show", "entropy"]) == 0
-    assert "Re-tokenised" in capsys.readouterr().out
-
-
-def test_explain_loads_only_the_tokenizer_if_that_will_do(explain, tmp_path):
-    from tests.helpers import tiny_tokenizer
-
-    tiny_tokenizer().save_pretrained(tmp_path / "no-weights")
-    done = python("-m", "credit", *explain, "--model", tmp_path / "no-weights", "--estimator", "ktae")
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--out", "a.txt"], "kind of output file"),
-        (["--out", "in.jsonl"], "the input itself"),
-        (["--estimator", "grpo", "--estimator", "rloo", "--out", "a.jsonl"], "one estimator's credit"),
-        (["--estimator", "shap"], "--scorer"),
-        (["--estimator", "kl_penalty"], "--reference"),
-    ],
-)
-def test_explain_refuses(explain, tmp_path, monkeypatch, capsys, options, message):
-    monkeypatch.chdir(tmp_path)
-    assert main([*explain, *options]) == 1
-    assert message in capsys.readouterr().err
-    assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
@@ -220,34 +31,3 @@ def test_opens_stored_credit_of_format_one(model_folder, suffix):
     rollouts = Rollouts.load(ROOT / f"tests/stored/credit-v1{suffix}", model_folder)
     assert summary(rollouts) == [("a", "b c", 1), ("a", "b d e", 0), ("d", "f", None)]
     assert rollouts.groups.tolist() == [0, 0, 1]
-
-
-@pytest.mark.parametrize("chat", [False, True])
-def test_a_dump_of_a_real_trl_run(model_folder, tmp_path, chat):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    from tests.helpers import PROMPTS, share_of_even_ids, tiny_tokenizer
-
-    def short(completion_ids, log_extra, **kwargs):
-        if not chat:
-            log_extra("ids", completion_ids)
-        return [1 / len(ids) for ids in completion_ids]
-
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}"
-    prompts = [[{"role": "user", "content": text}] if chat else text for text in PROMPTS[:4]]
-    shape = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 6, "max_steps": 2}
-    logs = {"log_completions": True, "logging_steps": 1, "report_to": "none", "save_strategy": "no"}
-    trl.GRPOTrainer(
-        str(model_folder),
-        [share_of_even_ids, short],
-        trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, **shape, **logs),
-        datasets.Dataset.from_dict({"prompt": prompts}),
-        processing_class=tokenizer,
-    ).train()
-    out = tmp_path / "credit.jsonl"
-    options = ["--model", str(model_folder), "--estimator", "grpo(eps=1e-4)", "--out", str(out)]
-    assert main(["explain", str(tmp_path), *options]) == 0
-    rows = [row for row in map(json.loads, out.read_text().splitlines()) if row["tokens"]]
-    assert len(rows) > 12
-    assert [row["advantages"][0] for row in rows] == pytest.approx([row["advantage"] for row in rows], abs=1e-4)
-    assert {row["retokenized"] for row in rows} == {chat}

@@ -12,17 +12,17 @@ from scipy import stats
 import credit
 from credit import CreditError
 from credit.cli import main
-from credit.sweeps.intervals import mean_interval
-from tests.helpers import ROOT
 
 
-def written(folder, score, **grid):
+def write_sweep(folder, score, **grid):
     """A sweep of two-step runs. Where `score` gives None, the run has not finished."""
     entries = []
     for number, choice in enumerate(itertools.product(*grid.values())):
-        values, run = dict(zip(grid, choice, strict=True)), folder / str(number)
+        values = dict(zip(grid, choice, strict=True))
+        run = folder / str(number)
         entries.append({"name": run.name, "values": values, "steps": 2})
-        if (result := score(**values)) is not None:
+        result = score(**values)
+        if result is not None:
             run.mkdir(parents=True)
             step = {"tokens": 10, "extra_tokens": 5, "extra_samples": 0, "reward_calls": 4, "seconds": 0.5}
             logs = {"metrics": [{"step": n, "reward": result * n / 2, **step} for n in (1, 2)]}
@@ -39,31 +39,18 @@ def noise(*keys):
     return np.random.default_rng(list("".join(map(str, keys)).encode())).normal()
 
 
-@pytest.mark.parametrize("count", [2, 3, 5, 20])
-def test_a_true_tie_is_called_a_tie_19_times_in_20(count):
-    _, low, high = mean_interval(np.random.default_rng(0).normal(size=(count, 2000)))
-    assert 0.935 < ((low <= 0) & (high >= 0)).mean() < 0.965
-
-
-def test_the_interval_is_the_wider_of_the_bootstraps_and_students():
-    skewed = np.random.default_rng(0).exponential(size=40) ** 3
-    student = stats.ttest_1samp(skewed, 0).confidence_interval()
-    bootstrap = stats.bootstrap([skewed], np.mean, method="percentile", rng=0).confidence_interval
-    _, low, high = mean_interval(skewed)
-    assert low == pytest.approx(student.low)
-    assert high == pytest.approx(bootstrap.high, rel=0.05)
-    assert high > student.high
-
-
 def test_a_change_of_step_size_is_a_tie_and_a_real_gain_is_not(tmp_path):
     def score(estimator, lr, seed):
         peak, gain = {"grpo": (2, 0), "doubled": (1, 0), "good": (2, 0.05), "bad": (2, -0.05)}[estimator]
         return 1 - abs(lr - peak) / 5 + gain + 0.3 * noise(seed) + 0.005 * noise(estimator, lr, seed)
 
-    sweep = written(tmp_path, score, estimator=["grpo", "doubled", "good", "bad"], lr=[1, 2, 4], seed=range(6))
+    sweep = write_sweep(tmp_path, score, estimator=["grpo", "doubled", "good", "bad"], lr=[1, 2, 4], seed=range(6))
     report = sweep.report()
     assert report.table[["lr", "seeds", "verdict"]].values.tolist() == [
-        *([2, 4, "baseline"], [1, 4, "tie"], [2, 4, "better"], [2, 4, "worse"])
+        [2, 4, "baseline"],
+        [1, 4, "tie"],
+        [2, 4, "better"],
+        [2, 4, "worse"],
     ]
     differences = [score("good", 2, seed) - score("grpo", 2, seed) for seed in range(2, 6)]
     good = report.table.iloc[2]
@@ -82,18 +69,18 @@ def test_the_reported_seeds_do_not_choose_the_rate_and_missing_runs_are_not_drop
             return None
         return 0.5 + (0.1 if seed == 0 else -0.4) * (lr == 1)
 
-    report = written(tmp_path, score, estimator=["grpo", "fragile", "unstable"], lr=[1, 2], seed=range(4)).report()
+    report = write_sweep(tmp_path, score, estimator=["grpo", "fragile", "unstable"], lr=[1, 2], seed=range(4)).report()
     assert report.table["lr"].tolist() == [1, 1, 2]
     assert report.table["mean"].tolist() == pytest.approx([0.1, 0.1, 0.5])
     assert report.table["verdict"].tolist() == ["baseline", "incomplete", "better"]
     assert "2 of 24 runs have no result" in report.notes[-1]
 
 
-def test_other_keys_are_compared_apart_and_curves_take_any_axis(tmp_path):
+def test_other_keys_are_compared_separately_and_curves_take_any_axis(tmp_path):
     def score(max_grad_norm, estimator, seed):
         return (estimator == "b") * (1 if max_grad_norm else -1) + seed / 100
 
-    sweep = written(tmp_path, score, max_grad_norm=[None, 1.0], estimator=["a", "b"], seed=range(3))
+    sweep = write_sweep(tmp_path, score, max_grad_norm=[None, 1.0], estimator=["a", "b"], seed=range(3))
     assert sweep.report().table["verdict"].tolist() == ["baseline", "worse", "baseline", "better"]
     assert sweep.report(by="max_grad_norm", baseline="1").table["verdict"].tolist() == [
         "tie",
@@ -101,9 +88,9 @@ def test_other_keys_are_compared_apart_and_curves_take_any_axis(tmp_path):
         "worse",
         "baseline",
     ]
-    for x, places in {"steps": [1, 2], "tokens": [15, 30], "seconds": [0.5, 1]}.items():
+    for x, expected_x in {"steps": [1, 2], "tokens": [15, 30], "seconds": [0.5, 1]}.items():
         line = sweep.report(x=x).curves.to_frame().query("name == 'reward (max_grad_norm=1.0)' and line == 'b'")
-        assert (line[x].tolist(), line["value"].tolist()) == (places, pytest.approx([0.505, 1.01]))
+        assert (line[x].tolist(), line["value"].tolist()) == (expected_x, pytest.approx([0.505, 1.01]))
         assert (line["low"] < line["value"]).all()
     for options in ({"metric": "rewards"}, {"by": "lr"}, {"baseline": "c"}, {"tune_seeds": 1}, {"tune_seeds": 3}):
         with pytest.raises(CreditError, match=r"Unknown|tune_seeds"):
@@ -112,7 +99,7 @@ def test_other_keys_are_compared_apart_and_curves_take_any_axis(tmp_path):
 
 def test_names_stay_text_in_every_form(tmp_path, capsys):
     names = ["a_b | c(x=[1])", "=1+1 <b>$\\&%"]
-    written(tmp_path / "sweep", lambda estimator, seed: seed * len(estimator), estimator=names, seed=range(3))
+    write_sweep(tmp_path / "sweep", lambda estimator, seed: seed * len(estimator), estimator=names, seed=range(3))
     suffixes = ("md", "tex", "csv", "html", "png")
     assert main(["report", str(tmp_path / "sweep"), *(f"--out={tmp_path}/r.{suffix}" for suffix in suffixes)]) == 0
     assert names[1] in capsys.readouterr().out
@@ -128,14 +115,8 @@ def test_names_stay_text_in_every_form(tmp_path, capsys):
     assert "<b>$" not in html
 
 
-def test_opens_a_stored_sweep_of_format_one():
-    sweep = credit.load_sweep(ROOT / "tests/stored/sweep-v1")
-    assert list(sweep.status.values()) == ["finished", "waiting"]
-    assert sweep.to_frame()["estimator"].tolist() == ["grpo", "tempo"]
-
-
 def test_a_key_may_have_the_name_of_a_metric(tmp_path):
-    sweep = written(tmp_path, lambda reward, seed: len(reward) + seed, reward=["a", "bb"], seed=range(3))
+    sweep = write_sweep(tmp_path, lambda reward, seed: len(reward) + seed, reward=["a", "bb"], seed=range(3))
     assert sweep.report("reward").table[["reward_", "mean", "verdict"]].values.tolist() == [
         ["a", 2, "baseline"],
         ["bb", 3, "better"],

@@ -13,8 +13,6 @@ import yaml
 import credit
 from credit import CreditError
 from credit.cli import main
-from credit.sweeps import workers
-from credit.sweeps.grid import expand
 from tests.helpers import PROMPTS, ROOT, python
 
 REWARD = """
@@ -46,10 +44,8 @@ def finished(folder):
 def test_a_sweep_killed_halfway_gives_the_table_of_one_that_was_not(sweep_file, tmp_path, flags):
     whole = credit.sweep(sweep_file, out="whole", workers=2, threads=1)
     assert list(whole.status.values()) == ["finished"] * 24
-    arguments, out = (
-        ["-m", "credit", "sweep", sweep_file, "--out", "cut", "--workers", "2", "--threads", "1"],
-        tmp_path / "cut",
-    )
+    arguments = ["-m", "credit", "sweep", sweep_file, "--out", "cut", "--workers", "2", "--threads", "1"]
+    out = tmp_path / "cut"
     with subprocess.Popen([sys.executable, *arguments, *flags], env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
         while len(finished(out)) < 12 or len(list(out.glob("*/checkpoint.safetensors"))) == len(finished(out)):
             assert process.poll() is None
@@ -61,7 +57,9 @@ def test_a_sweep_killed_halfway_gives_the_table_of_one_that_was_not(sweep_file, 
     for _ in range(600):
         with suppress(psutil.NoSuchProcess):
             family = [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
-        time.sleep(0.1 * bool(family))
+        if not family:
+            break
+        time.sleep(0.1)
     for agent in agents:
         with suppress(psutil.NoSuchProcess):
             agent.kill()
@@ -73,18 +71,20 @@ def test_a_sweep_killed_halfway_gives_the_table_of_one_that_was_not(sweep_file, 
     assert done.returncode == 0, done.stderr
     assert before.items() <= finished(out).items(), "a finished run was repeated"
     cut = credit.load_sweep(out)
-    pd.testing.assert_frame_equal(*(each.metrics().drop(columns="seconds") for each in (whole, cut)), check_exact=True)
+    pd.testing.assert_frame_equal(
+        whole.metrics().drop(columns="seconds"), cut.metrics().drop(columns="seconds"), check_exact=True
+    )
     assert cut.report().csv() == whole.report().csv()
     assert len(cut.report().table) == 4
 
 
 @pytest.mark.parametrize("ray", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["locally", "on-ray"])
 def test_a_notebooks_stage_is_swept_its_costs_counted_and_failures_stop_nothing_else(settings, tmp_path, ray):
-    mended = tmp_path / "mended"
+    fixed = tmp_path / "fixed"
 
     @credit.stage("modifier", needs_models=["policy", "reward"])
     def costly(rollouts, so_far, policy, reward, fault: str = ""):
-        if fault and not mended.exists():
+        if fault and not fixed.exists():
             os._exit(1) if fault == "dies" else 1 / 0
         policy.sample(["a"], len(rollouts) // 2, reward, max_new_tokens=2)
         return so_far.advantages
@@ -103,23 +103,12 @@ def test_a_notebooks_stage_is_swept_its_costs_counted_and_failures_stop_nothing_
     assert table["verdict"].tolist() == ["incomplete", "incomplete", "baseline", "too few seeds"]
     assert table[["extra_samples", "reward_calls"]][2:].values.tolist() == [[0, 1], [0.5, 1.5]]
 
-    mended.touch()
+    fixed.touch()
     before = finished(tmp_path / "sweep")
     assert not credit.sweep(**arguments, workers=1, threads=1, ray=ray).failed
     assert before.items() < finished(tmp_path / "sweep").items()
     with pytest.raises(CreditError, match=r"lr was 0\.001 and is now 0\.5"):
         credit.sweep(**arguments | {"base": arguments["base"] | {"lr": 0.5}})
-
-
-def test_each_worker_sees_one_gpu(tmp_path, settings):
-    def reward(completions):
-        (tmp_path / f"gpu-{os.environ['CUDA_VISIBLE_DEVICES']}").touch()
-        raise RuntimeError("seen")
-
-    own = settings | {"reward": reward, "device": "cpu"}
-    jobs = [workers.Job(tmp_path / name, own, [], tmp_path, 1) for name in "ab"]
-    assert all("seen" in error for _, error in workers.run_locally(jobs, 2, ["3", "5"]))
-    assert sorted(path.name for path in tmp_path.glob("gpu-*")) == ["gpu-3", "gpu-5"]
 
 
 def test_a_dry_run_lists_the_runs_and_writes_nothing(sweep_file, capsys):
@@ -128,15 +117,6 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(sweep_file, capsys):
     assert len(listed) == 25
     assert listed[1].startswith("waiting  estimator=grpo, lr=0.01, seed=0")
     assert not (sweep_file.parent / "runs").exists()
-
-
-def test_a_points_folder_depends_on_its_values_alone():
-    first = expand(None, {"preset": "chain", "grid": {"lr": ["1e-4"], "estimator": ["grpo"]}, "seeds": "1"})
-    later = expand(None, {"preset": "chain", "grid": {"seed": [5, 0], "estimator": ["gae", "grpo"], "lr": [0.0001]}})
-    assert first[0].name == later[-1].name
-    named = {"ppo": {"estimator": "gae", "epochs": 2}, "prime": {"recipe": "prime"}}
-    ppo, prime = expand(None, {"preset": "chain", "base": {"epochs": 3}, "grid": {"method": named}})
-    assert (ppo.values, ppo.plan.config.epochs, prime.plan.config.epochs) == ({"method": "ppo"}, 2, 3)
 
 
 @pytest.mark.parametrize(
@@ -163,9 +143,3 @@ def test_a_bad_sweep_fails_before_any_run_starts(sweep_file, old, new, message):
     with pytest.raises(CreditError, match=message):
         credit.sweep(sweep_file)
     assert not (sweep_file.parent / "runs").exists()
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.yaml")), ids=lambda path: path.stem)
-def test_the_sweep_files_are_valid(path):
-    assert len(credit.sweep(path, dry_run=True).status) > 1
-    assert path.parent.name != "papers" or "NOT RUN" in path.read_text()

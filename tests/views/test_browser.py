@@ -26,7 +26,8 @@ def browser():
 
 
 def opened(browser, path, theme="light"):
-    page, events = browser.new_page(color_scheme=theme), []
+    page = browser.new_page(color_scheme=theme)
+    events = []
     page.on("request", lambda request: events.append(request.url))
     page.on("console", lambda message: events.append(message.text))  # a blocked load is reported here
     page.on("pageerror", lambda error: events.append(error))
@@ -35,8 +36,8 @@ def opened(browser, path, theme="light"):
 
 
 def test_every_character_shows_as_written_on_every_page_and_nothing_loads_or_runs(browser, tmp_path):
-    """Pitfall: markup in a response."""
-    texts, path = AWKWARD * 4, tmp_path / "credit.html"
+    texts = AWKWARD * 4
+    path = tmp_path / "credit.html"
     prompts = [AWKWARD[1]] * 12 + [AWKWARD[0]] * 12
     credit.estimate(Rollouts.from_texts(trained_tokenizer("bytes"), prompts, texts, [0, 1] * 12), "tempo").save(path)
     page, events = opened(browser, path)

@@ -1,0 +1,89 @@
+"""`AuditCache`: the file of `add_to`, which keeps an audit's rows so that they need not be made again.
+
+The columns `task`, `settings`, `estimator` and `chain` say what a row measured. Their text is a stored format.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from credit.audits.results import FORMAT_VERSION, Row, read_rows, write_rows
+from credit.audits.sample_efficiency import TRAINING_COLUMNS
+from credit.audits.settings import Sizes
+from credit.core.errors import require
+from credit.training.config import Plan, make_plan
+
+
+class AuditCache:
+    """One audit's rows. With a `path`, they are read from and written to a CSV file that may hold other audits too.
+
+    Attributes:
+        rows: by estimator, those made so far and those that the file already held.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None, plans: Mapping[str, Plan], sizes: Sizes) -> None:
+        self._path = None if path is None else Path(path).expanduser()
+        require(not self._path or self._path.suffix.lower() == ".csv", f"add_to must be a .csv file, not {path}.")
+        grpo = plans["grpo"]
+        self._task = str(grpo.task)
+        self._settings = _describe_settings(grpo, sizes)
+        self._chains = {name: _describe_chain(plan, grpo) for name, plan in plans.items()}
+
+        stored = read_rows(self._path) if self._path and self._path.exists() else []
+        self._file_rows = {(row["task"], row.get("settings"), row["estimator"]): row for row in stored}
+        self.rows: dict[str, Row] = {}
+        for name, plan in plans.items():
+            row = self._file_rows.get(self._key(name), {})
+            if row.get("chain") == self._chains[name] and not self._has_user_code(name, plan):
+                self.rows[name] = row
+
+    def add(self, name: str, columns: Row) -> None:
+        """The gradient audit's columns begin a row. Those of training replace any earlier training's."""
+        identity = {
+            "format_version": FORMAT_VERSION,
+            "task": self._task,
+            "settings": self._settings,
+            "estimator": name,
+            "chain": self._chains[name],
+        }
+        earlier = self.rows.get(name, {})
+        kept = {column: value for column, value in earlier.items() if not column.startswith(TRAINING_COLUMNS)}
+        row = identity | kept | columns
+        self.rows[name] = row
+        self._file_rows[self._key(name)] = row
+        if self._path:
+            write_rows(list(self._file_rows.values()), self._path)
+
+    def _key(self, name: str) -> tuple[str, str, str]:
+        return self._task, self._settings, name
+
+    def _has_user_code(self, name: str, plan: Plan) -> bool:
+        """Such a row is always made again, since the code may have changed under the same name."""
+        components = (*plan.chain.stages, plan.task, plan.objective)
+        all_built_in = all(type(component).__module__.startswith("credit.") for component in components)
+        # `Plan.settings` writes an object that came from Python as its name in angle brackets.
+        has_python_object = "<" in self._chains[name] or "<" in self._settings
+        return has_python_object or not all_built_in
+
+
+def _describe_settings(plan: Plan, sizes: Sizes) -> str:
+    """The sizes, and the settings that differ from the task's defaults, as in "batches=8, seed=1"."""
+    defaults = make_plan(None, {"task": plan.task})
+    items = [f"batches={sizes.batches}", *_differences(plan, defaults, ignored=("task", "progress", "estimator"))]
+    if sizes.samples != Sizes.samples:
+        items.append(f"samples={sizes.samples}")
+    return ", ".join(items)
+
+
+def _describe_chain(plan: Plan, grpo: Plan) -> str:
+    """The chain, and the settings in which this row differs from GRPO's, as in "gae; critic_lr=0.01"."""
+    return "; ".join([str(plan.chain), *_differences(plan, grpo, ignored=("estimator",))])
+
+
+def _differences(plan: Plan, other: Plan, ignored: tuple[str, ...]) -> list[str]:
+    other_settings = other.settings()
+    differences = []
+    for key, value in plan.settings().items():
+        if key not in ignored and value != other_settings.get(key):
+            differences.append(f"{key}={value}")
+    return differences

@@ -1,0 +1,97 @@
+"""What an audit runs: its sizes, and the settings of `credit.train` for each row of its table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from credit.core.chain import Chain
+from credit.core.errors import CreditError, require, unknown
+from credit.core.recipes import with_own_objective
+from credit.core.settings import coerce_fields
+from credit.training.config import Plan, make_plan
+from credit.training.setup import check_roles
+from credit.views.comparison import name_estimators
+
+CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")
+# What one estimator may set for itself. Any other setting would change the true gradient.
+_PER_ESTIMATOR_KEYS = (
+    "estimator",
+    "recipe",
+    "objective",
+    "dpo",
+    "dpo_reference",
+    "critic_lr",
+    "value_clip",
+    "reward",
+    "branching",
+    "branch_tokens",
+)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How many batches each estimator is measured on; and the oracle's `samples`, where it is Monte Carlo."""
+
+    batches: int = 48
+    samples: int = 256
+
+    def __post_init__(self) -> None:
+        coerce_fields(self, "Bad setting")
+        require(self.batches >= 3 and self.samples >= 2, "Bad setting: batches must be at least 3, and samples 2.")
+
+
+def make_entries(estimators: Any, base: Mapping[str, Any], samples: int) -> dict[str, dict[str, Any]]:
+    """By name, each row's settings: the controls, and then the user's estimators."""
+    if not isinstance(estimators, Mapping | list | tuple):
+        estimators = [estimators]
+    requested = name_estimators(estimators)
+
+    rows: dict[str, Any] = {name: name for name in CONTROLS}
+    rows["oracle"] = f"oracle(samples={samples})"
+    rows |= {name: estimator for name, estimator in requested.items() if name not in CONTROLS}
+    entries = {name: _make_entry(name, estimator, base) for name, estimator in rows.items()}
+
+    for name, estimator in requested.items():
+        if name in CONTROLS:
+            is_the_control = not isinstance(estimator, Mapping) and Chain(estimator) == Chain(name)
+            require(is_the_control, f"{name} is the name of a control. Give yours another.")
+    return entries
+
+
+def make_plans(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Plan]:
+    """Raises unless every entry can run, and all sample from one policy."""
+    plans = {}
+    for name, entry in entries.items():
+        try:
+            plans[name] = make_plan(None, entry)
+            check_roles(plans[name])
+        except CreditError as error:
+            raise CreditError(f"Cannot audit {name}: {error}") from error
+    for name, plan in plans.items():
+        temperature = plan.config.temperature
+        require(
+            temperature == plans["grpo"].config.temperature,
+            f"Cannot audit {name}: its recipe samples at temperature {temperature}, which is another policy than "
+            "the one audited. Set temperature= for all, or give its chain alone.",
+        )
+    return plans
+
+
+def _make_entry(name: str, estimator: Any, base: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(estimator, Mapping):
+        overrides = dict(estimator)
+    elif isinstance(estimator, str) and with_own_objective(estimator) == [estimator]:
+        overrides = {"recipe": estimator}
+    else:
+        overrides = {"estimator": estimator}
+    for key in overrides:
+        if key not in _PER_ESTIMATOR_KEYS:
+            raise unknown(f"setting for {name} alone:", key, _PER_ESTIMATOR_KEYS)
+
+    shared = {key: value for key, value in base.items() if key not in ("estimator", "recipe")}
+    entry = shared | overrides
+    signals = make_plan(None, entry).chain.needs
+    if any(signal.model == "dpo" for signal in signals):
+        return entry
+    # A DPO model that was given for the whole audit is only for the estimators that read it.
+    return {key: value for key, value in entry.items() if key in overrides or not key.startswith("dpo")}

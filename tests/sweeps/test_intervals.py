@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from credit.sweeps.intervals import mean_interval
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 20])
+def test_a_true_tie_is_called_a_tie_19_times_in_20(count):
+    _, low, high = mean_interval(np.random.default_rng(0).normal(size=(count, 2000)))
+    assert 0.935 < ((low <= 0) & (high >= 0)).mean() < 0.965
+
+
+def test_the_interval_is_the_wider_of_the_bootstraps_and_students():
+    skewed = np.random.default_rng(0).exponential(size=40) ** 3
+    student = stats.ttest_1samp(skewed, 0).confidence_interval()
+    bootstrap = stats.bootstrap([skewed], np.mean, method="percentile", rng=0).confidence_interval
+    _, low, high = mean_interval(skewed)
+    assert low == pytest.approx(student.low)
+    assert high == pytest.approx(bootstrap.high, rel=0.05)
+    assert high > student.high

@@ -1,0 +1,16 @@
+import os
+
+from credit.sweeps import workers
+
+
+def test_each_worker_sees_one_gpu(tmp_path, settings):
+    def reward(completions):
+        (tmp_path / f"gpu-{os.environ['CUDA_VISIBLE_DEVICES']}").touch()
+        raise RuntimeError("seen")
+
+    settings |= {"reward": reward, "device": "cpu"}
+    jobs = [
+        workers.Job(tmp_path / name, settings, user_classes=[], working_directory=tmp_path, threads=1) for name in "ab"
+    ]
+    assert all("seen" in error for _, error in workers.run_locally(jobs, workers=2, gpus=["3", "5"]))
+    assert sorted(path.name for path in tmp_path.glob("gpu-*")) == ["gpu-3", "gpu-5"]
