@@ -18,6 +18,8 @@ from credit.training.config import Config
 from credit.training.plan import make_plan
 from tests.helpers import ROOT
 
+SETTINGS_PAGE = ROOT / "docs/settings.md"
+
 
 def keys(*classes):
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
@@ -75,9 +77,13 @@ def test_everything_is_documented(page, names):
     assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
 
 
+def generated_settings_page():
+    introduction, marker, _ = SETTINGS_PAGE.read_text().partition("-->\n\n")
+    return introduction + marker + markdown_tables()
+
+
 def test_the_settings_page_is_generated_from_the_source():
-    _, _, tables = (ROOT / "docs/settings.md").read_text().partition("-->\n\n")
-    assert tables == markdown_tables(), "Paste in the output of: python -m credit.cli.settings_help"
+    assert SETTINGS_PAGE.read_text() == generated_settings_page(), "Run: python -m tests.test_docs"
 
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "paper_figures/README.md"]
@@ -110,3 +116,7 @@ def test_the_readme_names_what_rests_on_a_summary():
     stated = re.search(r"on a summary of their paper.*?:(.*?)\.\n", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     losses = {name for name, cls in built_in(PairLoss).items() if "summary" in cls.evidence}
     assert set(re.findall(r"`(\w+)`", stated)) == {method.name for method in methods(evidence="summary")} | losses
+
+
+if __name__ == "__main__":
+    SETTINGS_PAGE.write_text(generated_settings_page())

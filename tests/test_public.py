@@ -6,10 +6,10 @@ from pathlib import Path
 
 import credit
 from credit import estimators
-from credit.audits.audit import Sizes
 from credit.audits.labels import LabelAudit
 from credit.audits.results import Audit
 from credit.audits.sample_efficiency import SampleEfficiency
+from credit.audits.settings import Sizes
 from credit.cli.arguments import make_parser
 from credit.core.recipes import recipes
 from credit.dpo.config import DPOConfig

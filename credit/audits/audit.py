@@ -15,7 +15,8 @@ from credit.audits.settings import CONTROLS, Sizes, make_entries, make_plans
 from credit.core.credit import Credit
 from credit.core.errors import require, unknown
 from credit.distributed import require_single_process
-from credit.training.config import Plan, given_settings
+from credit.training.config_file import given_settings
+from credit.training.plan import Plan
 
 
 def audit(

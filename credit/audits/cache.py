@@ -11,7 +11,7 @@ from credit.audits.results import FORMAT_VERSION, Row, read_rows, write_rows
 from credit.audits.sample_efficiency import TRAINING_COLUMNS
 from credit.audits.settings import Sizes
 from credit.core.errors import require
-from credit.training.config import Plan, make_plan
+from credit.training.plan import Plan, make_plan
 
 
 class AuditCache:

@@ -8,8 +8,8 @@ from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
 from credit.core.recipes import with_own_objective
 from credit.core.settings import coerce_fields
-from credit.training.config import Plan, make_plan
-from credit.training.setup import check_roles
+from credit.training.build import check_roles
+from credit.training.plan import Plan, make_plan
 from credit.views.comparison import name_estimators
 
 CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")

@@ -1,7 +1,4 @@
-"""Lists settings with their defaults and help, for `--help` and for docs/settings.md.
-
-`python -m credit.cli.settings_help` prints that page's tables.
-"""
+"""Lists settings with their defaults and help, for `--help` and for docs/settings.md."""
 
 import dataclasses
 import textwrap
@@ -120,7 +117,3 @@ def _as_typed(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
     return str(value)
-
-
-if __name__ == "__main__":
-    print(markdown_tables(), end="")

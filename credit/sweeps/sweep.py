@@ -17,8 +17,9 @@ from credit.distributed import require_single_process
 from credit.sweeps.grid import Point, describe, expand
 from credit.sweeps.results import FORMAT_VERSION, MANIFEST, Entry, Sweep, failure_file
 from credit.sweeps.workers import Job, require_ray, run_locally, run_on_ray, visible_gpus
-from credit.training.build import load_examples, reward_sources
-from credit.training.config import Plan
+from credit.training.build import reward_sources
+from credit.training.data import load_examples
+from credit.training.plan import Plan
 from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder
 
 logger = logging.getLogger("credit")

@@ -9,8 +9,8 @@ from typing import Any
 
 from credit.core.errors import require
 from credit.core.padding import pad_ids
-from credit.core.registry import load_object
 from credit.core.rollouts import Rollouts
+from credit.core.user_code import load_object
 
 
 def require_context(stage: str, context: Any) -> None:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from credit import Policy, estimate
+from credit.core.costs import Costs
 from credit.rewards.reward import Reward
 from tests.estimators.helpers import endless_policy, reward_minus_expected, summed_token_rewards
 from tests.helpers import EOS, PROMPTS, close, tiny_model, tiny_tokenizer
@@ -21,10 +22,10 @@ def test_it_keeps_to_its_calls_centres_and_ignores_the_order_of_rows():
     policy = endless_policy()
     reward = Reward(summed_token_rewards)
     rollouts = policy.sample([[2, 3], [4]], 8, reward, max_new_tokens=12, seed=0)
-    result = estimate(rollouts, "counterfactual(edits=3)")
+    reward.cost_meter = policy.cost_meter
+    result, costs = policy.cost_meter.measure(lambda: estimate(rollouts, "counterfactual(edits=3)"))
     assert result.details["edited"].sum(-1).tolist() == [3] * 16
-    assert reward.calls == 16 * 4
-    assert policy.sampled["responses"] == 16
+    assert costs == Costs(responses=0, tokens=0, reward_calls=16 * 3)
     assert abs(result.advantages.sum()) < 1e-4
     assert not result.advantages[result.details["edited"] == 0].any()
     close(estimate(rollouts[torch.arange(15, -1, -1)], "counterfactual(edits=3)").advantages, result.advantages.flip(0))

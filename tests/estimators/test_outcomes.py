@@ -27,8 +27,9 @@ def test_par_matches_the_reference(case):
 def test_par_samples_the_same_references_for_a_prompt_in_any_batch():
     policy = Policy(tiny_model("llama"), tiny_tokenizer())
     rollouts = policy.sample(PROMPTS[:2], 4, share_of_even_ids, max_new_tokens=5, seed=0)
-    shaped = estimate(rollouts, "par(samples=3)", reference=policy).outcomes
-    assert policy.sampled["responses"] == 8 + 2 * 3
+    result, costs = policy.cost_meter.measure(lambda: estimate(rollouts, "par(samples=3)", reference=policy))
+    shaped = result.outcomes
+    assert costs.responses == 2 * 3
     close(estimate(rollouts[4:], "par(samples=3)", reference=policy).outcomes, shaped[4:])
     assert torch.equal(shaped[:4].argsort(stable=True), rollouts.rewards[:4].argsort(stable=True))
 

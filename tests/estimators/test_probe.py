@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 
 import credit
 from credit import CreditError, Policy, estimate
+from credit.core.costs import Costs
 from credit.estimators import Probe
 from credit.rewards.reward import Reward
 from tests.estimators.helpers import endless_policy, reward_minus_expected, summed_token_rewards
@@ -19,8 +20,10 @@ def test_the_probe_learns_a_sum_from_one_call_per_response():
     def agreement(estimator):
         return torch.cosine_similarity(estimate(rollouts, estimator).advantages.flatten().double(), truth, 0)
 
-    assert agreement("probe(sharpness=0)") > 0.9 > 0.45 > agreement("grpo")
-    assert (reward.calls, policy.sampled["responses"]) == (256, 256)
+    reward.cost_meter = policy.cost_meter
+    probe_agreement, costs = policy.cost_meter.measure(lambda: agreement("probe(sharpness=0)"))
+    assert probe_agreement > 0.9 > 0.45 > agreement("grpo")
+    assert costs == Costs(responses=0, tokens=0, reward_calls=0)
 
 
 def test_the_probe_ignores_a_shift_scales_with_the_reward_and_finds_noise_noisy():

@@ -21,7 +21,7 @@ def test_the_tree_sampler_decodes_a_shared_prefix_once(model_folder, disabled):
 
     policy.choose = counting_choose
     options = {"max_new_tokens": 14, "seed": 1, "branching": (2, 3, 2), "branch_tokens": 4}
-    tree = policy.sample(PROMPTS, 12, **options)
+    tree, costs = policy.cost_meter.measure(lambda: policy.sample(PROMPTS, 12, **options))
     close(tree.signals["logprobs"], policy.read(tree)["logprobs"], atol=1e-4)
     texts = {}
     children = {}
@@ -34,7 +34,7 @@ def test_the_tree_sampler_decodes_a_shared_prefix_once(model_folder, disabled):
                 children.setdefault((group, nodes[position - 1] if position else 0, position), set()).add(node)
     assert {(position, len(siblings)) for (*_, position), siblings in children.items()} == {(0, 2), (4, 3), (8, 2)}
     assert len(PROMPTS) * 2 < len(tree) < len(PROMPTS) * 12, "some nodes end early, and stay single leaves"
-    assert policy.sampled["tokens"] == len(texts) < tree.response_lengths.sum()
+    assert costs.tokens == len(texts) < tree.response_lengths.sum()
     assert disabled or sum(rows) == len(texts) or tree.device.type == "cuda"
     policy.sample_batch = 7
     assert torch.equal(policy.sample(PROMPTS, 12, **options).response_ids, tree.response_ids)
@@ -42,9 +42,10 @@ def test_the_tree_sampler_decodes_a_shared_prefix_once(model_folder, disabled):
 
 def test_a_tree_feeds_the_packed_update(model_folder):
     policy = Policy.load(model_folder)
-    tree = policy.sample(PROMPTS[:1], 8, max_new_tokens=12, seed=0, branching=(2, 2, 2))
+    options = {"max_new_tokens": 12, "seed": 0, "branching": (2, 2, 2)}
+    tree, costs = policy.cost_meter.measure(lambda: policy.sample(PROMPTS[:1], 8, **options))
     slots = sum(part.input_ids.numel() for part in policy.network.micro_batches(tree, tree.action_mask))
-    assert slots <= 3 + policy.sampled["tokens"] < tree.response_lengths.sum()
+    assert slots <= 3 + costs.tokens < tree.response_lengths.sum()
 
 
 @pytest.mark.parametrize(

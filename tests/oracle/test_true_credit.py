@@ -94,16 +94,16 @@ def test_prompts_together_or_apart_and_a_shorter_limit_and_a_weight():
 def test_monte_carlo_on_any_model_with_stop_tokens_whatever_the_chunks(architecture, monkeypatch):
     policy = Policy(tiny_model(architecture), tiny_tokenizer())
     rollouts = policy.sample(PROMPTS[:2], 3, share_of_even_ids, max_new_tokens=2, seed=1)
-    result = estimate(rollouts, "oracle(samples=2048)")
+    result, costs = policy.cost_meter.measure(lambda: estimate(rollouts, "oracle(samples=2048)"))
     pairs = [[first, second] for first in range(23) for second in range(23) if first != 1] + [[1]]
     everything = Rollouts.from_lists(pairs, share_of_even_ids(pairs), [0] * len(pairs), [[2, 3, 4]] * len(pairs))
     with torch.no_grad():
         logprobs, _ = own_forward(policy.model, everything.to(DEVICE))
     value = logprobs.sum(-1).exp().cpu() @ everything.rewards
     close(result.advantages[:3].sum(-1), rollouts.rewards[:3] - value, atol=0.03)
-    assert policy.sampled["responses"] > 2 * 2048
+    assert costs.responses > 2 * 2048
 
-    monkeypatch.setattr("credit.oracle.true_credit._WEIGHTS_TIMES_ROWS", 0)
+    monkeypatch.setattr("credit.oracle.monte_carlo._WEIGHTS_TIMES_ROWS", 0)
     wide = estimate(rollouts, "oracle(samples=32)").advantages
     policy.sample_batch = 5
     close(estimate(rollouts, "oracle(samples=32)").advantages, wide)
