@@ -29,6 +29,7 @@ def built_in(base):
     return base.registry.built_in_classes()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "page",
     [

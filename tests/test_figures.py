@@ -11,6 +11,7 @@ from tests.helpers import ROOT
 FOLDER = ROOT / "paper_figures"
 
 
+@pytest.mark.integration
 def test_redrawing_gives_every_figure_and_the_committed_gallery(tmp_path):
     assert main(["figures", "--out", str(tmp_path)]) == 0
     files = sorted(f"{name}.{form}" for name in NAMES for form in ("pdf", "png"))

@@ -39,6 +39,7 @@ def test_explain_names_the_flag_for_a_missing_model(tmp_path, capsys):
     assert "Name it with --dpo" in capsys.readouterr().err
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("host", ["estimate", "train", "audit", "trl"])
 def test_a_model_with_another_vocabulary_is_refused(hosts, host):
     stranger = credit.Policy(tiny_model("llama"), word_tokenizer(WORDS[::-1]))

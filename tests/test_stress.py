@@ -109,6 +109,7 @@ def assert_only_clear_errors(attempt, count):
     assert refused > count / 10
 
 
+@pytest.mark.integration
 def test_the_chain_parser():
     chains = [
         "clip_outcome(limit=2) | shap(players=words, placeholder='=') | gae(lam=0.9)",
@@ -128,6 +129,7 @@ def test_every_named_setting(base):
     assert_only_clear_errors(attempt, 1500)
 
 
+@pytest.mark.integration
 def test_every_setting_of_a_run(settings, tmp_path):
     def attempt(rng):
         key, value = rng.choice(fields(Config)).name, rng.choice(ODD)
@@ -176,6 +178,7 @@ READERS = [
 ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "reader"), READERS, ids=[f"{name}-{reader.__name__}" for name, reader in READERS])
 def test_every_file_reader(name, reader, tmp_path):
     import pandas as pd
@@ -235,7 +238,7 @@ def test_a_second_process_cannot_enter_a_run_that_is_going(settings, tmp_path):
 
     def reward(completions):
         if not seen:
-            code = "from pathlib import Path; from credit.core.files import holding\n"
+            code = "from pathlib import Path; from credit.core.files import lock_dir\n"
             code += f"with lock_dir(Path({str(tmp_path)!r}), 'run'): pass"
             seen.append(python("-c", code))
         return list(map(len, completions))

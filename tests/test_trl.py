@@ -42,6 +42,7 @@ def short(completion_ids, **kwargs):
     return [None if ids[0] % 4 == 0 else float(ids[-1] % 2) for ids in completion_ids]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "changes",
     [
@@ -61,6 +62,7 @@ def test_grpo_with_trls_epsilon_is_stock_trl(changes, model_folder, tmp_path):
     assert list(ours._logs["advantages"]) != [0] * 12
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("estimator", TRL)
 def test_trls_gradient_is_that_of_the_saved_credit(estimator, model_folder, tmp_path):
     plain_step = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
@@ -72,6 +74,7 @@ def test_trls_gradient_is_that_of_the_saved_credit(estimator, model_folder, tmp_
     close(weights_of(trainer.model) - weights_of(model), gradient)
 
 
+@pytest.mark.integration
 def test_in_two_processes_with_a_group_across_them(model_folder, tmp_path):
     in_two_processes("-m", "tests.distributed.cases", "trl", model_folder, tmp_path)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
@@ -82,6 +85,7 @@ def test_in_two_processes_with_a_group_across_them(model_folder, tmp_path):
         assert_first_batch_is_ours(tmp_path / str(number), model_folder, estimator)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("beta", [0, 0.1])
 def test_the_reference_stays_the_starting_model_under_lora_too(beta, model_folder, tmp_path):
     from peft import LoraConfig

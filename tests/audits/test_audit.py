@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 CONTROLS = ["grpo", "oracle", "random_mask", "reward_blind"]
 
 
+@pytest.mark.integration
 def test_the_audit_exposes_a_sign_flipped_and_a_shuffled_estimator(tmp_path):
     audit = credit.audit([sign_flipped, "oracle | shuffle"], "chain", batches=16, progress=False)
     table = audit.table.set_index("estimator")
@@ -29,6 +30,7 @@ def test_the_audit_exposes_a_sign_flipped_and_a_shuffled_estimator(tmp_path):
     assert "reward_blind" in (tmp_path / "audit.md").read_text()
 
 
+@pytest.mark.integration
 def test_any_model_and_reward_with_costs_and_stages_that_learn_and_the_policy_left_alone(quick):
     policy = credit.Policy.load(quick["model"])
     before = {name: weight.clone() for name, weight in policy.model.state_dict().items()}
@@ -48,7 +50,7 @@ def test_any_model_and_reward_with_costs_and_stages_that_learn_and_the_policy_le
     ("estimators", "changes", "message"),
     [
         ("tmepo", {}, "Did you mean 'tempo'"),
-        ("rto", {}, "Cannot audit rto.*DPO model"),
+        ("rto", {}, "Cannot audit rto.*the dpo model"),
         ("shap | grpo", {}, "undoes shap"),
         ({"oracle": "tempo"}, {}, "name of a control"),
         ({"mine": {"estimator": "tempo", "group_size": 2}}, {}, "for mine alone"),

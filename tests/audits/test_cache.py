@@ -19,6 +19,7 @@ def command(quick, tmp_path):
     return lambda *more: main(["audit", *map(str, more), *(f"{key}={value}" for key, value in words.items())])
 
 
+@pytest.mark.integration
 def test_adding_to_a_file_makes_only_the_missing_rows(command, tmp_path, monkeypatch, capsys):
     file = tmp_path / "rows.csv"
     read = []

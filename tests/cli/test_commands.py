@@ -80,6 +80,7 @@ def test_bad_input_gives_one_message_and_leaves_nothing_behind(command, changes,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.integration
 def test_the_exit_status_reaches_the_shell(command, tmp_path):
     result = python("-m", "credit", *command(reward="my.py:raises"), cwd=tmp_path)
     assert result.returncode == 1

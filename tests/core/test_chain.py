@@ -201,6 +201,7 @@ def test_no_gradient_flows_through_credit(rollouts):
     assert not estimate(rollouts, scaled).advantages.requires_grad
 
 
+@pytest.mark.integration
 def test_importing_and_estimating_load_no_heavy_library():
     code = """
 import sys, credit, credit.cli

@@ -17,6 +17,7 @@ def moments(folder):
     return {key: value for key, value in load_file(folder / "checkpoint.safetensors").items() if "exp_avg/" in key}
 
 
+@pytest.mark.integration
 def test_two_processes_train_resume_and_fail_as_one_does(model_folder, tmp_path, caplog, subtests):
     both = tmp_path / "both"
     in_two_processes("-m", "tests.distributed.cases", "ours", model_folder, both)

@@ -126,6 +126,7 @@ def test_the_gradient_through_the_whole_vocabulary_is_autograds(name, network):
         close(state[f"exp_avg/{key}"] / 0.1, gradient, atol=1e-4)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("loss", ["tdpo", "tgdpo", "sparsepo(shared_mask=False)", TREG, "tabpo(fields='[gb]')"])
 def test_each_trains_resumes_and_serves_dpo_reward(loss, model_folder, tmp_path):
     options = {"model": model_folder, "data": PAIRS, "lr": 3e-3, "pairs_per_step": 8, "steps": 16, "progress": False}

@@ -215,6 +215,7 @@ SETTINGS = {
 BUILT_IN = [name for name, cls in Stage.registry.classes().items() if cls.__module__.startswith("credit.")]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"spo_tree", "treepo"}))
 def test_every_stage_trains_on_episodes(name, settings, tmp_path):
     settings |= {"environment": Counting, "data": [{"answer": "a"}, {"answer": "b c"}], "steps": 1, "max_turns": 3}

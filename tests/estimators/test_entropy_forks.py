@@ -56,6 +56,7 @@ def test_the_population_is_the_batchs_real_tokens_and_ties_go_to_the_earliest():
     assert kept(spoilt, rule="quantile").sum() == 55
 
 
+@pytest.mark.integration
 def test_more_tokens_than_torch_quantile_takes():
     width = 2**23 + 1
     rollouts = dataclasses.replace(

@@ -62,6 +62,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.integration
 @every_stage
 def test_the_contract(name):
     check_stage(name, columns=COLUMNS, device=DEVICE)

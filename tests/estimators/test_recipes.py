@@ -39,6 +39,7 @@ ADAPTED_CHAINS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [*recipes(), *WITHOUT_A_RECIPE, "noisy_forward(fn=0.1)", "noisy_backward(fp=0.1)"])
 def test_every_recipe_trains(name, settings, tmp_path):
     settings["reward"] = first_is_even

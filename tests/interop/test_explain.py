@@ -45,6 +45,7 @@ def test_explain_draws_compares_and_reads_the_model(explain, tmp_path, capsys):
     assert "Re-tokenised" in capsys.readouterr().out
 
 
+@pytest.mark.integration
 def test_explain_loads_only_the_tokenizer_if_that_will_do(explain, tmp_path):
     from tests.helpers import tiny_tokenizer
 

@@ -86,6 +86,7 @@ def test_bad_files_name_the_line_and_the_cause(load, name, content, message):
         load(name, content)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_dump_of_a_real_trl_run(model_folder, tmp_path, chat):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")

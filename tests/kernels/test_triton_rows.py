@@ -14,12 +14,14 @@ triton = pytest.importorskip("triton")
 without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="the other tests run the kernels on the GPU")
 
 
+@pytest.mark.integration
 @without_gpu
 def test_values_and_gradients_in_the_interpreter():
     result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_head.py", TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.integration
 @without_gpu
 def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
     (tmp_path / "data.csv").write_text("prompt\na b c\nd\n")
@@ -48,6 +50,7 @@ def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
         close(weight, saved_weights(twin.folder / "model")[name], atol=5e-5)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="interpreted kernels cannot be compiled")
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("vocab_size", [1000, 50_257, 151_936])  # both block sizes, and an odd tail

@@ -15,6 +15,7 @@ from tests.helpers import (
 from tests.policies import assert_follows_own_forward, policy_of
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_sampler_head_and_own_forward_agree(name):
     """Prompts differ in length, so learned and rotary positions both meet left padding."""

@@ -58,6 +58,7 @@ def test_the_exact_oracle_equals_scoring_every_possible_response(name, temperatu
     close(estimate(rollouts, "oracle(method=exact)").advantages, values.diff().to(DEVICE))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["chain", "relay(decisions=3)"])
 def test_the_exact_oracle_agrees_with_monte_carlo_within_its_stated_error(name, chain):
     _, rollouts = sample_task(name, chain if name == "chain" else None, prompts=1, group_size=8)
@@ -72,6 +73,7 @@ def test_the_exact_oracle_agrees_with_monte_carlo_within_its_stated_error(name, 
     close(totals, totals[:1].expand(8))  # each is V(prompt)
 
 
+@pytest.mark.integration
 def test_merging_the_fillers_of_chain_is_nearly_exact_and_credits_only_digits(chain):
     _, rollouts = sample_task("chain", chain, prompts=1, group_size=16)
     merged = estimate(rollouts, "oracle").advantages
@@ -90,6 +92,7 @@ def test_prompts_together_or_apart_and_a_shorter_limit_and_a_weight():
     close(estimate(scaled, "oracle", policy=policy, reward=reward).advantages, -2 * whole)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "recurrent"])
 def test_monte_carlo_on_any_model_with_stop_tokens_whatever_the_chunks(architecture, monkeypatch):
     policy = Policy(tiny_model(architecture), tiny_tokenizer())

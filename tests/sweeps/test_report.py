@@ -39,6 +39,7 @@ def noise(*keys):
     return np.random.default_rng(list("".join(map(str, keys)).encode())).normal()
 
 
+@pytest.mark.integration
 def test_a_change_of_step_size_is_a_tie_and_a_real_gain_is_not(tmp_path):
     def score(estimator, lr, seed):
         peak, gain = {"grpo": (2, 0), "doubled": (1, 0), "good": (2, 0.05), "bad": (2, -0.05)}[estimator]

@@ -28,6 +28,7 @@ def test_the_gaussian_process_closes_in_on_a_peak():
     assert max(scores) > -0.002 > max(scores[:5])
 
 
+@pytest.mark.integration
 def test_a_search_that_was_stopped_ends_as_one_that_was_not(settings, tmp_path):
     calls, stop_at = [0], [None]
 

@@ -1,8 +1,11 @@
 import os
 
+import pytest
+
 from credit.sweeps import workers
 
 
+@pytest.mark.integration
 def test_each_worker_sees_one_gpu(tmp_path, settings):
     def reward(completions):
         (tmp_path / f"gpu-{os.environ['CUDA_VISIBLE_DEVICES']}").touch()

@@ -30,6 +30,7 @@ def test_the_layouts_are_the_published_ones(layout, cells, goal, farthest):
     assert max(distances.values()) == farthest
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("payment", ["goal", "steps"])
 def test_the_oracle_is_dynamic_programming_over_cells(walker, payment):
     maze = Maze(payment=payment)
@@ -80,11 +81,13 @@ def test_continued_episodes_agree_with_the_exact_values(walker):
     assert torch.cosine_similarity(sampled.advantages.flatten(), exact.flatten(), 0) > 0.97
 
 
+@pytest.mark.integration
 def test_a_small_model_learns_it(tmp_path):
     run = credit.train("maze", estimator="gigpo", steps=20, progress=False, out=tmp_path)
     assert run.evaluations[0]["reward"] < 0.2 < 0.5 < run.evaluations[-1]["reward"]
 
 
+@pytest.mark.integration
 def test_the_audit_covers_turns():
     table = credit.audit("gigpo", "maze", batches=4, progress=False).table.set_index("estimator")
     assert table.loc["oracle", "mean_cosine"] > 0.7

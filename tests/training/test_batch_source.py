@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import credit
@@ -8,6 +9,7 @@ def only_on_d(prompts, completion_ids):
     return [float(prompt == "d" and ids[0] % 2) for prompt, ids in zip(prompts, completion_ids, strict=True)]
 
 
+@pytest.mark.integration
 def test_dynamic_sampling_fills_the_batch_counts_what_it_drops_and_resumes(settings, tmp_path):
     settings |= {"reward": only_on_d, "dynamic_sampling": 50, "estimator": "overlong | kl_penalty", "group_size": 6}
     run = credit.train(out=tmp_path / "whole", **settings)

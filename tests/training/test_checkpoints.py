@@ -46,6 +46,7 @@ class RunningMean(credit.Baseline):
         self.mean.copy_(state["mean"])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "changes",
     [
@@ -63,6 +64,7 @@ def test_three_steps_and_three_more_are_six(settings, tmp_path, changes):
     assert_same_run(credit.train(**settings | {"steps": 6}, out=tmp_path / "parts", resume=True), whole)
 
 
+@pytest.mark.integration
 def test_a_killed_process_resumes_to_the_same_result(model_folder, tmp_path):
     (tmp_path / "data.csv").write_text("prompt\na b c\nd\ne f\n")
     (tmp_path / "reward.py").write_text(

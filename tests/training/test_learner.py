@@ -62,12 +62,14 @@ def assert_plain_gradient(model, credit, objective, *, plain=plain_loss, checkpo
     assert (gradient(model.parameters()) - expected).norm() < error * expected.norm()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture(name):
     model = tiny_model(name)
     assert_plain_gradient(model, credit_for(model), Clip())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("disabled", [(), *[(speedup,) for speedup in UPDATE_SPEEDUPS], UPDATE_SPEEDUPS], ids=str)
 @pytest.mark.parametrize("estimator", ["grpo", "tempo | entropy_forks"])
 @pytest.mark.parametrize("objective", [Clip(), Clip(kl_coef=0.3), Clip(entropy_coef=0.1)], ids=str)

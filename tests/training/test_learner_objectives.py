@@ -56,6 +56,7 @@ def in_one_piece(model, result, objective):
     return (objective.token_loss(tokens) * objective.weights(result.loss_mask)[mask]).sum()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("objective", OBJECTIVES, ids=str)
 def test_no_path_or_split_changes_the_gradient(objective):
     model, objective = tiny_model("llama"), Objective.build(objective)

@@ -8,6 +8,7 @@ import credit
 from tests.helpers import saved_weights
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("estimator", ["grpo", "gae", "tempo", "ktae", "entropy_forks"])
 def test_learns_chain(estimator, tmp_path):
     run = credit.train("chain", estimator=estimator, eval_every=0, eval_prompts=256, progress=False, out=tmp_path)

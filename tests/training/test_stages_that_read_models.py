@@ -10,6 +10,7 @@ from tests.helpers import close, saved_weights, tiny_tokenizer
 from tests.scorers import tiny_scorer, trained_tokenizer
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "estimator",
     [
@@ -32,6 +33,7 @@ def test_the_first_step_uses_what_a_notebook_would_compute(settings, tmp_path, e
         close(again.advantages, saved.signals["advantages"], atol=1e-4)
 
 
+@pytest.mark.integration
 def test_prime_learns_the_outcomes_and_resumes_with_its_model(settings, tmp_path):
     settings |= {"estimator": "prime(beta=1, lr=3e-3)", "lr": 1e-5, "temperature": 0.8}
     credit.train(**settings | {"steps": 20}, out=tmp_path / "whole")
