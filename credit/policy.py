@@ -15,6 +15,7 @@ from credit.core.protocols import OracleMethod, RewardLike
 from credit.core.rollouts import Rollouts
 from credit.envs.environment import EnvRunner
 from credit.envs.rollout import generate_episodes
+from credit.models.adapters import require_plain_adapters
 from credit.models.attention import response_attention
 from credit.models.capabilities import require_causal
 from credit.models.implicit import ImplicitRewardModel
@@ -28,7 +29,8 @@ from credit.sampling.builtin import BuiltinSampler
 from credit.sampling.generate import sample_token
 from credit.sampling.recording import unscored_rollouts, with_sampler_signals, with_text
 from credit.sampling.sampler import Sampler, SamplingParams
-from credit.text.prompts import Example, as_examples, as_starts, encode, examples_of
+from credit.text.encoding import encode_prompt
+from credit.text.prompts import Example, as_examples, as_starts, examples_of
 
 
 class Generated(NamedTuple):
@@ -50,6 +52,7 @@ class Policy:
     """
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        require_plain_adapters(model)
         require_causal(model.eval())
         self.network = Network(model)
         self.tokenizer = tokenizer
@@ -60,8 +63,9 @@ class Policy:
     def load(
         cls, model: Any, tokenizer: Any = None, *, device: torch.device | str | None = None, dtype: Any = torch.float32
     ) -> "Policy":
-        """Load by hub name, folder or run folder, on CUDA if there is one; or wrap a model object where it is."""
+        """Load by hub name, folder, run folder or adapter, on CUDA if there is one; or wrap an object where it is."""
         if isinstance(model, str | os.PathLike):
+            tokenizer = model if tokenizer is None else tokenizer
             model = load_causal_lm(model, dtype)
             device = device or default_device()
         require(
@@ -194,7 +198,7 @@ class Policy:
     def encode(self, examples: Sequence[Example], max_new_tokens: int, chat: bool) -> list[list[int]]:
         """Each prompt's token ids, having checked that it leaves room for a response."""
         prompts = [example["prompt"] for example in examples]
-        prompt_ids = encode(prompts, self.tokenizer, chat)
+        prompt_ids = [encode_prompt(example, self.tokenizer, chat) for example in examples]
         require_prompts_fit(self.model, prompt_ids, max_new_tokens, prompts)
         return prompt_ids
 
@@ -210,14 +214,14 @@ class Policy:
             rollouts, samples.logprobs, samples.entropy, matches_trainer=sampler.matches_trainer
         )
         rollouts = with_text(rollouts, answered, self.tokenizer, params.max_new_tokens)
-        return Generated(self._as_origin_of(rollouts), answered, samples.costs)
+        return Generated(self._as_origin_of(self._with_own_logprobs(rollouts)), answered, samples.costs)
 
     def generate_episodes(
         self, runner: EnvRunner, examples: Sequence[Example], params: SamplingParams, shard: range
     ) -> Generated:
         """As `generate_responses`, in an environment, whose rewards the rollouts hold."""
         rollouts, costs = generate_episodes(self.builtin_sampler(), runner, examples, params, shard)
-        return Generated(self._as_origin_of(rollouts), examples_of(rollouts), costs)
+        return Generated(self._as_origin_of(self._with_own_logprobs(rollouts)), examples_of(rollouts), costs)
 
     # What stages use. `PolicyLike` has the shapes.
 
@@ -295,6 +299,12 @@ class Policy:
         rollouts = rollouts.to(self.device)
         require_rollouts_fit(self.model, rollouts)
         return rollouts
+
+    def _with_own_logprobs(self, rollouts: Rollouts) -> Rollouts:
+        """What an overridden `choose` reports describes its sampler, and not the policy."""
+        if getattr(self.choose, "__func__", None) is Policy.choose:
+            return rollouts
+        return rollouts.with_signals(**self.read(rollouts))
 
     def _as_origin_of(self, rollouts: Rollouts) -> Rollouts:
         """The rollouts, remembering this policy for as long as its weights are those that sampled them."""

@@ -22,8 +22,9 @@ from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.recipes import with_own_objective
 from credit.core.rollouts import Rollouts
-from credit.core.row_values import prompt_key
+from credit.core.row_values import prompt_key, weighted_rewards
 from credit.core.signals import compute_signals
+from credit.core.tokenize import decode_completions
 from credit.distributed import init_distributed
 from credit.interop.export import with_credit
 from credit.models.network import Network
@@ -214,7 +215,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             f"{self.chain} reads the policy, which it would do without the images. Choose another estimator.",
         )
         scores = scoring.scores[rank_rows].double()
-        rewards = (scores * self.reward_weights.to(scores)).nansum(1).masked_fill(scores.isnan().all(1), torch.nan)
+        rewards = weighted_rewards(scores, self.reward_weights.to(scores))
         rollouts = Rollouts.from_tensors(
             responses=batch["completion_ids"],
             mask=batch["completion_mask"] * batch.get("tool_mask", 1),
@@ -242,7 +243,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             name: cells for name, cells in as_columns(scoring.examples).items() if name not in ("image", "images")
         }
         columns["prompt"] = scoring.prompts
-        columns["completion"] = self._tokenizer.batch_decode(scoring.completion_ids, skip_special_tokens=True)
+        columns["completion"] = decode_completions(self._tokenizer, scoring.completion_ids)
         return rollouts.with_columns(**columns)
 
     def _trl_signals(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:

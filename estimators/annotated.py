@@ -15,7 +15,7 @@ from credit.core.ops import centre, group_std, last_true
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier, Output, RewardStage, Stage
 from credit.estimators.utils.segments import boundaries_before, segment_sums
-from credit.estimators.utils.selection import is_correct
+from credit.estimators.utils.selection import correctness_caveat, is_correct
 from credit.text.annotations import Annotation, as_annotations, marks_of
 
 Placement = Literal["copy", "divide", "last"]
@@ -92,6 +92,10 @@ class Spans(Annotated, RewardStage, name="spans"):
         super().check()
         require(self.overlap == "sum" or self.placement == "copy", "spans: overlap=worst needs placement=copy.")
 
+    @property
+    def reads_so_far(self) -> Sequence[str]:
+        return ("outcomes",) if self.outcome else ()
+
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         scores, counts = self.scores(rollouts, self.placement, self.overlap)
         scores = scores.nan_to_num(self.default)
@@ -109,6 +113,7 @@ class FSPO(Annotated, Modifier, name="fspo"):
 
     paper = "2505.24630"
     evidence = "matches the authors' code, without its drifting labels"
+    reads_so_far = ("advantages",)
 
     threshold: float | None = None
 
@@ -136,8 +141,12 @@ class RLMEC(Annotated, Baseline, name="rlmec"):
 
     paper = "2401.06081"
     evidence = "follows the authors' code"
+    reads_so_far = ("outcomes",)
 
     threshold: float | None = None
+
+    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
+        return correctness_caveat(self, stages)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         scores, counts = self.scores(rollouts, placement="copy", overlap="worst")
@@ -160,6 +169,7 @@ class RankGRPO(Annotated, Baseline, name="rank_grpo"):
 
     paper = "2510.20150"
     evidence = "matches the authors' code"
+    reads_so_far = ()
 
     items: int = 20
     normalize_std: bool = True

@@ -84,6 +84,7 @@ class ABC(RewardStage, name="abc"):
 
     paper = "2402.00782"
     evidence = "matches the authors' code, but for its shift of the policy's attention by one token"
+    reads_so_far = ("outcomes",)
     redistributes = True
 
     beta: float = 0.8
@@ -117,6 +118,7 @@ class Uniform(RewardStage, name="uniform"):
 
     paper = "2402.00782"
     evidence = "follows the authors' code; equals abc(beta=1) under flat attention"
+    reads_so_far = ("outcomes",)
     redistributes = True
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
-from credit.core.errors import require
+from credit.core.errors import require, warn_once
 from credit.core.ops import centre, compact, divide_by_std, length_mask, uncompact
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier, Output
@@ -22,6 +22,7 @@ class Shuffle(Modifier, name="shuffle"):
     """
 
     evidence = "our own control"
+    reads_so_far = ("advantages",)
     moves_loss_mask = True
 
     seed: int = 0
@@ -34,6 +35,9 @@ class Shuffle(Modifier, name="shuffle"):
         order = keys.argsort(stable=True)
         advantages = _permute_actions(so_far.advantages, order, mask)
         loss_mask = _permute_actions(so_far.loss_mask.int(), order, mask) > 0
+        unchanged = torch.equal(advantages, so_far.advantages) and torch.equal(loss_mask, so_far.loss_mask)
+        if unchanged and advantages.any():
+            warn_once("shuffle changed nothing, since all of a response's tokens had the same advantage.")
         return Output(advantages, loss_mask=loss_mask)
 
 
@@ -49,6 +53,7 @@ class MatchNorm(Modifier, name="match_norm"):
     """
 
     evidence = "our own control"
+    reads_so_far = ("outcomes", "advantages")
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
         grpo = divide_by_std(centre(so_far.outcomes, rollouts.groups), so_far.outcomes, rollouts.groups, eps=1e-6)
@@ -56,6 +61,8 @@ class MatchNorm(Modifier, name="match_norm"):
         grpo_mean_square = (grpo.square() * lengths).sum() / lengths.sum()
         mean_square = so_far.advantages.double().square().sum() / so_far.loss_mask.sum().clamp(min=1)
         scale = (grpo_mean_square / mean_square).sqrt().where(mean_square > 0, 0)
+        if (scale - 1).abs() < 1e-6:
+            warn_once("match_norm changed nothing, since the advantages had the size of GRPO's already.")
         return so_far.advantages * scale
 
 
@@ -64,6 +71,7 @@ class RandomMask(Modifier, name="random_mask"):
     """Keeps each token in the loss with probability `keep`: the control for any method that selects tokens."""
 
     evidence = "our own control"
+    reads_so_far = ("advantages",)
 
     keep: float = 0.2
     seed: int = 0
@@ -84,6 +92,7 @@ class RewardBlind(Baseline, name="reward_blind"):
     """
 
     evidence = "our own control"
+    reads_so_far = ()
 
     @property
     def needs(self) -> Sequence[str]:

@@ -28,6 +28,7 @@ class D3S(Modifier, name="d3s"):
 
     paper = "2509.22115"
     evidence = "our reading of a summary"
+    reads_so_far = ("advantages",)
 
     responses: float = 0.25
     final_responses: float = 1.0
@@ -99,6 +100,7 @@ class PolicyFilter(Modifier, name="policy_filter"):
 
     paper = "2409.06957"
     evidence = "follows the paper; verl's variants match verl"
+    reads_so_far = ("outcomes", "advantages")
 
     method: Literal["best_random", "best_worst", "best", "pow", "max_min", "max_random"] = "best_random"
     draws: int = 2

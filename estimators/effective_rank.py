@@ -66,6 +66,7 @@ class EffectiveRank(Modifier, name="effective_rank"):
 
     paper = "2509.23808"
     evidence = "the ranks match the authors' code; the bonus follows it, but is spread over the tokens"
+    reads_so_far = ("advantages",)
 
     stride: int = 40
     gain: float = 2.0

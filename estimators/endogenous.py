@@ -56,6 +56,7 @@ class Endogenous(RewardStage, name="endogenous"):
 
     paper = "2506.23235"
     evidence = "our reading of a summary"
+    reads_so_far = ()
     redistributes = True
 
     alpha: float = 1.0

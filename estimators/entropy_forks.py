@@ -24,6 +24,7 @@ class EntropyForks(Modifier, name="entropy_forks"):
 
     paper = "2506.01939"
     evidence = "matches the authors' code; the quantile rule matches TRL"
+    reads_so_far = ("advantages",)
 
     top_ratio: float = 0.2
     rule: Literal["topk", "quantile", "per_response"] = "topk"

@@ -9,10 +9,10 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.ops import centre, compact, group_reduce, length_mask, row_means, tied, token_zscores, uncompact
 from credit.core.rollouts import Rollouts
-from credit.core.stages import Baseline, OutcomeStage, Output
+from credit.core.stages import Baseline, OutcomeStage, Output, Stage
 from credit.estimators.group import GRPO
 from credit.estimators.utils.indexing import dense_ids, scatter_to_mask
-from credit.estimators.utils.selection import is_correct
+from credit.estimators.utils.selection import correctness_caveat, is_correct
 
 _MIN_ENTROPY = 1e-6
 
@@ -39,6 +39,11 @@ class RLZVP(GRPO, name="rl_zvp"):
     def standardizes(self) -> bool:
         return False
 
+    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
+        if any(stage.name == "thr" for stage in stages):
+            return "thr gives zero-variance groups no credit, and those are the only ones that rl_zvp changes."
+        return None
+
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
         entropy = rollouts.signals["entropy"].where(rollouts.action_mask, 0)
         rewards = so_far.totals
@@ -64,6 +69,7 @@ class EntropyGTPO(Baseline, name="entropy_gtpo"):
 
     paper = "2508.04349"
     evidence = "our reading of a summary"
+    reads_so_far = ("outcomes",)
 
     base: float = 1.0
     bonus: float = 0.1
@@ -73,6 +79,9 @@ class EntropyGTPO(Baseline, name="entropy_gtpo"):
     @property
     def needs(self) -> Sequence[str]:
         return ("entropy",)
+
+    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
+        return correctness_caveat(self, stages)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
@@ -100,6 +109,9 @@ class GRPOS(OutcomeStage, name="grpo_s"):
     @property
     def needs(self) -> Sequence[str]:
         return ("entropy",)
+
+    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
+        return correctness_caveat(self, stages[: stages.index(self)])
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
         scored = ~so_far.outcomes.isnan()

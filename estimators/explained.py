@@ -10,7 +10,7 @@ from credit.core.ops import on_last_token
 from credit.core.protocols import RewardLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
-from credit.core.stages import Output, RewardStage
+from credit.core.stages import Output, RewardStage, Stage
 from credit.estimators.attention_credit import ATTENTION, attention_weights
 from credit.estimators.utils.attributions import (
     CoalitionReader,
@@ -66,6 +66,18 @@ class Explained(RewardStage):
     @property
     def needs(self) -> Sequence[Signal]:
         return list(self._signals().values())
+
+    @property
+    def reads_so_far(self) -> Sequence[str]:
+        weights = self.weights()
+        scales_by_outcome = self.shaping == "softmax" or weights.get("attention")
+        keeps_some_outcome = self.keep_sum or sum(weights.values()) < 1
+        return ("outcomes",) if scales_by_outcome or keeps_some_outcome else ()
+
+    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
+        if self._signals():
+            return None
+        return f"{self} gives no weight to any explanation, so it leaves the reward on the last token."
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
         for signal in self.needs:
@@ -131,7 +143,7 @@ class Shap(OneExplanation, name="shap"):
     """
 
     paper = "2504.16272"
-    evidence = "the values match the shap library; the shaping is our reading of a summary"
+    evidence = "the values match the shap library; shaping=signed is our own, and softmax our reading of a summary"
     explanation = "shap"
 
     budget: int = 128
@@ -147,7 +159,7 @@ class Lime(OneExplanation, name="lime"):
     """
 
     paper = "2504.16272"
-    evidence = "the weights match the lime library; the shaping is our reading of a summary"
+    evidence = "the weights match the lime library; shaping=signed is our own, and softmax our reading of a summary"
     explanation = "lime"
 
     budget: int = 128

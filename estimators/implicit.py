@@ -14,7 +14,7 @@ from credit.core.ops import centre, group_reduce, group_sizes, on_last_token, re
 from credit.core.protocols import PolicyLike, TrainableModelLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
-from credit.core.stages import Baseline, Output, RewardStage
+from credit.core.stages import Baseline, Output, RewardStage, Stage
 from credit.estimators.utils.shaping import unit_sums
 from credit.text.units import number_units
 
@@ -40,6 +40,7 @@ class DPOReward(RewardStage, name="dpo_reward"):
 
     paper = "2404.12358"
     evidence = "matches the code of RTO's authors"
+    reads_so_far = ()
 
     beta: float = 0.1
     clip: float | None = None
@@ -53,6 +54,16 @@ class DPOReward(RewardStage, name="dpo_reward"):
     @property
     def needs(self) -> Sequence[Signal]:
         return (DPO_LOGPROBS, DPO_REF_LOGPROBS)
+
+    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
+        baseline = next(stage for stage in stages if isinstance(stage, Baseline))
+        if baseline.keeps_positions or self.placement == "last":
+            return None
+        return (
+            f"{baseline.name} sums each response's token rewards, so it makes no difference which tokens dpo_reward "
+            "rewarded. For token-level credit, follow it with group_returns or gae. If the sum is what you want, write "
+            "dpo_reward(placement=last)."
+        )
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask

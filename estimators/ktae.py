@@ -37,6 +37,7 @@ class KTAE(Modifier, name="ktae"):
 
     paper = "2505.16826"
     evidence = "matches the authors' code, with Fisher's test made exact"
+    reads_so_far = ("outcomes", "advantages")
 
     alpha: float = 1.0
     beta_ig: float = 1.0

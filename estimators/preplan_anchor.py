@@ -92,6 +92,7 @@ class PreplanAnchor(Modifier, name="preplan_anchor"):
 
     paper = "2510.13554"
     evidence = "WAAD and FAI match another implementation; the schemes follow the paper, with our thresholds"
+    reads_so_far = ("advantages",)
 
     scheme: Literal["local", "global", "coupled"] = "coupled"
     top_ratio: float = 0.4

@@ -56,6 +56,7 @@ class VPPO(Modifier, name="vppo"):
 
     paper = "2510.09285"
     evidence = "matches the authors' code; ablating text is our own"
+    reads_so_far = ("advantages",)
 
     top_fraction: float = 0.4
     scale_min: float = 0.9

@@ -16,7 +16,7 @@ RECIPES = {
     "copo": Recipe(
         summary="COPO, with its two terms clipped separately.",
         paper="2508.04138",
-        evidence="matches a transcription of the authors' code",
+        evidence="matches a transcription of the authors' code; k and b are not checked against the paper",
         estimator="copo",
         settings={"objective": "split_clip"},
     ),
@@ -106,6 +106,13 @@ RECIPES = {
         evidence="our reading of a summary",
         estimator="ttrl | entropy_forks(rule=per_response)",
         settings={"objective": "entropy_band", "group_size": 8},
+    ),
+    "thr": Recipe(
+        summary="THR steered to exploit, with zero-variance groups redrawn. To explore, set p=-0.1.",
+        paper="2510.03669",
+        evidence="our reading of a summary",
+        estimator="grpo | thr(p=0.1)",
+        settings={"group_size": 8, "dynamic_sampling": 10, "kl_coef": 1e-4},
     ),
     "nthr": Recipe(
         summary="Softens the penalty on those tokens of wrong answers that correct ones depend on.",

@@ -28,6 +28,8 @@ from credit.estimators.utils.indexing import shift_left
 class Discounted(Baseline):
     """A baseline on returns G[t] = r[t] + gamma G[t + 1]. Masked gaps are stepped over without discounting."""
 
+    reads_so_far = ("totals", "token_rewards")
+
     gamma: float = 1.0
 
     def check(self) -> None:

@@ -26,6 +26,7 @@ class SegmentReward(Segmented, RewardStage, name="segment_reward"):
 
     paper = "2501.02790"
     evidence = "matches the authors' code; training such a model is not included"
+    reads_so_far = ()
     redistributes = True
 
     segments: Segmenter = "ref_entropy"

@@ -30,7 +30,8 @@ class THR(Modifier, name="thr"):
 
     "thr" (w_i = 1 / T_i): THR = S in correct answers and -S in wrong ones; A <- [|THR| > tau] (1 + p sign(THR)) A.
     p > 0 exploits and p < 0 explores.
-    "nthr" (w_i = 1, arXiv 2505.18830): in wrong answers, A <- eta A where S > tau, with eta = 2 |0.5 - |P| / G|.
+    "nthr" (w_i = 1, arXiv 2505.18830): in wrong answers, A <- eta A where S > tau, by default with
+    eta = 2 |0.5 - |P| / G|. The mean in tau includes an answer's influence on itself, as NTHR's formula does.
 
     `vocab="group"` keeps only the columns of e for ids that occur in the group, as the authors do. Groups that are
     all correct or all wrong get 0. Details: `scores` (S), `thr`, `tau` and `selected`.
@@ -38,6 +39,7 @@ class THR(Modifier, name="thr"):
 
     paper = "2510.03669"
     evidence = "nthr matches another implementation; thr is our reading of a summary"
+    reads_so_far = ("outcomes", "advantages")
 
     variant: Literal["thr", "nthr"] = "thr"
     p: float = 0.0
@@ -45,11 +47,13 @@ class THR(Modifier, name="thr"):
     tau: float | None = None
     vocab: Literal["group", "full"] = "group"
     threshold: float | None = None
+    eta: float | None = None
 
     def check(self) -> None:
         require(-1 <= self.p <= 1, "thr: p must be between -1 and 1.")
         require(self.variant == "thr" or self.p == 0, "thr: the variant nthr does not steer. Drop p.")
         require(self.tau is None or self.beta == 1, "thr: beta scales the group's own tau. Give beta or tau.")
+        require(self.eta is None or (self.variant == "nthr" and self.eta >= 0), "thr: eta is nthr's, and at least 0.")
 
     @property
     def needs_models(self) -> Sequence[str]:
@@ -67,7 +71,7 @@ class THR(Modifier, name="thr"):
         eta = scores.new_zeros(len(rollouts), 1)
         for group in rollouts.groups[in_mixed_group].unique():
             rows = rollouts.groups == group
-            eta[rows] = 2 * (0.5 - correct[rows].float().mean()).abs()
+            eta[rows] = 2 * (0.5 - correct[rows].float().mean()).abs() if self.eta is None else self.eta
             positives = correct[rows] & rollouts.action_mask[rows].any(-1)
             if positives.any():
                 scores[rows], tau[rows] = self._score_group(rollouts[rows], positives, policy)

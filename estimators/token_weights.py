@@ -42,6 +42,7 @@ class AdvantageReweighting(Modifier, name="advantage_reweighting"):
 
     paper = "2505.12929"
     evidence = "matches the authors' code"
+    reads_so_far = ("advantages",)
 
     alpha: float = 0.2
 
@@ -66,6 +67,7 @@ class HICRA(Modifier, name="hicra"):
 
     paper = "2509.03646"
     evidence = "follows the paper, with a part of its phrases and our own way of matching them"
+    reads_so_far = ("advantages",)
 
     alpha: float = 0.2
     phrases: tuple[str, ...] = PLANNING_PHRASES

@@ -14,6 +14,7 @@ from credit.core.protocols import PolicyLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
 from credit.core.stages import Baseline, Output
+from credit.core.tokenize import encode_continuation
 from credit.estimators.returns import Discounted
 from credit.estimators.utils.indexing import dense_ids, scatter_to_mask, shift_left
 from credit.estimators.utils.segments import find_turns, next_values, segment_sums, to_tokens
@@ -98,8 +99,8 @@ class AnswerLogprobs:
         answer = rollouts.columns[self.column][row]
         opening = self.opening.rstrip(" ")
         spaces = self.opening.removeprefix(opening)
-        texts = [opening, spaces + str(answer)]
-        opening_ids, answer_ids = rollouts.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        opening_ids = encode_continuation(rollouts.tokenizer, opening)
+        answer_ids = encode_continuation(rollouts.tokenizer, spaces + str(answer))
         require(answer is not None and answer_ids, f"igpo: episode {row} has no answer in the column {self.column!r}.")
         return opening_ids, answer_ids
 

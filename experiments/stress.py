@@ -1,10 +1,14 @@
 """Kills training, a sweep and a search at random moments, and watches the memory of a long run. For Linux.
 
     python -m experiments.stress kills [train sweep search] --out kills.json
+    python -m experiments.stress stops [train sweep search] --out stops.json
     python -m experiments.stress memory --out memory.json
 
 After every kill, each stored file must open. Every job is resumed until it ends, and must then have the metrics and
 the weights of one that was never stopped. A job that ends before enough kills is begun again in a new folder.
+
+`kills` sends SIGKILL, with a checkpoint at every step. `stops` sends SIGTERM, with none but the last. Both count the
+steps that were begun and not saved.
 """
 
 import argparse
@@ -22,35 +26,36 @@ from typing import Any
 import psutil
 import torch
 import yaml
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import credit
 from experiments.measuring import write
 
-SMALL = {"eval_prompts": 16, "save_every": 1, "progress": False}
+SMALL = {"eval_prompts": 16, "progress": False}
 
 
-def train(out: Path) -> None:
-    credit.train("chain", estimator="kl_penalty | gae", steps=40, eval_every=5, out=out, resume=True, **SMALL)
+def train(out: Path, settings: dict[str, Any]) -> None:
+    credit.train("chain", estimator="kl_penalty | gae", steps=40, eval_every=5, out=out, resume=True, **settings)
 
 
-def sweep(out: Path) -> None:
+def sweep(out: Path, settings: dict[str, Any]) -> None:
     grid = {"estimator": ["dcpo", "prime"]}
-    credit.sweep(preset="chain", base=SMALL | {"steps": 10}, grid=grid, seeds=3, workers=2, out=out)
+    credit.sweep(preset="chain", base=settings | {"steps": 10}, grid=grid, seeds=3, workers=2, out=out)
 
 
-def search(out: Path) -> None:
-    settings = {"reward": "chain_model", "signals": "attention", "steps": 4, "trials": 6, "random_trials": 3}
-    credit.search("chain", out=out, resume=True, **SMALL, **settings)
+def search(out: Path, settings: dict[str, Any]) -> None:
+    own = {"reward": "chain_model", "signals": "attention", "steps": 4, "trials": 6, "random_trials": 3}
+    credit.search("chain", out=out, resume=True, **settings, **own)
 
 
 JOBS = {"train": train, "sweep": sweep, "search": search}
 
 
-def start(job: str, out: Path) -> Any:
+def start(job: str, out: Path, number: int) -> Any:
     def work() -> None:
         os.setsid()  # a process group of its own, so that one signal also kills its workers
-        JOBS[job](out)
+        JOBS[job](out, SMALL | {"save_every": 1 if number == signal.SIGKILL else 0})
 
     process = multiprocessing.get_context("fork").Process(target=work)  # so that imports are not what gets killed
     process.start()
@@ -84,20 +89,33 @@ def last_run_start(folder: Path) -> float:
     return max(times)
 
 
-def run_or_kill(job: str, out: Path, rng: random.Random, may_kill: bool) -> bool:
+def steps_lost(folder: Path) -> int:
+    """The most steps that a run in `folder` has sampled and scored beyond its checkpoint."""
+    losses = [0]
+    for rollouts in folder.rglob("rollouts"):
+        saved_step = 0
+        checkpoint = rollouts.with_name("checkpoint.safetensors")
+        if checkpoint.exists():
+            with safe_open(checkpoint, "pt") as file:
+                saved_step = int(file.metadata()["step"])
+        losses.append(len(list(rollouts.glob("step-*.parquet"))) - saved_step)
+    return max(losses)
+
+
+def run_or_kill(job: str, out: Path, number: int, rng: random.Random, may_kill: bool) -> bool:
     """Start or resume the job, and perhaps kill it at a random moment. Returns whether it was killed."""
     previous_start = last_run_start(out)
-    process = start(job, out)
+    process = start(job, out, number)
     while process.is_alive() and last_run_start(out) == previous_start and rng.random() > 5e-4:
         time.sleep(0.01)  # most kills wait until work has begun
     process.join(timeout=rng.uniform(0, 2) if may_kill else None)
     if not process.is_alive():
         assert process.exitcode == 0, f"{job} did not resume"
         return False
-    os.killpg(process.pid, signal.SIGKILL)
+    os.killpg(process.pid, number)
     process.join()
     time.sleep(0.2)
-    return True
+    return process.exitcode != 0  # it may have ended just before
 
 
 def assert_same_files(job: str, out: Path, expected: dict[str, Any]) -> None:
@@ -107,10 +125,10 @@ def assert_same_files(job: str, out: Path, expected: dict[str, Any]) -> None:
     assert not different and not drafts, f"{job}: {different} differ, and {drafts} were left behind"
 
 
-def kills(job: str, num_kills: int, rng: random.Random) -> dict[str, int]:
-    counts = {"kills": 0, "during_a_write": 0, "jobs_compared": 0}
+def kills(job: str, number: int, num_kills: int, rng: random.Random) -> dict[str, int]:
+    counts = {"kills": 0, "during_a_write": 0, "jobs_compared": 0, "most_steps_lost": 0}
     with tempfile.TemporaryDirectory() as scratch:
-        unbroken = start(job, Path(scratch, "unbroken"))
+        unbroken = start(job, Path(scratch, "unbroken"), number)
         unbroken.join()
         assert unbroken.exitcode == 0
         expected = read_stored(Path(scratch, "unbroken"))
@@ -118,11 +136,12 @@ def kills(job: str, num_kills: int, rng: random.Random) -> dict[str, int]:
         while counts["kills"] < num_kills:
             out = Path(scratch, f"job-{counts['jobs_compared']}")
             while True:
-                killed = run_or_kill(job, out, rng, may_kill=counts["kills"] < num_kills)
+                killed = run_or_kill(job, out, number, rng, may_kill=counts["kills"] < num_kills)
                 if not killed:
                     break
                 counts["kills"] += 1
                 counts["during_a_write"] += any(out.rglob(".*.partial"))
+                counts["most_steps_lost"] = max(counts["most_steps_lost"], steps_lost(out))
                 read_stored(out)  # every file must open
             assert_same_files(job, out, expected)
             counts["jobs_compared"] += 1
@@ -147,7 +166,7 @@ def memory(steps: int) -> dict[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("kills", "memory"))
+    parser.add_argument("what", choices=("kills", "stops", "memory"))
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--steps", type=int, default=2000)
@@ -159,7 +178,8 @@ def main() -> None:
     else:
         credit.RewardModel(credit.Task.build("chain").reward("chain_model"))  # trains both tiny models, once
         assert credit.train and credit.search and credit.sweep  # loads their modules before any fork
-        results = {job: kills(job, args.kills, random.Random(0)) for job in args.jobs}
+        number = signal.SIGKILL if args.what == "kills" else signal.SIGTERM
+        results = {job: kills(job, number, args.kills, random.Random(0)) for job in args.jobs}
     print(results)
     write(results, args.out)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import credit
-from credit.sweeps.intervals import mean_interval
+from credit.sweeps.intervals import UNBOUNDED, Bounds, mean_interval, metric_bounds
 from credit.views.curves import COLOURS
 from credit.views.view import new_figure
 
@@ -47,8 +47,8 @@ class Estimate(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, samples: Any) -> "Estimate":
-        mean, low, high = mean_interval(samples)
+    def of(cls, samples: Any, bounds: Bounds = UNBOUNDED) -> "Estimate":
+        mean, low, high = mean_interval(samples, bounds)
         return cls(float(mean), float(low), float(high))
 
     def __format__(self, form: str) -> str:
@@ -70,9 +70,11 @@ def panels(rows: int, columns: int, height: float = 2.1, **options: Any) -> tupl
     return figure, list(grid.flat)
 
 
-def plot_band(axes: Any, x: Sequence[float], samples: Any, colour: str, label: str | None = None) -> None:
+def plot_band(
+    axes: Any, x: Sequence[float], samples: Any, colour: str, label: str | None = None, bounds: Bounds = UNBOUNDED
+) -> None:
     """The mean of [samples, x] as a line, with its interval as a band."""
-    mean, low, high = mean_interval(samples)
+    mean, low, high = mean_interval(samples, bounds)
     axes.plot(x, mean, color=colour, label=label, marker="o" if len(x) <= 12 else "")
     axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
 
@@ -92,7 +94,9 @@ def training_curves(conditions: Mapping[str, Data], metrics: Mapping[str, str]) 
         figure, all_axes = panels(1, len(conditions))
     for axes, (condition, metric) in zip(all_axes, product(conditions, metrics), strict=True):
         for index, (method, curves) in enumerate(conditions[condition].items()):
-            plot_band(axes, curves[metric]["step"], curves[metric]["seeds"], COLOURS[index], label=method)
+            plot_band(
+                axes, curves[metric]["step"], curves[metric]["seeds"], COLOURS[index], method, metric_bounds(metric)
+            )
         axes.set(xlabel="step", ylabel=metrics[metric], title=condition)
     return add_legend(figure)
 

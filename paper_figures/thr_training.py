@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from credit.sweeps.intervals import SHARE
 from paper_figures.common import (
     COLOURS,
     NO_CONDITION,
@@ -28,9 +29,9 @@ def draw(data: Data) -> Any:
     figure, (left, right) = panels(1, 2)
     for index, (method, curves) in enumerate(data["curves"][NO_CONDITION].items()):
         greedy = curves["eval/greedy_accuracy"]
-        plot_band(left, greedy["step"], greedy["seeds"], COLOURS[index], label=method)
+        plot_band(left, greedy["step"], greedy["seeds"], COLOURS[index], label=method, bounds=SHARE)
         pass_at_k = np.array([by_seed(curves, f"eval/pass@{k}", last=True) for k in KS])
-        plot_band(right, KS, pass_at_k.T, COLOURS[index])
+        plot_band(right, KS, pass_at_k.T, COLOURS[index], bounds=SHARE)
     left.set(xlabel="step", ylabel="held-out greedy accuracy")
     right.set(xlabel="k", ylabel="held-out pass@k at the end", xscale="log")
     right.set_xticks(KS, map(str, KS))

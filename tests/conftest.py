@@ -50,3 +50,10 @@ def settings(model_folder):
         "precision": "fp32",
         "progress": False,
     }
+
+
+@pytest.fixture(autouse=True)
+def _warnings_are_said_again():
+    from credit.core.errors import warn_once
+
+    warn_once.cache_clear()

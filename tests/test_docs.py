@@ -115,8 +115,8 @@ def test_commands_are_understood(page, tmp_path, monkeypatch):
 
 def test_the_readme_names_what_rests_on_a_summary():
     stated = re.search(r"on a summary of their paper.*?:(.*?)\.\n", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    losses = {name for name, cls in built_in(PairLoss).items() if "summary" in cls.evidence}
-    assert set(re.findall(r"`(\w+)`", stated)) == {method.name for method in methods(evidence="summary")} | losses
+    on_a_summary = {method.name for method in methods() if "summary" in method.evidence}
+    assert set(re.findall(r"`(\w+)`", stated)) == on_a_summary
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def test_loading(model_folder, tmp_path):
     with pytest.raises(CreditError, match="Cannot load the model"):
         Policy.load(tmp_path)
     tiny_model("llama").model.save_pretrained(tmp_path)
-    with pytest.raises(CreditError, match=r"no weights for .*lm_head"):
+    with pytest.raises(CreditError, match=r"no trained weights for .*lm_head"):
         Policy.load(tmp_path)
     with pytest.raises(CreditError, match="have prompts"):
         policy_of().read(batch([[2]], [0], [0]))

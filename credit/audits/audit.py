@@ -1,6 +1,5 @@
 """`credit.audit`: is an estimator's credit right, and how many samples does it save?"""
 
-import dataclasses
 import os
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from credit.audits.sample_efficiency import Entries, SampleEfficiency, gain
 from credit.audits.settings import CONTROLS, Sizes, make_entries, make_plans
 from credit.core.credit import Credit
 from credit.core.errors import require, unknown
+from credit.core.settings import pop_fields
 from credit.distributed import require_single_process
 from credit.training.config_file import given_settings
 from credit.training.plan import Plan
@@ -42,8 +42,8 @@ def audit(
             `workers` and `threads`; and those of `credit.train`.
     """
     require_single_process("credit audit")
-    sizes = Sizes(**_pop_fields(settings, Sizes))
-    efficiency_settings = _pop_fields(settings, SampleEfficiency)
+    sizes = Sizes(**pop_fields(settings, Sizes))
+    efficiency_settings = pop_fields(settings, SampleEfficiency)
     require(
         train or not efficiency_settings,
         f"{', '.join(efficiency_settings)} would change nothing without training. Add --train, train=True.",
@@ -62,11 +62,6 @@ def audit(
     credits = _audit_gradients(plans, sizes.batches, cache)
     _measure_sample_efficiency(efficiency, to_train, runs, cache)
     return Audit([cache.rows[name] for name in plans], credits)
-
-
-def _pop_fields(settings: dict[str, Any], cls: type) -> dict[str, Any]:
-    """Take out of `settings` those that are fields of the dataclass `cls`."""
-    return {field.name: settings.pop(field.name) for field in dataclasses.fields(cls) if field.name in settings}
 
 
 def _base_settings(task: Any, settings: Mapping[str, Any]) -> dict[str, Any]:

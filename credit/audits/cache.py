@@ -1,6 +1,7 @@
 """`AuditCache`: the file of `add_to`, which keeps an audit's rows so that they need not be made again.
 
-The columns `task`, `settings`, `estimator` and `chain` say what a row measured. Their text is a stored format.
+The columns `task`, `settings`, `estimator`, `chain` and `provenance` say what a row measured. Their text is a stored
+format.
 """
 
 import os
@@ -10,8 +11,12 @@ from pathlib import Path
 from credit.audits.results import FORMAT_VERSION, Row, read_rows, write_rows
 from credit.audits.sample_efficiency import TRAINING_COLUMNS
 from credit.audits.settings import Sizes
+from credit.core.digests import digest_of, without_addresses
 from credit.core.errors import require
+from credit.core.registry import is_built_in
+from credit.training.data import load_examples
 from credit.training.plan import Plan, make_plan
+from credit.training.provenance import MODEL_KEYS, Provenance, data_digests
 
 
 class AuditCache:
@@ -27,6 +32,7 @@ class AuditCache:
         grpo = plans["grpo"]
         self._task = str(grpo.task)
         self._settings = _describe_settings(grpo, sizes)
+        self._provenance = _provenance_digests(plans)
         self._chains = {name: _describe_chain(plan, grpo) for name, plan in plans.items()}
 
         stored = read_rows(self._path) if self._path and self._path.exists() else []
@@ -34,7 +40,8 @@ class AuditCache:
         self.rows: dict[str, Row] = {}
         for name, plan in plans.items():
             row = self._file_rows.get(self._key(name), {})
-            if row.get("chain") == self._chains[name] and not self._has_user_code(name, plan):
+            same_inputs = row.get("provenance") == self._provenance[name] or _needs_no_provenance(row, plan)
+            if row.get("chain") == self._chains[name] and same_inputs and not self._has_user_code(name, plan):
                 self.rows[name] = row
 
     def add(self, name: str, columns: Row) -> None:
@@ -45,6 +52,7 @@ class AuditCache:
             "settings": self._settings,
             "estimator": name,
             "chain": self._chains[name],
+            "provenance": self._provenance[name],
         }
         earlier = self.rows.get(name, {})
         kept = {column: value for column, value in earlier.items() if not column.startswith(TRAINING_COLUMNS)}
@@ -60,10 +68,28 @@ class AuditCache:
     def _has_user_code(self, name: str, plan: Plan) -> bool:
         """Such a row is always made again, since the code may have changed under the same name."""
         components = (*plan.chain.stages, plan.task, plan.objective)
-        all_built_in = all(type(component).__module__.startswith("credit.") for component in components)
+        all_built_in = all(is_built_in(type(component)) for component in components)
         # `Plan.settings` writes an object that came from Python as its name in angle brackets.
         has_python_object = "<" in self._chains[name] or "<" in self._settings
         return has_python_object or not all_built_in
+
+
+def _provenance_digests(plans: Mapping[str, Plan]) -> dict[str, str]:
+    """By estimator, of its stages' settings, its models and its code. All have the same data."""
+    return {name: f"xxh3:{digest_of([Provenance.of(plan, data={}).to_dict()])}" for name, plan in plans.items()}
+
+
+def _needs_no_provenance(row: Row, plan: Plan) -> bool:
+    """A row of the first release has none, but a built-in task's name says all."""
+    is_first_release = not isinstance(row.get("provenance"), str) or not row["provenance"]
+    return is_first_release and not _has_own_inputs(plan)
+
+
+def _has_own_inputs(plan: Plan) -> bool:
+    """Whether it reads data, models or code that can change under one name."""
+    defaults = make_plan(None, {"task": plan.task}).settings()
+    settings = plan.settings()
+    return any(settings[key] != defaults[key] for key in ("data", "eval_data", "reward", "environment", *MODEL_KEYS))
 
 
 def _describe_settings(plan: Plan, sizes: Sizes) -> str:
@@ -72,12 +98,15 @@ def _describe_settings(plan: Plan, sizes: Sizes) -> str:
     items = [f"batches={sizes.batches}", *_differences(plan, defaults, ignored=("task", "progress", "estimator"))]
     if sizes.samples != Sizes.samples:
         items.append(f"samples={sizes.samples}")
+    if _has_own_inputs(plan):  # so that rows from other data under the same name are another audit
+        provenance = Provenance.of(plan, data_digests(*load_examples(plan)))
+        items.append(f"inputs={digest_of([provenance.data, provenance.models, provenance.code])}")
     return ", ".join(items)
 
 
 def _describe_chain(plan: Plan, grpo: Plan) -> str:
     """The chain, and the settings in which this row differs from GRPO's, as in "gae; critic_lr=0.01"."""
-    return "; ".join([str(plan.chain), *_differences(plan, grpo, ignored=("estimator",))])
+    return "; ".join([without_addresses(str(plan.chain)), *_differences(plan, grpo, ignored=("estimator",))])
 
 
 def _differences(plan: Plan, other: Plan, ignored: tuple[str, ...]) -> list[str]:

@@ -33,6 +33,7 @@ def check_stage(
     columns: Mapping[str, Sequence[Any]] | None = None,
     seeds: int = 8,
     device: Any = "cpu",
+    gaps: bool = True,
     **models: Any,
 ) -> None:
     """Raise a `CreditError` that names the first broken promise.
@@ -43,20 +44,21 @@ def check_stage(
 
     Args:
         columns: for each column that it reads, some values to choose among.
+        gaps: false for an estimator that refuses responses with text that the policy did not write.
         models: any that it needs as `needs_models`, as for `credit.estimate`.
     """
     chain = Chain(estimator)
     signal_names = _signals_to_make_up(chain, models)
     for seed in range(seeds):
         rng = random.Random(seed)
-        plain = _random_batch(rng, signal_names, columns or {}, group_sizes=(5, 4, 6), with_empty=False)
+        plain = _random_batch(rng, signal_names, columns or {}, group_sizes=(5, 4, 6), with_empty=False, gaps=gaps)
         _check_invariances(chain, models, plain.to(device), rng)
-        awkward = _random_batch(rng, signal_names, columns or {}, group_sizes=(1, 2, 7), with_empty=True)
+        awkward = _random_batch(rng, signal_names, columns or {}, group_sizes=(1, 2, 7), with_empty=True, gaps=gaps)
         _check_edge_cases(chain, models, awkward.to(device))
 
 
 def _check_invariances(chain: Chain, models: Mapping[str, Any], rollouts: Rollouts, rng: random.Random) -> None:
-    expected = _run(chain, models, rollouts, "a plain batch with masked gaps")
+    expected = _run(chain, models, rollouts, "a plain batch")
 
     repeated = _run(chain, models, rollouts, "a second call")
     require(
@@ -117,12 +119,13 @@ def _random_batch(
     *,
     group_sizes: Sequence[int],
     with_empty: bool,
+    gaps: bool,
 ) -> Rollouts:
-    """Interleaved groups of ragged responses, with masked gaps. `with_empty` makes a quarter of the responses empty."""
+    """Interleaved groups of ragged responses. `with_empty` makes a quarter of the responses empty."""
     groups = [group for group, size in enumerate(group_sizes) for _ in range(size)]
     rng.shuffle(groups)
     responses = _random_responses(rng, groups, with_empty)
-    action_masks = [_random_action_mask(rng, ids) for ids in responses]
+    action_masks = [_random_action_mask(rng, ids) for ids in responses] if gaps else None
     rewards = [rng.randint(0, 1) for _ in groups]
     prompts = [[2] + [3 + group] * (1 + group) for group in groups]  # they differ in ids and in length
     rollouts = Rollouts.from_lists(responses, rewards, groups, prompts, action_masks)

@@ -23,7 +23,7 @@ from credit.core.ppo import Clip
 from credit.core.rollouts import Rollouts
 from credit.core.signals import compute_signals
 from credit.core.stages import Stage
-from credit.sweeps.intervals import mean_interval, with_ends
+from credit.sweeps.intervals import SHARE, SIGNED_UNIT, mean_interval, with_ends
 from credit.text.prompts import Example, examples_of
 from credit.training.build import Setup, set_up
 from credit.training.collector import Collector
@@ -137,12 +137,12 @@ class GradientAudit:
         all_scores = [_token_scores(credit, truth) for credit, truth in zip(measured.credits, truths, strict=True)]
         token_scores = [scores for scores in all_scores if scores is not None]
         return (
-            with_ends("batch_cosine", mean_interval(cosines))
-            | with_ends("over_grpo", mean_interval(cosines - grpo_cosines))
+            with_ends("batch_cosine", mean_interval(cosines, SIGNED_UNIT))
+            | with_ends("over_grpo", mean_interval(cosines - grpo_cosines, (-2, 2)))
             | with_ends("mean_cosine", mean_cosine)
             | with_ends("limit_cosine", limit_cosine)
-            | with_ends("correlation", mean_interval([scores.correlation for scores in token_scores]))
-            | with_ends("auroc", mean_interval([scores.auroc for scores in token_scores]))
+            | with_ends("correlation", mean_interval([scores.correlation for scores in token_scores], SIGNED_UNIT))
+            | with_ends("auroc", mean_interval([scores.auroc for scores in token_scores], SHARE))
             | measured.costs
             | {"gradient_reliability": self.reliability, "oracle_reliability": _reliability(oracle)}
         )

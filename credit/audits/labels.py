@@ -12,11 +12,11 @@ import numpy as np
 from torch import Tensor
 
 from credit.api import ready_for
-from credit.core.detokenize import Span
 from credit.core.errors import require
 from credit.core.padding import require_rows
 from credit.core.rollouts import Rollouts
-from credit.sweeps.intervals import mean_interval, with_ends
+from credit.core.tokenize import Span
+from credit.sweeps.intervals import SHARE, SIGNED_UNIT, mean_interval, with_ends
 from credit.views.comparison import compare, name_estimators
 from credit.views.tables import Table, interval_text
 from credit.views.view import literal_text_options, mark_line_breaks, new_figure
@@ -69,9 +69,9 @@ class LabelAudit(Table):
                 {
                     "estimator": name,
                     "responses": len(auroc),
-                    **with_ends("auroc", mean_interval(auroc)),
-                    **with_ends("over_fitted", mean_interval(auroc - fitted_auroc)),
-                    **with_ends("top_hit", mean_interval(top_hit)),
+                    **with_ends("auroc", mean_interval(auroc, SHARE)),
+                    **with_ends("over_fitted", mean_interval(auroc - fitted_auroc, SIGNED_UNIT)),
+                    **with_ends("top_hit", mean_interval(top_hit, SHARE)),
                 }
             )
         self.table = pd.DataFrame(rows)

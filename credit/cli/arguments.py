@@ -87,6 +87,7 @@ def _run(add: Add) -> None:
     add("words", nargs="*", metavar="PRESET_OR_FILE key=value", help=presets)
     add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="continue the run in DIR")
+    add("--allow-changes", action="store_true", help="resume although the data or settings have changed")
 
 
 def _explain(add: Add) -> None:
@@ -101,6 +102,7 @@ def _explain(add: Add) -> None:
     add("--group", metavar="COLUMN", help="the column that holds the group")
     add("--reward-weights", metavar="W", type=float, nargs="+", default=(), help="for several reward columns")
     add("--chat", action="store_true", help="put text prompts through the chat template")
+    add("--allow-padding", action="store_true", help="load responses of very uneven lengths, whatever memory it takes")
     add("--tokenizer", metavar="NAME", help="if not the model's")
     add("--scorer", metavar="NAME", help="the reward model or file.py:name that abc, shap and the like explain")
     for role in ("reference", "dpo", "dpo-reference"):
@@ -127,6 +129,7 @@ def _sweep(add: Add) -> None:
     add("--threads", metavar="N", type=int, help="CPU threads for each run")
     add("--ray", action="store_true", help="run on the Ray cluster that RAY_ADDRESS names, or on a local one")
     add("--dry-run", action="store_true", help="check and list the runs, and start none")
+    add("--allow-changes", action="store_true", help="go on although the data or a model has changed")
 
 
 def _report(add: Add) -> None:
@@ -152,11 +155,11 @@ def _figures(add: Add) -> None:
 
 def _methods(add: Add) -> None:
     add("name", nargs="?", metavar="NAME", help="show its formula, settings and evidence")
-    add("--kind", help="outcome, reward, baseline, modifier or recipe")
+    add("--kind", help="outcome, reward, baseline, modifier, recipe or pair_loss")
     add("--needs", metavar="WHAT", help="a signal, a model or a column, such as entropy or reward; or nothing")
     add(
         "--evidence",
         metavar="LEVEL",
-        help="authors, implementation, follows, summary or ours: that of its weakest part",
+        help="authors, implementation, follows, summary, partly_ours or ours: that of its weakest part",
     )
     add("--markdown", action="store_true", help="as a table")

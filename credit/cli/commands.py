@@ -14,6 +14,7 @@ import credit
 from credit.cli.arguments import make_parser
 from credit.cli.words import preset_and_settings, split_words
 from credit.core.errors import CreditError, require
+from credit.core.stopping import Terminated
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except Terminated as stop:
+        print("Terminated.", file=sys.stderr)
+        return stop.status
     return 0
 
 
@@ -58,7 +62,9 @@ def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
     from tqdm.contrib.logging import logging_redirect_tqdm
 
     with logging_redirect_tqdm([_show_log()]):
-        return getattr(credit, function)(source, out=args.out, resume=args.resume, **settings)
+        return getattr(credit, function)(
+            source, out=args.out, resume=args.resume, allow_changes=args.allow_changes, **settings
+        )
 
 
 def _train(args: argparse.Namespace, extra: list[str]) -> None:
@@ -94,7 +100,10 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
     from credit.cli.explain import explain
 
     _show_log()
-    layout = {key: getattr(args, key) for key in ("prompt", "response", "reward", "group", "reward_weights", "chat")}
+    layout = {
+        key: getattr(args, key)
+        for key in ("prompt", "response", "reward", "group", "reward_weights", "chat", "allow_padding")
+    }
     models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference")}
     models |= {"policy": args.model, "reward": args.scorer}
     print(explain(args.file, args.estimator or ["grpo"], args.out, args.show or [], args.tokenizer, layout, models))
@@ -119,7 +128,7 @@ def _audit(args: argparse.Namespace, extra: list[str]) -> None:
 def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
     from tqdm.contrib.logging import logging_redirect_tqdm
 
-    options = {key: getattr(args, key) for key in ("out", "workers", "threads", "ray", "dry_run")}
+    options = {key: getattr(args, key) for key in ("out", "workers", "threads", "ray", "dry_run", "allow_changes")}
     with logging_redirect_tqdm([_show_log()]):
         sweep = credit.sweep(args.file, **options)
     print(sweep if args.dry_run else f"{sweep!r}\nCompare them with: credit report {sweep.folder}")

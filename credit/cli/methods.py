@@ -1,7 +1,10 @@
-"""Every stage and recipe, described: what `credit methods` lists, and the docs' table."""
+"""Every stage, recipe and pair loss, described: what `credit methods` lists, and the docs' table."""
 
 import inspect
+import re
 from collections.abc import Sequence
+from enum import StrEnum
+from operator import attrgetter
 from typing import NamedTuple
 
 from credit.core.chain import Chain
@@ -9,13 +12,40 @@ from credit.core.errors import require_known
 from credit.core.objective import Objective
 from credit.core.recipes import Recipe, recipes
 from credit.core.stages import Stage, as_list
+from credit.dpo.losses import PairLoss
 
-# A method has the first level whose word is in its evidence, so that its weakest part decides.
-LEVELS = {"summary": "summary", "follows": "follow", "authors": "authors", "implementation": "match", "ours": ""}
+
+class Evidence(StrEnum):
+    """What a method's numbers rest on. Its weakest part decides."""
+
+    AUTHORS = "authors"  # it matches the authors' code
+    IMPLEMENTATION = "implementation"  # it matches other people's
+    FOLLOWS = "follows"  # it follows the paper or the code, and no outputs were compared
+    SUMMARY = "summary"  # it is our reading of a summary
+    PARTLY_OURS = "partly_ours"  # at its defaults, a part is our own design
+    OURS = "ours"
+
+    @classmethod
+    def of(cls, statement: str) -> "Evidence":
+        """The weakest level that a method's statement of evidence names."""
+        named = [level for level, pattern in _WORDING.items() if re.search(pattern, statement)]
+        if not named or named == [cls.PARTLY_OURS]:
+            return cls.OURS
+        return named[-1]
+
+
+# From the strongest to the weakest.
+_WORDING = {
+    Evidence.AUTHORS: r"match.*authors",
+    Evidence.IMPLEMENTATION: r"match(?!.*authors)(es)? (another|the \w+ library)|transcription",
+    Evidence.FOLLOWS: r"follow",
+    Evidence.SUMMARY: r"summary",
+    Evidence.PARTLY_OURS: r"our own|ours|with our|not checked",
+}
 
 
 class Method(NamedTuple):
-    """A stage or a recipe.
+    """A stage, a recipe or a loss of `credit dpo`.
 
     Attributes:
         needs: signals, columns and the roles of models, at the default settings.
@@ -32,8 +62,8 @@ class Method(NamedTuple):
     objective: str | None = None
 
     @property
-    def level(self) -> str:
-        return next(level for level, word in LEVELS.items() if word in self.evidence)
+    def level(self) -> Evidence:
+        return Evidence.of(self.evidence)
 
     def __str__(self) -> str:
         facts = {"arXiv": self.paper, "Evidence": self.evidence, "Needs": ", ".join(self.needs)}
@@ -48,7 +78,8 @@ def methods(
     """Those that fit each filter given. `name` may also be a recipe's objective, and `needs` may be "nothing"."""
     stages = [_describe_stage(stage()) for stage in Stage.registry.built_in_classes().values()]
     papers = [_describe_recipe(recipe_name, recipe) for recipe_name, recipe in recipes().items()]
-    everything = sorted([*stages, *papers], key=lambda method: (method.kind == "recipe", method.name))
+    losses = [_describe_loss(loss()) for loss in PairLoss.registry.built_in_classes().values()]
+    everything = [method for section in (stages, papers, losses) for method in sorted(section, key=attrgetter("name"))]
 
     filters = {"method": name, "kind": kind, "need": needs, "level of evidence": evidence}
     matching = everything
@@ -65,7 +96,7 @@ def _tags(method: Method) -> dict[str, Sequence[str]]:
         "method": [method.name, method.objective] if method.objective else [method.name],
         "kind": [method.kind],
         "need": method.needs or ["nothing"],
-        "level of evidence": [method.level],
+        "level of evidence": [method.level.value],
     }
 
 
@@ -101,6 +132,20 @@ def _describe_recipe(name: str, recipe: Recipe) -> Method:
         evidence=recipe.evidence,
         details=details,
         objective=objective_name,
+    )
+
+
+def _describe_loss(loss: PairLoss) -> Method:
+    docstring = inspect.getdoc(type(loss)) or ""
+    defaults = "".join(f" {key}={value!r}" for key, value in loss.settings().items())
+    return Method(
+        name=loss.name,
+        kind="pair_loss",
+        summary=loss.summary,
+        needs=("pairs",),
+        paper=loss.paper,
+        evidence=loss.evidence,
+        details=f"{inspect.getdoc(PairLoss)}\n\n{docstring}\n\nDefaults: credit dpo loss={loss.name}{defaults}",
     )
 
 

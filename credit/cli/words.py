@@ -5,7 +5,7 @@ from typing import Any
 
 from credit.core.errors import CreditError, require
 
-_FLAGS = ("out", "resume", "train", "runs", "add_to")
+_FLAGS = ("out", "resume", "train", "runs", "add_to", "allow_changes")
 
 
 def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from credit.core.columns import ANNOTATIONS
 from credit.core.credit import Credit
-from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.dataflow import check_dataflow
+from credit.core.errors import require, wrap_errors
 from credit.core.parsing import parse
 from credit.core.recipes import recipes
 from credit.core.signals import Signal, require_available, resolve
-from credit.core.stages import KINDS, Baseline, OutcomeStage, RewardStage, Stage, as_list
+from credit.core.stages import KINDS, Baseline, Stage, as_list
 
 
 class Chain:
@@ -52,7 +53,7 @@ class Chain:
 
     @property
     def makes_models(self) -> list[str]:
-        return [role for stage in self.stages for role in stage.makes_models]
+        return [role for stage in self.stages for role in as_list(stage.makes_models)]
 
     def roles(self, models: Collection[str], signals: Collection[str] = ()) -> set[str]:
         """The roles of the models that the chain would read, given the models and the signals that are available."""
@@ -64,8 +65,8 @@ class Chain:
         return roles
 
     def check(self, signals: Collection[str], columns: Collection[str], models: Collection[str]) -> None:
-        """Raise if the chain would erase its own credit, or needs something that is not available."""
-        _refuse_erasure(self.stages)
+        """Raise if a stage could not affect the result, or needs something that is not available."""
+        check_dataflow(self.stages)
         for stage in self.stages:
             _require_signals(stage, signals, columns, models)
             _require_models(stage, signals, models)
@@ -177,22 +178,4 @@ def _require_columns(stage: Stage, columns: Collection[str]) -> None:
             column in columns,
             f"{stage.name} needs the column {column!r}, but there are only {list(columns)}. "
             f"{remedy}, or use rollouts.with_columns({column}=...).",
-        )
-
-
-def _refuse_erasure(stages: Sequence[Stage]) -> None:
-    baseline = next(stage for stage in stages if isinstance(stage, Baseline))
-    spreaders = [stage.name for stage in stages if isinstance(stage, RewardStage) and stage.redistributes]
-    require(len(spreaders) <= 1, f"{' and '.join(spreaders)} each redistribute the outcome. Keep one.")
-    if spreaders and not baseline.keeps_positions:
-        raise CreditError(
-            f"{baseline.name} sums each response's token rewards, which undoes {spreaders[0]}: where it put the "
-            f"reward would make no difference. Follow {spreaders[0]} with a baseline that "
-            "keeps positions apart: group_returns (the default) or gae."
-        )
-    before = stages[stages.index(baseline) - 1]
-    if isinstance(before, OutcomeStage) and before.rescales and baseline.standardizes:
-        raise CreditError(
-            f"{baseline.name} standardises rewards, which cancels the rescaling by {before.name}. "
-            "Follow it with dr_grpo or rloo."
         )

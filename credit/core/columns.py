@@ -7,3 +7,6 @@ ANNOTATIONS = "annotations"
 EPISODE_START = "episode_start"
 EPISODE_ENDING = "episode_ending"
 EPISODE_ERROR = "episode_error"
+
+# Of a held-out prompt, if there are several sets of them: the name of its set.
+EVAL_SET = "eval_set"

@@ -3,8 +3,6 @@
 Positions come from decoding the sampled ids. Encoding the text again need not give those ids back.
 """
 
-import sys
-from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -13,16 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from credit.core.errors import wrap_errors
-
-Span = tuple[int, int]
+from credit.core.tokenize import TOKENIZER_REMEDY, Span, hidden_ids
 
 _MAX_CONTEXT_TOKENS = 8
-_TEXTS_AT_ONCE = 1000
-_TOKENIZER_REMEDY = "Use the tokenizer of the model that wrote them."
 
 
 class Detokenizer:
-    """Decodes a batch's responses, without special tokens, as they read after their prompts.
+    """Decodes a batch's responses, without the special tokens of `hidden_ids`, as they read after their prompts.
 
     Alone, the tokens of " great" may decode to "great", which would join the prompt's last word.
 
@@ -107,8 +102,7 @@ class Detokenizer:
 
     @cached_property
     def _special_ids(self) -> set[int]:
-        added = {index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
-        return added | set(self._tokenizer.all_special_ids)
+        return hidden_ids(self._tokenizer)
 
     def _prompt_of(self, row: int) -> list[int]:
         return self._prompt_ids[row, : self._prompt_lengths[row]].tolist()
@@ -139,37 +133,6 @@ class Detokenizer:
         return self._decoded[ids]
 
     def _decode(self, ids: list[int]) -> str:
-        with wrap_errors("The tokenizer cannot decode these rollouts", _TOKENIZER_REMEDY):
-            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def encode_texts(tokenizer: Any, texts: Sequence[str]) -> tuple[list[Any], tuple[tuple[str, ...], ...] | None]:
-    """Each text's array of ids, and the text cut at their ends: as written, whatever the tokenizer normalises.
-
-    The second is None for a slow tokenizer, which gives no offsets.
-    """
-    has_offsets = tokenizer.is_fast
-    ids = []
-    pieces = []
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        chunk = list(texts[start : start + _TEXTS_AT_ONCE])
-        with wrap_errors("The tokenizer failed on the responses", _TOKENIZER_REMEDY):
-            encoded = tokenizer(
-                chunk,
-                add_special_tokens=False,
-                return_attention_mask=False,
-                return_offsets_mapping=has_offsets,
-                verbose=False,
-            )
-        ids += [array("q", row) for row in encoded["input_ids"]]  # a fifth of the memory of lists
-        if has_offsets:
-            pieces += [_cut_at(text, offsets) for text, offsets in zip(chunk, encoded["offset_mapping"], strict=True)]
-    return ids, tuple(pieces) if has_offsets else None
-
-
-def _cut_at(text: str, offsets: Sequence[Span]) -> tuple[str, ...]:
-    if not offsets:
-        return ()
-    ends = [end for _, end in offsets[:-1]]
-    cuts = [*accumulate(ends, max, initial=0), len(text)]
-    return tuple([sys.intern(text[start:end]) for start, end in pairwise(cuts)])
+        with wrap_errors("The tokenizer cannot decode these rollouts", TOKENIZER_REMEDY):
+            shown = [token for token in ids if token not in self._special_ids]
+            return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)

@@ -1,8 +1,12 @@
 """The error that bad input raises, and helpers for its messages."""
 
 import difflib
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+
+from credit.core.stopping import Terminated
 
 _MOST_LISTED = 20  # beyond this, a clear typo gets the suggestion alone
 
@@ -38,7 +42,13 @@ def wrap_errors(culprit: str, remedy: str = "") -> Iterator[None]:
     """Turn whatever a user's code or a loader raises into a `CreditError` that says whose fault it was."""
     try:
         yield
-    except CreditError:
+    except (CreditError, Terminated):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CreditError(f"{culprit}: {type(error).__name__}: {str(error).strip()}\n{remedy}".strip()) from error
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what would otherwise be said again at every step."""
+    logging.getLogger("credit").warning(message)

@@ -9,21 +9,30 @@ from torch import Tensor
 
 from credit.core.chain import Chain, models_wanted
 from credit.core.credit import Credit
+from credit.core.dataflow import replaces_reward
 from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.rollouts import Rollouts
-from credit.core.signals import alias_signals, compute_signals
+from credit.core.signals import alias_signals, compute_signals, without_mismatched
 from credit.core.stages import Modifier, OutcomeStage, Output, RewardStage, Stage
 
 
 @torch.no_grad()
 def run_chain(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
     """`credit.estimate`, once its models are loaded."""
-    rollouts = alias_signals(rollouts, chain.needs, models)
+    rollouts = alias_signals(without_mismatched(rollouts, chain.needs), chain.needs, models)
     chain.check(rollouts.signals, rollouts.columns, models)
     rollouts = compute_signals(rollouts, chain.needs, models)
     for signal in chain.needs:
         _require_finite(f"The signal {signal.name!r}", rollouts.signals[signal.name], rollouts.action_mask)
 
+    if "turn_rewards" in rollouts.signals and any(map(replaces_reward, chain.stages)):
+        # They are parts of the reward that the chain does without.
+        credit = _run_stages(rollouts.without_signals("turn_rewards"), chain, models)
+        return dataclasses.replace(credit, rollouts=rollouts)
+    return _run_stages(rollouts, chain, models)
+
+
+def _run_stages(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
     outcomes = rollouts.rewards.double()
     for stage in chain.stages:
         if isinstance(stage, OutcomeStage):

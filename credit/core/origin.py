@@ -1,25 +1,37 @@
 """`Origin`: what made a batch, so that an estimator can read it without being handed it again."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class SignalSource(NamedTuple):
+    """How a signal was computed. Both are None for one from a file that does not say.
+
+    Attributes:
+        role: that of the model which was read.
+        conditions: a digest of the quantity, the temperature, the context and the reader.
+    """
+
+    role: str | None = None
+    conditions: str | None = None
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Kept in memory only. A deep copy or a pickle lets go of the models.
+    """A file keeps the last two attributes. A deep copy or a pickle lets go of the models.
 
     Attributes:
         getters: by role, what returns the model, or None once it is no longer the one that made the batch.
         max_new_tokens: the sampler's limit.
-        from_reward: the signals that were computed by reading the reward.
+        sources: by name, of the signals that were computed, and so can be computed again.
     """
 
     tokenizer: Any = None
     getters: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     max_new_tokens: int | None = None
-    from_reward: frozenset[str] = frozenset()
+    sources: Mapping[str, SignalSource] = field(default_factory=dict)
 
     def models(self) -> dict[str, Any]:
         models = {role: get() for role, get in self.getters.items()}
@@ -28,5 +40,9 @@ class Origin:
     def with_model(self, role: str, model: Any) -> "Origin":
         return dataclasses.replace(self, getters={**self.getters, role: lambda: model})
 
+    def without_sources(self, names: Collection[str]) -> "Origin":
+        sources = {name: source for name, source in self.sources.items() if name not in names}
+        return dataclasses.replace(self, sources=sources)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.from_reward)
+        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources)

@@ -33,11 +33,11 @@ class Registry:
         return dict(self._classes)
 
     def built_in_classes(self) -> dict[str, type]:
-        return {name: cls for name, cls in self.classes().items() if _is_built_in(cls)}
+        return {name: cls for name, cls in self.classes().items() if is_built_in(cls)}
 
     def add(self, name: str, cls: type) -> None:
         """A user's own name may be defined again, as happens when a notebook cell is re-run; ours may not."""
-        if not _is_built_in(cls) and name in self.built_in_classes():
+        if not is_built_in(cls) and name in self.built_in_classes():
             raise CreditError(f"{name!r} is the name of a built-in {self.what}. Give yours another name.")
         self._classes[name] = cls
 
@@ -104,5 +104,5 @@ class Named:
             return spec(**settings)
 
 
-def _is_built_in(cls: type) -> bool:
+def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("credit.")

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from credit.core.detokenize import Detokenizer, encode_texts
-from credit.core.errors import CreditError, require
+from credit.core.detokenize import Detokenizer
+from credit.core.errors import CreditError, require, require_known
 from credit.core.from_tensors import fields_from_tensors
 from credit.core.ops import length_mask, on_last_token
-from credit.core.origin import Origin
+from credit.core.origin import Origin, SignalSource
 from credit.core.padding import pad_ids, pad_rows, require_rows
 from credit.core.row_values import number_groups, prompt_key, reward_tensor
+from credit.core.tokenize import encode_start, encode_texts
 
 if TYPE_CHECKING:
     from credit.views.heatmap import HeatMap
@@ -65,7 +66,7 @@ class Rollouts:
         temperature: the sampling temperature.
         retokenized: true if the ids come from encoding text, and so may not be the ones sampled.
         spelling: each token's text, if it came with the batch. `tokens` gives it in any case.
-        origin: the tokenizer, policy and reward that made the batch, where known. It is not saved.
+        origin: the tokenizer, policy and reward that made the batch, where known. They are not saved.
     """
 
     prompt_ids: Tensor
@@ -166,7 +167,7 @@ class Rollouts:
             ids,
             rewards,
             prompts if groups is None else groups,
-            tokenizer(list(prompts))["input_ids"],
+            [encode_start(tokenizer, prompt) for prompt in prompts],
         )
         rollouts = rollouts.with_columns(prompt=prompts, completion=responses).with_tokenizer(tokenizer)
         return dataclasses.replace(rollouts, retokenized=True, spelling=spelling)
@@ -213,19 +214,22 @@ class Rollouts:
         group: str | None = None,
         reward_weights: Sequence[float] = (),
         chat: bool = False,
+        allow_padding: bool = False,
     ) -> "Rollouts":
-        """Read a file that `save` wrote; a dump of TRL or verl, or a folder of them; or a table of responses.
+        """Read a file that `save` wrote; a dump of TRL or verl; a table of responses; or a folder of those.
 
         Args:
             tokenizer: an object, a hub name or a folder. Text needs one, and comes back marked `retokenized`.
             prompt, response, reward, group: the columns that hold these, if they have other names. Several reward
                 columns are summed by `reward_weights`. Without groups, equal prompts within a `step` form one.
             chat: put text prompts through the chat template.
+            allow_padding: load a table in which a few long texts make nearly all of the batch padding.
         """
         from credit.interop.loading import load_rollouts
         from credit.interop.records import Columns
 
-        return load_rollouts(path, tokenizer, Columns(prompt, response, reward, group, tuple(reward_weights)), chat)
+        columns = Columns(prompt, response, reward, group, tuple(reward_weights))
+        return load_rollouts(path, tokenizer, columns, chat=chat, allow_padding=allow_padding)
 
     def tokens(self) -> list[list[str]]:
         """Each response's tokens as text, which join to the response. Without a tokenizer, their ids.
@@ -281,7 +285,15 @@ class Rollouts:
         for name, rows in signals.items():
             padded = rows if isinstance(rows, Tensor) else pad_rows(name, rows, self.response_lengths, self._width)
             tensors[name] = padded.detach().to(self.device)
-        return dataclasses.replace(self, signals={**self.signals, **tensors})
+        return dataclasses.replace(
+            self, signals={**self.signals, **tensors}, origin=self.origin.without_sources(tensors)
+        )
+
+    def without_signals(self, *names: str) -> Self:
+        """A copy without these signals, so that `credit.estimate` computes them again."""
+        require_known("signal", names, self.signals)
+        signals = {name: values for name, values in self.signals.items() if name not in names}
+        return dataclasses.replace(self, signals=signals, origin=self.origin.without_sources(names))
 
     def with_columns(self, /, **columns: Sequence[Any]) -> Self:
         """A copy with further per-response values."""
@@ -292,9 +304,10 @@ class Rollouts:
 
     def with_rewards(self, rewards: Sequence[float | None]) -> Self:
         """A copy with other rewards. It forgets what gave the old ones, and the signals computed from that."""
-        signals = {name: values for name, values in self.signals.items() if name not in self.origin.from_reward}
-        origin = dataclasses.replace(self.origin.with_model("reward", None), from_reward=frozenset())
-        return dataclasses.replace(self, rewards=reward_tensor(rewards).to(self.device), signals=signals, origin=origin)
+        from_reward = [name for name in self.signals if self.origin.sources.get(name, SignalSource()).role == "reward"]
+        rollouts = self.without_signals(*from_reward)
+        origin = rollouts.origin.with_model("reward", None)
+        return dataclasses.replace(rollouts, rewards=reward_tensor(rewards).to(self.device), origin=origin)
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""

@@ -39,6 +39,12 @@ def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
+def weighted_rewards(scores: Tensor, weights: Tensor) -> Tensor:
+    """[B] sums of [B, functions] scores, in which NaN is no verdict. A function of weight 0 gives none either."""
+    counted = scores[:, weights != 0] if weights.any() else scores
+    return (scores * weights).nansum(1).masked_fill(counted.isnan().all(1), torch.nan)
+
+
 def number_groups(labels: list[Any]) -> Tensor:
     """[B] integer group ids. Labels that are integers already stay as they are."""
     if all(isinstance(label, numbers.Integral) and abs(int(label)) < 2**63 for label in labels):

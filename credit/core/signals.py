@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.digests import code_digest, digest_of
+from credit.core.errors import CreditError, require, warn_once, wrap_errors
+from credit.core.origin import SignalSource
 from credit.core.parsing import spell_term
 from credit.core.rollouts import Rollouts
 
@@ -106,19 +108,15 @@ def require_available(
 
 def alias_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: Collection[str]) -> Rollouts:
     """The rollouts with each needed signal that is a standard one, which they already have, under another name."""
-    # A stored signal speaks for its role, not for the object now passed in that role, which may be a later checkpoint.
-    stored = {}
-    for name, signal in STANDARD.items():
-        if name in rollouts.signals and signal.model:
-            stored[signal.model, signal.quantity, _conditions(signal, rollouts)] = rollouts.signals[name]
+    signals = resolve(needs)
     aliases = {}
-    for signal in resolve(needs):
+    for signal in signals:
         if signal.name in rollouts.signals:
             continue
-        key: Any = (signal.role(models), signal.quantity, _conditions(signal, rollouts))
-        if key in stored:
-            aliases[signal.name] = stored[key]
-    return rollouts.with_signals(**aliases) if aliases else rollouts
+        standard_name = _standard_equivalent(signal, rollouts, models)
+        if standard_name is not None and standard_name in rollouts.signals:
+            aliases[signal.name] = rollouts.signals[standard_name]
+    return with_computed(rollouts, aliases, signals, models) if aliases else rollouts
 
 
 def compute_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: Mapping[str, Any]) -> Rollouts:
@@ -140,9 +138,72 @@ def compute_signals(rollouts: Rollouts, needs: Iterable[str | Signal], models: M
         require(signal.quantity in outputs, f"{signal.model} gives {list(outputs)}, not {signal.quantity!r}.")
         computed[signal.name] = outputs[signal.quantity]
 
-    from_reward = rollouts.origin.from_reward | {signal.name for signal in missing if signal.model == "reward"}
-    origin = dataclasses.replace(rollouts.origin, from_reward=from_reward)
-    return dataclasses.replace(rollouts, origin=origin).with_signals(**computed)
+    return with_computed(rollouts, computed, missing, models)
+
+
+def with_computed(
+    rollouts: Rollouts, computed: Mapping[str, Tensor], signals: Iterable[Signal], models: Collection[str]
+) -> Rollouts:
+    """The rollouts with the values that were `computed` for `signals`, and a record of how."""
+    sources = dict(rollouts.origin.sources)
+    for signal in signals:
+        if signal.name in computed:
+            sources[signal.name] = SignalSource(signal.role(models), _conditions_digest(signal, rollouts))
+    rollouts = rollouts.with_signals(**computed)
+    return dataclasses.replace(rollouts, origin=dataclasses.replace(rollouts.origin, sources=sources))
+
+
+def without_mismatched(rollouts: Rollouts, signals: Iterable[Signal]) -> Rollouts:
+    """Without any stored signal that has the name of one of `signals`, but was computed under other conditions."""
+    mismatched = []
+    for signal in signals:
+        if signal.model is None or signal.name not in rollouts.signals:
+            continue
+        stored_conditions = rollouts.origin.sources.get(signal.name, SignalSource()).conditions
+        if stored_conditions is not None and stored_conditions != _conditions_digest(signal, rollouts):
+            mismatched.append(signal.name)
+    return rollouts.without_signals(*mismatched) if mismatched else rollouts
+
+
+def without_superseded(rollouts: Rollouts, signals: Iterable[Signal], passed: Collection[str]) -> Rollouts:
+    """Without the stored signals that the models in the roles `passed` should compute again.
+
+    Two kinds stay, with a warning: those that the user supplied, and the policy's, which describe the weights that
+    sampled the batch. The policy that is passed may be a later checkpoint.
+    """
+    superseded = set()
+    for signal in signals:
+        role = signal.role(passed)
+        if role not in passed:
+            continue
+        names = {signal.name, _standard_equivalent(signal, rollouts, passed)}
+        for name in rollouts.signals.keys() & names:
+            was_computed = name in rollouts.origin.sources
+            if was_computed and (role != "policy" or signal.context is not None):
+                superseded.add(name)
+            else:
+                warn_once(
+                    f"The rollouts hold the signal {name!r}, so it is not read from the {role} model that you passed. "
+                    f"To read it from there, use rollouts.without_signals({name!r})."
+                )
+    return rollouts.without_signals(*superseded) if superseded else rollouts
+
+
+def _standard_equivalent(signal: Signal, rollouts: Rollouts, models: Collection[str]) -> str | None:
+    """The name of the standard signal that is the same thing, if there is one."""
+    for name, standard in STANDARD.items():
+        same_output = standard.model and (standard.model, standard.quantity) == (signal.role(models), signal.quantity)
+        if same_output and _conditions(standard, rollouts) == _conditions(signal, rollouts):
+            return name
+    return None
+
+
+def _conditions_digest(signal: Signal, rollouts: Rollouts) -> str:
+    """The same in every process, so that a file can keep it."""
+    temperature, context, reader = _conditions(signal, rollouts)
+    reader_settings = vars(reader).values() if dataclasses.is_dataclass(reader) else ()
+    parts = [code_digest(part) if callable(part) else part for part in (context, reader, *reader_settings)]
+    return digest_of([signal.quantity, float(temperature), *parts])
 
 
 def _conditions(signal: Signal, rollouts: Rollouts) -> tuple[Any, ...]:

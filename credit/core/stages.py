@@ -72,6 +72,18 @@ class Stage(Named):
         """The roles of the models that `start` returns."""
         return ()
 
+    @property
+    def reads_so_far(self) -> Sequence[str]:
+        """Which of "outcomes", "totals", "token_rewards" and "advantages" its result depends on. By default, any.
+
+        A chain is refused if what one stage writes reaches the advantages by none of these.
+        """
+        return ("outcomes", "totals", "token_rewards", "advantages")
+
+    def caveat_in(self, stages: Sequence["Stage"]) -> str | None:
+        """A warning, if in this chain it does less than its name suggests."""
+        return None
+
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor | Output:
         """Compute the stage's output from a whole batch and from what earlier stages made. Must change no state.
 
@@ -115,6 +127,10 @@ class OutcomeStage(Stage):
     rescales: ClassVar[bool] = False  # true if it maps a whole group by one a * R + b, which z-scores cancel
     replaces_reward: ClassVar[bool] = False  # true if it never reads the reward, so that a run needs none
 
+    @property
+    def reads_so_far(self) -> Sequence[str]:
+        return () if self.replaces_reward else ("outcomes",)
+
 
 class RewardStage(Stage):
     """Makes token rewards, [B, T], which are added to those so far."""
@@ -127,6 +143,10 @@ class Baseline(Stage):
     """Turns rewards into advantages, [B, T] or [B]."""
 
     kind = "baseline"
+
+    @property
+    def reads_so_far(self) -> Sequence[str]:
+        return ("outcomes", "totals", "token_rewards") if self.keeps_positions else ("outcomes", "totals")
 
     @property
     def keeps_positions(self) -> bool:

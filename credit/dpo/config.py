@@ -19,6 +19,7 @@ SHARED_KEYS = (
     "reward",
     "reward_weights",
     "reward_label",
+    "reward_timeout",
     "group_size",
     "max_new_tokens",
     "temperature",

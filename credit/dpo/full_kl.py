@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from credit.models.capabilities import probe_ids, unwrapped
+from credit.models.adapters import unwrapped
+from credit.models.capabilities import probe_ids
 from credit.models.network import Network
 from credit.models.packing import MicroBatch
 

@@ -14,11 +14,14 @@ from tqdm.auto import tqdm
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
+from credit.core.stopping import deferred_stops, interruptible
 from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss, Pairs
 from credit.models.implicit import ImplicitRewardModel
+from credit.training.checkpoint_file import RunInputs
 from credit.training.config import Config
 from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder
+from credit.training.saver import Saver
 
 logger = logging.getLogger("credit")
 
@@ -34,28 +37,29 @@ class DPOTrainer:
         self._folder = folder
         self._device = model.network.model.device
 
-    def run(self, pairs: Rollouts, held_out: Rollouts | None, settings: Mapping[str, Any], fingerprint: str) -> None:
+    def run(self, pairs: Rollouts, held_out: Rollouts | None, settings: Mapping[str, Any], inputs: RunInputs) -> None:
         """Train from the checkpoint, if there is one, and then evaluate."""
         config = self._config
         folder = self._folder
         steps = self._dpo_config.steps or config.epochs * self._steps_per_epoch(pairs)
-        done, state = folder.load_checkpoint(fingerprint)
+        done, state, changes = folder.load_checkpoint(inputs)
         require(done <= steps, f"{folder.path} is at step {done} already. Raise steps to continue.")
         if state:
             self._model.load_state_dict(state)
-        folder.begin(settings, {"pairs": len(pairs) // 2, "device": str(self._device)}, done)
 
-        for step in tqdm(
-            range(done + 1, steps + 1), initial=done, total=steps, unit="step", disable=not config.progress
-        ):
-            started = time.perf_counter()
-            batch = self._batch(pairs, step)
-            outputs = self._model.read(batch)
-            metrics = self._metrics(batch, outputs)
-            metrics |= self._model.step(batch, outputs, partial(self._mean_loss, batch))
-            folder.log(METRICS, {"step": step, **metrics, "seconds": time.perf_counter() - started})
-            if step == steps or (config.save_every and step % config.save_every == 0):
-                folder.save_checkpoint(step, self._model.state_dict(), fingerprint)
+        def write_checkpoint(step: int) -> None:
+            folder.save_checkpoint(step, self._model.state_dict(), inputs)
+
+        saver = Saver(write_checkpoint, self._model.optimizer, folder.path, saved_step=done)
+        with deferred_stops():
+            about = {"pairs": len(pairs) // 2, "device": str(self._device)}
+            folder.begin(settings, about, done, inputs.provenance, changes)
+            remaining = range(done + 1, steps + 1)
+            for step in tqdm(remaining, initial=done, total=steps, unit="step", disable=not config.progress):
+                with saver.on_failure(step - 1):
+                    self._step(pairs, step)
+                if step == steps or (config.save_every and step % config.save_every == 0):
+                    saver.save(step)
 
         dead_steps = sum(row.get("masked_out") == 1 for row in folder.read_log(METRICS))
         if dead_steps:
@@ -67,6 +71,15 @@ class DPOTrainer:
             held_out = held_out.to(self._device)
             results = self._metrics(held_out, self._model.read(held_out))
             folder.log(EVALUATIONS, {"step": steps, "pairs": len(held_out) // 2, **results})
+
+    def _step(self, pairs: Rollouts, step: int) -> None:
+        started = time.perf_counter()
+        with interruptible():
+            batch = self._batch(pairs, step)
+            outputs = self._model.read(batch)
+            metrics = self._metrics(batch, outputs)
+        metrics |= self._model.step(batch, outputs, partial(self._mean_loss, batch))
+        self._folder.log(METRICS, {"step": step, **metrics, "seconds": time.perf_counter() - started})
 
     def _steps_per_epoch(self, pairs: Rollouts) -> int:
         return math.ceil(len(pairs) // 2 / self._dpo_config.pairs_per_step)

@@ -13,9 +13,11 @@ from credit.core.errors import require, wrap_errors
 from credit.core.protocols import PolicyLike
 from credit.core.registry import Named, Registry
 from credit.core.rollouts import Rollouts
+from credit.core.tokenize import decode_completions
 from credit.dpo.pairs import as_pairs
+from credit.text.encoding import encode_prompt
+from credit.text.messages import is_chat
 from credit.text.offsets import token_offsets
-from credit.text.prompts import encode, is_chat
 from credit.views.tokens import prompt_texts
 
 
@@ -58,6 +60,8 @@ class PairLoss(Named):
     """
 
     registry = Registry("loss", __name__, "credit.losses")
+    summary: ClassVar[str] = ""
+    paper: ClassVar[str] = ""
     evidence: ClassVar[str] = "matches the authors' code"
     reads_kl: ClassVar[bool] = False  # true if it reads `kl`
     reads_guide: ClassVar[bool] = False  # true if it reads `guide_logprobs`
@@ -92,10 +96,16 @@ class PairLoss(Named):
 class DPO(PairLoss, name="dpo"):
     """score = q (arXiv 2305.18290)."""
 
+    summary = "Direct Preference Optimization."
+    paper = "2305.18290"
+
 
 @dataclass(frozen=True)
 class TDPO(PairLoss, name="tdpo"):
     """score = q + k; or in variant 2, q + alpha k with no gradient through the chosen side's k (arXiv 2404.11999)."""
+
+    summary = "DPO with each token's KL divergence from the reference in the margin."
+    paper = "2404.11999"
 
     reads_kl = True
 
@@ -117,6 +127,9 @@ class TDPO(PairLoss, name="tdpo"):
 class TGDPO(PairLoss, name="tgdpo"):
     """score = (1 +- alpha g) q, plus on the chosen side, where g is a DPO model's token reward (arXiv 2506.14574)."""
 
+    summary = "DPO whose tokens are weighted by an earlier DPO model's rewards."
+    paper = "2506.14574"
+
     reads_guide = True
 
     alpha: float = 0.5
@@ -130,6 +143,8 @@ class TGDPO(PairLoss, name="tgdpo"):
 class SparsePO(PairLoss, name="sparsepo"):
     """score = reward_mask q + kl_mask k, with learnt masks; extra = an L1 penalty on each (arXiv 2410.05102)."""
 
+    summary = "DPO with learnt, sparse weights on each token's reward and KL term."
+    paper = "2410.05102"
     evidence = "the loss matches the authors' code; the masks follow it, but start at 1"
     reads_kl = True
 
@@ -156,6 +171,8 @@ class TREG(PairLoss, name="treg"):
     are in our own words, and need a model that follows instructions.
     """
 
+    summary = "DPO regularised by token rewards that the reference gives when asked to revise."
+    paper = "2412.02685"
     evidence = "our reading of a summary"
 
     alpha: float = 0.25
@@ -170,7 +187,7 @@ class TREG(PairLoss, name="treg"):
         signals = {}
         for name, template in (("better_logprobs", self.better), ("worse_logprobs", self.worse)):
             requests = [_fill_in(template, prompt, response) for prompt, response in texts]
-            request_ids = encode(requests, reference.tokenizer, chat)
+            request_ids = [encode_prompt({"prompt": request}, reference.tokenizer, chat) for request in requests]
             signals[name] = reference.read(as_pairs(request_ids, response_ids))["logprobs"]
         return signals
 
@@ -187,6 +204,8 @@ class TABPO(PairLoss, name="tabpo"):
     score = q, times `field_weight` on text that the regular expression `fields` matches. The defaults are our guesses.
     """
 
+    summary = "DPO with a likelihood term on the chosen tokens that are unlikely."
+    paper = "2603.00025"
     evidence = "our reading of a summary"
 
     tau: float = 0.5
@@ -232,7 +251,7 @@ def with_constants(
 
 def _with_text(pairs: Rollouts, tokenizer: Any, reader: str) -> Rollouts:
     require(tokenizer is not None, f"{reader} reads text, but the model has no tokenizer. Pass tokenizer=.")
-    completions = tokenizer.batch_decode(pairs.unpad(pairs.response_ids), skip_special_tokens=True)
+    completions = decode_completions(tokenizer, pairs.unpad(pairs.response_ids))
     return pairs.with_tokenizer(tokenizer).with_columns(completion=completions)
 
 

@@ -1,12 +1,45 @@
 """Preference pairs as rollouts: row 2 k is the chosen response of pair k, and row 2 k + 1 the rejected one."""
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
 from credit.models.capabilities import context_length
 from credit.policy import Policy
-from credit.text.prompts import Example, encode_response, find_column, is_chat
+from credit.text.encoding import encode_pair
+from credit.text.messages import as_plain, is_chat, parse_messages, shared_length
+from credit.text.prompts import Example, as_examples, find_column, map_rows
 
 SIDES = ("chosen", "rejected")
+
+
+def as_pair_examples(rows: Any, prompt_column: str, source: str) -> list[Example]:
+    """As `as_examples`, for rows whose prompt may be implicit in chosen and rejected."""
+    return as_examples(
+        map_rows(rows, partial(_with_explicit_prompt, prompt_column=prompt_column)), prompt_column, source
+    )
+
+
+def _with_explicit_prompt(row: Any, prompt_column: str) -> Any:
+    """A row of data in which chosen and rejected hold only the responses. Any other row stays as it is.
+
+    Each may be a whole conversation, or without a prompt column a whole text. The prompt is then what they share.
+    """
+    columns = _side_columns([dict(row)]) if isinstance(row, Mapping) else []
+    if len(columns) < 2:
+        return row
+    sides = [parse_messages(as_plain(row[column])) for column in columns]
+    own_prompt = find_column(prompt_column, row)
+    shared = 0
+    if all(is_chat(side) and side[0]["role"] != "assistant" for side in sides):
+        shared = shared_length([side[:-1] for side in sides])  # each keeps at least its last message
+    elif own_prompt is None and all(isinstance(side, str) for side in sides):
+        shared = _shared_characters(*sides)
+    responses = {column: side[shared:] if shared else side for column, side in zip(columns, sides, strict=True)}
+    prompt = {own_prompt or prompt_column: sides[0][:shared]} if shared else {}
+    return {**row, **responses, **prompt}
 
 
 def holds_pairs(examples: list[Example]) -> bool:
@@ -25,23 +58,23 @@ def holds_pairs(examples: list[Example]) -> bool:
 
 def encode_pairs(examples: list[Example], policy: Policy, chat: bool) -> Rollouts:
     require(policy.tokenizer is not None, "This model came without a tokenizer, which pairs need. Pass tokenizer=.")
-    encoded_prompts = policy.encode(examples, max_new_tokens=1, chat=chat)
+    policy.encode(examples, max_new_tokens=1, chat=chat)  # refuses a prompt that the model cannot read
     context = context_length(policy.model)
     columns = _side_columns(examples)
     prompts = []
     prompt_ids = []
     response_ids = []
-    for number, (example, encoded_prompt) in enumerate(zip(examples, encoded_prompts, strict=True), 1):
-        for column in columns:
-            response = encode_response(example["prompt"], example[column], policy.tokenizer, chat)
-            length = len(encoded_prompt) + len(response)
+    for number, example in enumerate(examples, 1):
+        pair = encode_pair(example, [example[column] for column in columns], policy.tokenizer, chat)
+        for column, response in zip(columns, pair.responses, strict=True):
+            length = len(pair.prompt) + len(response)
             require(
                 length <= context,
                 f"In pair {number}, the prompt and {column} have {length} tokens, and the model's context is "
                 f"{context}. Shorten or remove the pair.",
             )
             prompts.append(example["prompt"])
-            prompt_ids.append(encoded_prompt)
+            prompt_ids.append(pair.prompt)
             response_ids.append(response)
     return as_pairs(prompt_ids, response_ids).with_columns(prompt=prompts)
 
@@ -76,3 +109,9 @@ def _side_columns(examples: list[Example]) -> list[str]:
     """Those of chosen and rejected that the data has, in its own letter case."""
     columns = [find_column(side, examples[0]) for side in SIDES]
     return [column for column in columns if column]
+
+
+def _shared_characters(chosen: str, rejected: str) -> int:
+    """Each keeps at least its last character. A last shared space goes to the responses, as it does in TRL."""
+    shared = chosen[: shared_length([chosen[:-1], rejected[:-1]])]
+    return len(shared.removesuffix(" "))

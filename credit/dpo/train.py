@@ -1,5 +1,6 @@
 """`credit dpo`: trains the model whose log-ratio `dpo_reward` reads."""
 
+import dataclasses
 import hashlib
 import logging
 import os
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from credit.core.digests import digest_of
 from credit.core.errors import require, unknown
 from credit.core.rollouts import Rollouts
 from credit.core.settings import pop_fields
@@ -16,19 +18,21 @@ from credit.dpo.config import SHARED_KEYS, DPOConfig
 from credit.dpo.full_kl import FullKL
 from credit.dpo.loop import DPOTrainer
 from credit.dpo.losses import PairLoss, with_constants
-from credit.dpo.pairs import best_against_worst, encode_pairs, holds_pairs
+from credit.dpo.pairs import as_pair_examples, best_against_worst, encode_pairs, holds_pairs
 from credit.models.implicit import ImplicitRewardModel
 from credit.policy import Policy
 from credit.rewards.reward import Reward
 from credit.roles import DPO_RECORD, load_models
 from credit.text.prompts import Example
 from credit.training.build import choose_device, load_policy, load_reward, uses_chat
+from credit.training.checkpoint_file import RunInputs
 from credit.training.config import CONFIG_KEYS, Config
 from credit.training.config_file import FORMAT_VERSION, given_settings
 from credit.training.data import load_examples
 from credit.training.plan import Plan, make_plan
+from credit.training.provenance import Provenance, data_digests, stage_record
 from credit.training.run import Run
-from credit.training.run_folder import RunFolder, locate_run
+from credit.training.run_folder import RunFolder, fixed_settings, locate_run
 from credit.training.seeding import seed_everything
 from credit.training.trainable import trainable
 
@@ -41,6 +45,7 @@ def train_dpo(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    allow_changes: bool = False,
     **settings: Any,
 ) -> Run:
     """Train a model by DPO against itself as it starts, in place if it is given as an object.
@@ -64,7 +69,7 @@ def train_dpo(
 
     stored_keys = {*SHARED_KEYS, *plan.task.settings()}
     stored = {key: value for key, value in plan.settings().items() if key in stored_keys} | vars(dpo_config)
-    with RunFolder.claim(out, f"dpo-{plan.task.name}", stored, resume=resume) as folder:
+    with RunFolder.claim(out, f"dpo-{plan.task.name}", stored, resume=resume, allow_changes=allow_changes) as folder:
         policy = _train(plan, dpo_config, loss, folder, stored)
         folder.save_model(policy)
         run = Run(folder.path, policy)
@@ -74,7 +79,7 @@ def train_dpo(
 
 def _train(plan: Plan, dpo_config: DPOConfig, loss: PairLoss, folder: RunFolder, stored: Mapping[str, Any]) -> Policy:
     config = plan.config
-    examples, held_out = load_examples(plan)
+    examples, held_out = load_examples(plan, as_pair_examples, warn=True)
     device = choose_device(config)
     reward = None if _data_has_pairs(plan, examples, held_out) else load_reward(plan, device)
     policy = load_policy(plan, device)
@@ -82,9 +87,10 @@ def _train(plan: Plan, dpo_config: DPOConfig, loss: PairLoss, folder: RunFolder,
     reference_weights = policy.weight_sample().tolist()
     guide = None
     if dpo_config.guide is not None:
-        guide = load_models({"dpo": dpo_config.guide}, device=device, tokenizer=policy.tokenizer, reference=policy)[
-            "dpo"
-        ]
+        models = load_models({"dpo": dpo_config.guide}, device=device, tokenizer=policy.tokenizer, reference=policy)
+        guide = models["dpo"]
+    provenance = Provenance.of(plan, data_digests(examples, held_out), {"guide": dpo_config.guide})
+    provenance = dataclasses.replace(provenance, stages=[stage_record(loss)])
 
     seed_everything(config.seed, 0)
     with trainable(policy, config):
@@ -96,7 +102,13 @@ def _train(plan: Plan, dpo_config: DPOConfig, loss: PairLoss, folder: RunFolder,
         splits = {name: with_constants(pairs, loss, policy, guide, chat) for name, pairs in splits.items()}
 
         trainer = DPOTrainer(_as_reward_model(policy, loss, config), loss, config, dpo_config, folder)
-        trainer.run(splits["training"], splits.get("held out"), stored, _fingerprint(reference_weights, splits, guide))
+        inputs = RunInputs(
+            settings=fixed_settings(stored),
+            provenance=provenance,
+            fingerprint=_fingerprint(reference_weights, splits, guide),
+            fixed_weights=digest_of(reference_weights),
+        )
+        trainer.run(splits["training"], splits.get("held out"), stored, inputs)
         folder.save_adapter(policy)
 
     record = {

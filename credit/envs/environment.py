@@ -2,16 +2,14 @@
 
 import math
 import numbers
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from credit.core.errors import CreditError, require
+from credit.core.guest import GuestError, call_guest, private_copy
 from credit.core.user_code import load_object
-from credit.text.prompts import is_chat
+from credit.text.messages import is_chat
 
 
 class Environment(Protocol):
@@ -62,7 +60,7 @@ class EnvRunner:
         return self.max_turns * self.max_new_tokens
 
     def reset(self, environment: Environment, start: Mapping[str, Any]) -> Step:
-        result = self.call(lambda: environment.reset(seed=start["seed"], options=dict(start["options"])))
+        result = self.call(lambda: environment.reset(seed=start["seed"], options=private_copy(dict(start["options"]))))
         require(_is_tuple(result, 2), f"reset returned {result!r:.80}. Return (observation, info), as in Gymnasium.")
         observation, info = result
         require(observation, "reset returned an empty observation, which leaves the model no prompt. Give it one.")
@@ -83,12 +81,9 @@ class EnvRunner:
 
     def call(self, work: Callable[[], Any]) -> Any:
         try:
-            with _deadline(self.timeout):
-                return work()
-        except _TimedOut:
-            raise EpisodeError(f"no answer within {self.timeout:g} seconds") from None
-        except Exception as error:
-            raise EpisodeError(f"{type(error).__name__}: {error}") from error
+            return call_guest(work, self.timeout)
+        except GuestError as error:
+            raise EpisodeError(str(error)) from error.__cause__
 
     def automaton(self) -> Any:
         """The rules as a finite automaton, if it is one of ours that has them."""
@@ -105,31 +100,9 @@ def _checked(observation: Any, reward: Any, terminated: Any, truncated: Any, inf
     if not (isinstance(reward, numbers.Real) and math.isfinite(reward)):
         raise CreditError(f"The environment gave the reward {reward!r:.80}. Give a finite number.")
     require(isinstance(info, Mapping), "The environment's info must be a dict. It may be empty.")
+    observation = private_copy(observation)  # an environment may go on adding to its list of messages
     return Step(observation, float(reward), bool(terminated), bool(truncated), repr(info.get("state", observation)))
 
 
 def _is_tuple(value: Any, size: int) -> bool:
     return isinstance(value, tuple) and len(value) == size
-
-
-class _TimedOut(BaseException):
-    """Not an `Exception`, which the environment might catch and ignore."""
-
-
-def _on_alarm(signal_number: int, frame: Any) -> None:
-    raise _TimedOut
-
-
-@contextmanager
-def _deadline(seconds: float | None) -> Iterator[None]:
-    """By the alarm signal, which leaves the environment in its own thread but needs Unix and the main thread."""
-    if seconds is None or not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGALRM, _on_alarm)
-    earlier = signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *earlier)
-        signal.signal(signal.SIGALRM, handler)

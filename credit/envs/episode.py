@@ -9,7 +9,7 @@ from typing import Any, Literal
 from credit.core.row_values import stable_number
 from credit.envs.environment import Environment, EnvRunner, EpisodeError
 from credit.envs.observations import ObservationEncoder
-from credit.text.prompts import encode
+from credit.text.encoding import encode_prompt
 
 Ending = Literal["finished", "cut off", "failed"]
 
@@ -49,6 +49,7 @@ class Episode:
         self._encoder = encoder
         self._environment: Environment | None = None
         self._action: list[int] = []
+        self._template_options = {"chat_template_kwargs": start["options"].get("chat_template_kwargs")}
         # Stand-ins, should reset fail.
         self.first_observation = start["options"]["prompt"]
         self.prompt_ids = [0]
@@ -61,7 +62,8 @@ class Episode:
             self.end("failed", error)
             return
         self.first_observation = first.observation
-        (self.prompt_ids,) = encode([first.observation], encoder.tokenizer, encoder.chat)
+        row = {**start["options"], "prompt": first.observation}
+        self.prompt_ids = encode_prompt(row, encoder.tokenizer, encoder.chat)
         self._state = stable_number(first.state)
         self._chat = encoder.chat or not isinstance(first.observation, str)
 
@@ -90,16 +92,18 @@ class Episode:
         assert self._environment is not None
         self._action = []
         try:
-            step = self._runner.step(
-                self._environment, self._encoder.tokenizer.decode(action, skip_special_tokens=True)
-            )
+            step = self._runner.step(self._environment, self._encoder.decode(action))
         except EpisodeError as error:
             self.end("failed", error)
             return
         if self.tokens.ids:
             self.tokens.turn_rewards[-1] = step.reward
 
-        observed = [] if step.terminated else self._encoder.between_turns(step.observation, action, self._chat)
+        observed = (
+            []
+            if step.terminated
+            else self._encoder.between_turns(step.observation, action, self._chat, self._template_options)
+        )
         length = len(self.prompt_ids) + len(self.tokens.ids) + len(observed)
         next_turn_fits = length + self._runner.max_new_tokens <= self._encoder.context_length
         if next_turn_fits:

@@ -9,6 +9,7 @@ import numpy as np
 
 from credit.core.columns import EPISODE_START
 from credit.core.errors import require
+from credit.core.guest import process_restored
 from credit.core.rollouts import Rollouts
 from credit.envs.environment import EnvRunner
 from credit.envs.episode import Episode
@@ -28,6 +29,7 @@ class Turn(NamedTuple):
     observation: list[int]
 
 
+@process_restored()
 def replayed_rewards(runner: EnvRunner, rollouts: Rollouts, row: int, edits: Sequence[Sequence[int]]) -> list[float]:
     """The environment's reward for each edit of an episode. Later actions stay as written, whatever it now shows."""
     turns = _turns_of(rollouts, row)

@@ -11,6 +11,7 @@ from torch import Tensor
 from credit.core.columns import EPISODE_ENDING, EPISODE_ERROR, EPISODE_START
 from credit.core.costs import Costs
 from credit.core.errors import CreditError, wrap_errors
+from credit.core.guest import process_restored
 from credit.core.padding import pad_rows
 from credit.core.rollouts import Rollouts
 from credit.envs.environment import EnvRunner
@@ -49,6 +50,7 @@ def generate_episodes(
 
 
 @torch.no_grad()
+@process_restored()
 def run_episodes(
     sampler: BuiltinSampler,
     runner: EnvRunner,

@@ -1,11 +1,15 @@
 """A response of several chat messages as one text, and which parts of it the policy wrote."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from credit.core.errors import CreditError, wrap_errors
-from credit.text.prompts import is_chat
+from credit.core.errors import CreditError, warn_once
+from credit.text.encoding import Row, as_messages, render_chat, render_prompt
+from credit.text.messages import continued_by, message_text
+
+_BOOKKEEPING_FIELDS = ("role", "name", "id", "tool_call_id")
 
 
 class ResponseText(NamedTuple):
@@ -23,19 +27,39 @@ class ResponseText(NamedTuple):
         return mask
 
 
-def response_text(prompt: Any, response: Any, tokenizer: Any) -> ResponseText:
-    """`prompt` and `response` are each text or chat messages."""
+def response_text(row: Row, response: Any, tokenizer: Any) -> ResponseText:
+    """The row's prompt and the response are each text or chat messages."""
     if isinstance(response, str):
         return ResponseText(response, observations=[])
     if len(response) == 1 and _has_only_content(response[0]):
-        return ResponseText(response[0]["content"] or "", observations=[])
-    prompt_messages = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-    return _render_response(prompt_messages, response, tokenizer)
+        return ResponseText(message_text(response[0]), observations=[])
+    rendered = _render_response(row, response, tokenizer)
+    warn_of_dropped_fields(response, rendered.text)
+    return rendered
 
 
 def join_messages(messages: Sequence[Any]) -> str:
     """What stands in for a chat template if the tokenizer has none."""
-    return "".join(f"{message['content'] or ''}\n" for message in messages)
+    return "".join(f"{message_text(message)}\n" for message in messages)
+
+
+def warn_of_dropped_fields(messages: Sequence[Any], text: str) -> None:
+    """`text` is what the chat template made of the messages."""
+    for message in messages:
+        for field, value in message.items():
+            if field not in _BOOKKEEPING_FIELDS and not all(part in text for part in _telltale_texts(field, value)):
+                warn_once(
+                    f"The chat template leaves out the {field} of some {message['role']} messages, so it gets no "
+                    "credit and no model reads it. Use the tokenizer of the model that wrote them, or give plain text."
+                )
+
+
+def _telltale_texts(field: str, value: Any) -> list[str]:
+    """What must be in the rendered text if the field is. Templates trim and indent, so words are looked for."""
+    if field == "tool_calls" and isinstance(value, list):
+        functions = [call.get("function", call) for call in value if isinstance(call, dict)]
+        return [str(function.get("name", "")) for function in functions if isinstance(function, dict)]
+    return re.findall(r"[A-Za-z0-9]+", value) if isinstance(value, str) else []
 
 
 def _has_only_content(message: Any) -> bool:
@@ -43,15 +67,17 @@ def _has_only_content(message: Any) -> bool:
     return not any(value for key, value in message.items() if key not in ("role", "content"))
 
 
-def _render_response(prompt: Sequence[Any], response: Sequence[Any], tokenizer: Any) -> ResponseText:
+def _render_response(row: Row, response: Sequence[Any], tokenizer: Any) -> ResponseText:
     """Finds where each of the assistant's messages begins and ends by rendering the conversation up to there."""
+    prompt = as_messages(row["prompt"])
 
     def render(message_count: int, add_generation_prompt: bool) -> str:
-        messages = [*prompt, *response[:message_count]]
         if not tokenizer.chat_template:
-            return join_messages(messages)
-        with wrap_errors(f"The chat template failed on {response!r:.80}"):
-            return tokenizer.apply_chat_template(messages, add_generation_prompt=add_generation_prompt, tokenize=False)
+            return join_messages([*prompt, *response[:message_count]])
+        if message_count == 0:
+            return render_prompt(row, tokenizer)
+        messages = continued_by(prompt, response[:message_count])
+        return render_chat(messages, row, tokenizer, add_generation_prompt=add_generation_prompt)
 
     conversation = render(len(response), add_generation_prompt=False)
     prompt_length = len(render(0, add_generation_prompt=True))

@@ -1,39 +1,18 @@
 """A `Credit` as files with one row per response. See docs/formats.md."""
 
 import dataclasses
-import json
-import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require, unknown
-from credit.core.files import atomic
 from credit.core.rollouts import Rollouts
-from credit.interop.tables import unused_name
-from credit.views.tokens import prompt_texts
+from credit.interop.jsonl import DETAIL_PREFIX, prefixed_details, write_jsonl
 from credit.views.view import DRAWINGS
 
-FORMAT_VERSION = 1
 TABLES = (".parquet", ".jsonl")
-DETAIL_PREFIX = "details/"
-JSONL_KEYS = (
-    "format_version",
-    "reward",
-    "group",
-    "retokenized",
-    "tokens",
-    "advantages",
-    "token_rewards",
-    "loss_mask",
-    "response_ids",
-    "action_mask",
-)
 # The signal under which each field of a `Credit` is saved. The token rewards get another name, since estimating on
 # the saved batch would add a signal "token_rewards" to its rewards.
 _STORED_AS = {
@@ -58,7 +37,7 @@ def save_credit(credit: Credit, file: str | os.PathLike[str]) -> None:
     if path.suffix.lower() == ".parquet":
         with_credit(credit).save(path)
     elif path.suffix.lower() == ".jsonl":
-        _write_jsonl(credit, path)
+        write_jsonl(dataclasses.replace(credit, rollouts=_without_credit(credit.rollouts)), path)
     else:
         credit.show().save(path)
 
@@ -70,7 +49,7 @@ def with_credit(credit: Credit) -> Rollouts:
         values = getattr(credit, field)
         if values is not None:
             signals[signal] = values
-    rollouts = _without_credit(credit.rollouts).with_signals(**signals, **_prefixed_details(credit))
+    rollouts = _without_credit(credit.rollouts).with_signals(**signals, **prefixed_details(credit))
     if torch.allclose(credit.outcomes, rollouts.rewards, rtol=0, atol=0, equal_nan=True):
         return rollouts
     return rollouts.with_columns(**{_OUTCOME_COLUMN: credit.outcomes.tolist()})
@@ -91,10 +70,6 @@ def stored_credit(rollouts: Rollouts) -> Credit:
     return Credit(_without_credit(rollouts), outcomes, totals, **fields, details=details)
 
 
-def _prefixed_details(credit: Credit) -> dict[str, Tensor]:
-    return {DETAIL_PREFIX + name: values for name, values in credit.details.items()}
-
-
 def _without_credit(rollouts: Rollouts) -> Rollouts:
     signals = {name: values for name, values in rollouts.signals.items() if not _is_credit_signal(name)}
     columns = {name: values for name, values in rollouts.columns.items() if name != _OUTCOME_COLUMN}
@@ -103,45 +78,3 @@ def _without_credit(rollouts: Rollouts) -> Rollouts:
 
 def _is_credit_signal(name: str) -> bool:
     return name in _STORED_AS.values() or name.startswith(DETAIL_PREFIX)
-
-
-def _write_jsonl(credit: Credit, path: Path) -> None:
-    columns = _jsonl_columns(credit)
-    with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
-        for row in range(len(credit.rollouts)):
-            record = {name: _finite_or_none(values[row]) for name, values in columns.items()}
-            file.write(json.dumps(record, default=str) + "\n")
-
-
-def _jsonl_columns(credit: Credit) -> dict[str, Sequence[Any]]:
-    rollouts = credit.rollouts
-    columns: dict[str, Sequence[Any]] = {
-        "format_version": [FORMAT_VERSION] * len(rollouts),
-        "reward": rollouts.rewards.tolist(),
-        "group": rollouts.groups.tolist(),
-        "retokenized": [rollouts.retokenized] * len(rollouts),
-        "tokens": rollouts.tokens(),
-    }
-    per_token = {
-        "advantages": credit.advantages,
-        "token_rewards": credit.token_rewards,
-        "loss_mask": credit.loss_mask,
-        "response_ids": rollouts.response_ids,
-        "action_mask": rollouts.action_mask,
-        **_prefixed_details(credit),
-    }
-    for name, values in per_token.items():
-        columns[name] = rollouts.unpad(values)
-    per_response = {
-        "prompt": prompt_texts(rollouts),
-        "completion": ["".join(tokens) for tokens in columns["tokens"]],
-        **rollouts.columns,
-    }
-    for name, cells in per_response.items():
-        columns[unused_name(name, columns)] = cells
-    return columns
-
-
-def _finite_or_none(cell: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

@@ -4,27 +4,35 @@ import dataclasses
 import gc
 import logging
 import os
-import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from credit.core.detokenize import encode_texts
 from credit.core.errors import CreditError, require
 from credit.core.rollouts import Rollouts
+from credit.core.tokenize import encode_texts
+from credit.interop.batch_size import require_few_cells, require_room
 from credit.interop.conversations import ResponseText, join_messages, response_text
-from credit.interop.export import DETAIL_PREFIX, FORMAT_VERSION, JSONL_KEYS
+from credit.interop.data_file import DataFile, require_few_rows
+from credit.interop.jsonl import (
+    BATCH_KEY,
+    DETAIL_PREFIX,
+    JSONL_KEYS,
+    is_unedited_export,
+    read_export,
+    require_known_version,
+)
 from credit.interop.parquet import is_rollouts_file, read_rollouts
-from credit.interop.records import COLUMN_NAMES, Columns, Record, read_records
-from credit.interop.tables import read_table, require_few_rows
+from credit.interop.records import COLUMN_NAMES, Columns, Record, dumped_by, read_records
+from credit.interop.tables import read_table, shards_in
+from credit.interop.verl_text import restore_chats, with_stop_tokens
 from credit.models.loading import load_tokenizer
-from credit.text.prompts import encode, is_chat
+from credit.text.encoding import TEMPLATE_COLUMNS, Row, encode_prompt
+from credit.text.messages import is_chat
 
-MAX_CELLS = 500_000_000  # responses x the longest, since a batch is padded
 _ID_COLUMNS = ("response_ids", "completion_ids", "ids")
 _EXPORT_COLUMNS = {"format_version", "tokens", "response_ids", "retokenized"}  # these tell a .jsonl of `Credit.save`
-_DUMP_NAME = re.compile(r"(?:completions_)?(?P<step>\d+)\.(?:parquet|jsonl)")
 _ROWS_TO_CHECK_TOKENIZER = 8
 logger = logging.getLogger("credit")
 
@@ -53,89 +61,106 @@ def _gc_paused() -> Iterator[None]:
 
 
 @_gc_paused()
-def load_rollouts(file: str | os.PathLike[str], tokenizer: Any, columns: Columns, chat: bool) -> Rollouts:
+def load_rollouts(
+    file: str | os.PathLike[str], tokenizer: Any, columns: Columns, *, chat: bool, allow_padding: bool
+) -> Rollouts:
     path = Path(file).expanduser()
+    has_options = columns != Columns() or chat
     if path.is_file() and is_rollouts_file(path):
-        require(
-            columns == Columns() and not chat, f"{path} holds ids, rewards and groups of its own. Drop the options."
-        )
+        require(not has_options, f"{path} holds ids, rewards and groups of its own. Drop the options.")
         rollouts = read_rollouts(path)
         if tokenizer is None:
             return rollouts
-        return _with_checked_tokenizer(rollouts, load_tokenizer(tokenizer), path)
+        rollouts = rollouts.with_tokenizer(load_tokenizer(tokenizer))
+        require(_fits_tokenizer(rollouts), f"{path} holds the ids of another tokenizer. Name the model that wrote it.")
+        return rollouts
 
-    records = _read_all_records(path, columns)
-    first_row = records[0].extras
-    version = first_row.get("format_version")
-    if "tokens" in first_row and isinstance(version, int):
-        require(version <= FORMAT_VERSION, f"{path} has format version {version}. Upgrade token-credit to read it.")
+    tables = _read_tables(path, columns)
+    if len(tables) == 1 and not has_options and is_unedited_export(tables[0]):
+        rollouts = read_export(tables[0]).with_tokenizer(load_tokenizer(tokenizer))
+        if tokenizer is None or _fits_tokenizer(rollouts):
+            return rollouts
+
+    from_verl = all(dumped_by(table) == "verl" for table in tables)
+    records = _records_of(tables, columns)
+    del tables
     require(
         tokenizer is not None,
         f"{path} holds text, so it needs the tokenizer of the model that wrote it: --model NAME, or "
         "Rollouts.load(path, tokenizer=NAME).",
     )
-    return _to_rollouts(records, load_tokenizer(tokenizer), chat)
+    return _to_rollouts(records, load_tokenizer(tokenizer), chat=chat, from_verl=from_verl, allow_padding=allow_padding)
 
 
-def _with_checked_tokenizer(rollouts: Rollouts, tokenizer: Any, path: Path) -> Rollouts:
-    """If the file has the tokens' text, the tokenizer must map between that and the ids."""
-    rollouts = rollouts.with_tokenizer(tokenizer)
+def _fits_tokenizer(rollouts: Rollouts) -> bool:
+    """If the file has the tokens' text, the batch's tokenizer must map between that and the ids."""
     if rollouts.spelling is None:
-        return rollouts
+        return True
     sample = rollouts[:_ROWS_TO_CHECK_TOKENIZER]
     texts = ["".join(tokens) for tokens in sample.tokens()]
-    decoded = ["".join(tokens) for tokens in sample.decode_tokens()]
-    matches = texts == decoded
-    if not matches and sample.retokenized:  # decoding loses whatever the tokenizer normalised, so try the other way
-        encoded, _ = encode_texts(tokenizer, texts)
-        matches = _same_ids(encoded, sample.unpad(sample.response_ids))
-    require(matches, f"{path} holds the ids of another tokenizer. Name the model that wrote it.")
-    return rollouts
+    if texts == ["".join(tokens) for tokens in sample.decode_tokens()]:
+        return True
+    if not sample.retokenized:
+        return False
+    # Decoding loses whatever the tokenizer normalised, so try the other way.
+    encoded, _ = encode_texts(rollouts.tokenizer, texts)
+    return _same_ids(encoded, sample.unpad(sample.response_ids))
 
 
-def _read_all_records(path: Path, columns: Columns) -> list[Record]:
-    """Of a file, or of a folder of dumps. A group never spans two files."""
+def _read_tables(path: Path, columns: Columns) -> list[DataFile]:
+    """Of a file, or of a folder's shards."""
     prompt_columns = [columns.prompt] if columns.prompt else [*COLUMN_NAMES["prompt"], "messages"]
-    files = _list_dumps(path) if path.is_dir() else [path]
-    records: list[Record] = []
-    for file_number, file in enumerate(files):
+    tables = []
+    row_count = 0
+    for file in _files_in(path) if path.is_dir() else [path]:
         table = read_table(file, prompt_columns, option="--prompt NAME")
+        require_known_version(table)
+        tables.append(table)
+        row_count += len(table.rows)
+        require_few_rows(row_count, path)
+    return tables
+
+
+def _files_in(folder: Path) -> list[Path]:
+    remedy = "Name one file, such as rollouts/step-000001.parquet, or use credit.load_run."
+    require(not (folder / "rollouts").is_dir() or not (folder / "config.yaml").exists(), f"{folder} is a run. {remedy}")
+    files = shards_in(folder / "completions" if (folder / "completions").is_dir() else folder)
+    require(not is_rollouts_file(files[0]), f"{folder} holds a run's own rollouts. {remedy}")
+    return files
+
+
+def _records_of(tables: Sequence[DataFile], columns: Columns) -> list[Record]:
+    """A trainer's dump is a step of its own. Plain shards share a group if it begins with the same prompt in each."""
+    records = []
+    for number, table in enumerate(tables):
+        step = number if dumped_by(table) else None
+        first_prompts: dict[Hashable, str] = {}
         for record in read_records(table, columns):
-            records.append(record._replace(group=(file_number, record.group)))
-        require_few_rows(len(records), path)
+            if record.group not in first_prompts:
+                first_prompts[record.group] = repr(record.prompt)
+            records.append(record._replace(group=(step, record.group, first_prompts[record.group])))
     return records
 
 
-def _list_dumps(path: Path) -> list[Path]:
-    """The dumps of TRL or verl in a folder, in the order of their steps."""
-    folder = path / "completions" if (path / "completions").is_dir() else path
-    steps = {}
-    for file in folder.iterdir():
-        match = _DUMP_NAME.fullmatch(file.name)
-        if match:
-            steps[file] = int(match["step"])
-    require(
-        steps,
-        f"{path} holds no dumps of TRL (completions_00001.parquet) or verl (1.jsonl). Name one file. For a run of our "
-        "own, that is rollouts/step-000001.parquet, or use credit.load_run.",
-    )
-    return sorted(steps, key=lambda file: steps[file])
-
-
-def _to_rollouts(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollouts:
+def _to_rollouts(
+    records: Sequence[Record], tokenizer: Any, *, chat: bool, from_verl: bool, allow_padding: bool
+) -> Rollouts:
     prompts = [record.prompt for record in records]
-    prompt_ids = _encode_prompts(prompts, tokenizer, chat)
-    responses = [response_text(record.prompt, record.response, tokenizer) for record in records]
+    shown_prompts = restore_chats(prompts, tokenizer) if from_verl else prompts
+    rows = [_template_row(record, prompt) for record, prompt in zip(records, shown_prompts, strict=True)]
+    prompt_ids = _encode_prompts(rows, tokenizer, chat)
+    responses = [response_text(row, record.response, tokenizer) for row, record in zip(rows, records, strict=True)]
     texts = [response.text for response in responses]
-    _require_room(len(records), max(map(len, prompt_ids)))
+    locations = [record.location for record in records]
+    require_room("prompt", list(map(len, prompt_ids)), locations, allow_padding=allow_padding)
     # The longest text alone first, so that a batch that is too large is refused before all of it is encoded.
     (longest_ids,), _ = encode_texts(tokenizer, [max(texts, key=len)])
-    _require_room(len(records), len(longest_ids))
+    require_few_cells(len(records), len(longest_ids))
 
     extras = _extras_by_column(records)
     is_export = extras.keys() >= _EXPORT_COLUMNS
     tokenization = _tokenize(texts, extras, is_export, tokenizer)
-    _require_room(len(records), max(map(len, tokenization.ids)))
+    require_room("response", list(map(len, tokenization.ids)), locations, allow_padding=allow_padding)
     rollouts = Rollouts.from_lists(
         responses=tokenization.ids,
         rewards=[record.reward for record in records],
@@ -145,18 +170,27 @@ def _to_rollouts(records: Sequence[Record], tokenizer: Any, chat: bool) -> Rollo
     )
     rollouts = rollouts.with_columns(**_data_columns(extras, is_export), prompt=prompts, completion=texts)
     rollouts = rollouts.with_tokenizer(tokenizer)
-    return dataclasses.replace(rollouts, retokenized=tokenization.retokenized, spelling=tokenization.spelling)
+    rollouts = dataclasses.replace(rollouts, retokenized=tokenization.retokenized, spelling=tokenization.spelling)
+    return with_stop_tokens(rollouts) if from_verl and not tokenization.from_file else rollouts
 
 
-def _encode_prompts(prompts: Sequence[Any], tokenizer: Any, chat: bool) -> list[list[int]]:
+def _template_row(record: Record, prompt: Any) -> Row:
+    """What decides a prompt's ids."""
+    return {"prompt": prompt} | {name: record.extras[name] for name in TEMPLATE_COLUMNS if name in record.extras}
+
+
+def _encode_prompts(rows: Sequence[Row], tokenizer: Any, chat: bool) -> list[list[int]]:
     """Each distinct prompt is encoded once."""
-    distinct = {repr(prompt): prompt for prompt in prompts}  # by repr, since a list of messages is not hashable
-    to_encode = list(distinct.values())
-    if not tokenizer.chat_template and any(map(is_chat, to_encode)):
+    distinct = {repr(row): row for row in rows}  # by repr, since a list of messages is not hashable
+    if not tokenizer.chat_template and any(is_chat(row["prompt"]) for row in distinct.values()):
         logger.warning("The tokenizer has no chat template, so each conversation's messages are joined by line breaks.")
-        to_encode = [join_messages(prompt) if is_chat(prompt) else prompt for prompt in to_encode]
-    ids = dict(zip(distinct, encode(to_encode, tokenizer, chat), strict=True))
-    return [ids[repr(prompt)] for prompt in prompts]
+    ids = {}
+    for key, row in distinct.items():
+        prompt = row["prompt"]
+        if is_chat(prompt) and not tokenizer.chat_template:
+            row = {"prompt": join_messages(prompt)}
+        ids[key] = encode_prompt(row, tokenizer, chat)
+    return [ids[repr(row)] for row in rows]
 
 
 def _extras_by_column(records: Sequence[Record]) -> Extras:
@@ -223,7 +257,7 @@ def _data_columns(extras: Extras, is_export: bool) -> dict[str, list[Any]]:
     """The columns that the batch keeps, under names that leave "prompt" and "completion" free."""
     columns = {}
     for name, cells in extras.items():
-        if is_export and (name in JSONL_KEYS or name.startswith(DETAIL_PREFIX)):
+        if is_export and (name in (*JSONL_KEYS, BATCH_KEY) or name.startswith(DETAIL_PREFIX)):
             continue  # what an earlier estimate wrote is not the task's data
         column = f"data_{name}" if name in ("prompt", "completion") else name
         columns[column] = cells
@@ -241,11 +275,3 @@ def _require_text_for_each_id(token_rows: Sequence[Any], id_rows: Sequence[Any])
 
 def _same_ids(arrays: Sequence[Any], lists: Sequence[Any]) -> bool:
     return [array.tolist() for array in arrays] == lists
-
-
-def _require_room(response_count: int, max_length: int) -> None:
-    require(
-        response_count * max_length <= MAX_CELLS,
-        f"{response_count:,} responses padded to {max_length:,} tokens are over the limit of {MAX_CELLS:,}. Load a "
-        "part of them, or leave out the longest.",
-    )

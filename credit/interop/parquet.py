@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.files import atomic
 from credit.core.ops import length_mask
+from credit.core.origin import Origin, SignalSource
 from credit.core.padding import unflatten
 from credit.core.rollouts import Rollouts
 from credit.interop.tables import unused_name
@@ -59,7 +60,9 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         "temperature": rollouts.temperature,
         "retokenized": rollouts.retokenized,
         "tokens": tokens_column,
+        "max_new_tokens": rollouts.origin.max_new_tokens,
         "signals": signals,
+        "sources": {name: source._asdict() for name, source in rollouts.origin.sources.items() if name in signals},
         "columns": columns,
     }
     require(not Path(path).is_dir(), f"{path} is a folder. Name a file, such as rollouts.parquet.")
@@ -110,7 +113,17 @@ def read_rollouts(path: str | os.PathLike[str]) -> Rollouts:
             temperature=metadata["temperature"],
             retokenized=metadata["retokenized"],
             spelling=spelling,
+            origin=origin_from(metadata),
         )
+
+
+def origin_from(metadata: Mapping[str, Any]) -> Origin:
+    """A file of the first release does not say which signals were computed, so any may have been."""
+    sources = metadata.get("sources", {name: {} for name in metadata["signals"]})
+    return Origin(
+        max_new_tokens=metadata.get("max_new_tokens"),
+        sources={name: SignalSource(**source) for name, source in sources.items()},
+    )
 
 
 def encode_column(name: str, values: Sequence[Any]) -> tuple[pa.Array, bool]:

@@ -1,18 +1,17 @@
 """Finds the prompt, response, reward and group in each row of a table: a plain one, or a dump of TRL or verl."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from credit.core.errors import CreditError, require
+from credit.interop.data_file import DataFile
 from credit.interop.reward_cells import parse_reward, weighted_sum
-from credit.interop.tables import DataFile
-from credit.text.prompts import find_column, is_chat
+from credit.text.messages import is_chat, message_text, parse_messages, prompt_length
+from credit.text.prompts import find_column
 
 MAX_CHARACTERS = 1_000_000
 # The first of each is taken if it is there. Of the others, there may be only one.
@@ -45,6 +44,16 @@ class Record(NamedTuple):
     reward: float
     group: Hashable
     extras: dict[str, Any]
+    location: str
+
+
+def dumped_by(table: DataFile) -> Literal["trl", "verl"] | None:
+    """The trainer whose layout the table has, if any."""
+    first_row = table.rows[0] if table.rows else None
+    names = list(first_row) if isinstance(first_row, Mapping) else []
+    if names[: len(_TRL_FIRST_COLUMNS)] == _TRL_FIRST_COLUMNS and names[-1] == "advantage":
+        return "trl"
+    return "verl" if {"step", *_VERL_COLUMNS} <= set(names) else None
 
 
 def read_records(table: DataFile, given: Columns) -> list[Record]:
@@ -54,6 +63,8 @@ def read_records(table: DataFile, given: Columns) -> list[Record]:
             raise CreditError(
                 f"{table.location(index)} is {row!r:.40}. Give an object with a prompt, response and reward."
             )
+    if dumped_by(table) == "verl":
+        table = _without_padding_rows(table)
     names = list(dict.fromkeys(name for row in table.rows for name in row))
     if given.prompt is None and given.response is None and "messages" in names and "prompt" not in names:
         table = table._replace(rows=[_split_conversation(table, index) for index in range(len(table.rows))])
@@ -76,10 +87,20 @@ def read_records(table: DataFile, given: Columns) -> list[Record]:
         used_columns.update(reward_columns)  # a reward column of any other name is kept among the extras
     extra_columns = [name for name in names if name not in used_columns]
     records = []
-    for row, prompt, response, reward, group in zip(table.rows, prompts, responses, rewards, groups, strict=True):
+    for index, row in enumerate(table.rows):
         extras = {name: row.get(name) for name in extra_columns}
-        records.append(Record(prompt, response, reward, group, extras))
+        records.append(
+            Record(prompts[index], responses[index], rewards[index], groups[index], extras, table.location(index))
+        )
     return records
+
+
+def _without_padding_rows(table: DataFile) -> DataFile:
+    """verl fills a batch up to a multiple of its world size with rows that it does not train on."""
+    kept = [index for index, row in enumerate(table.rows) if not str(row.get("uid")).startswith("pad")]
+    require(kept, f"{table.path} holds only verl's padding rows.")
+    lines = table.lines or range(1, len(table.rows) + 1)
+    return table._replace(rows=[table.rows[index] for index in kept], lines=[lines[index] for index in kept])
 
 
 def _optional_column(kind: str, given: str | None, names: Sequence[str], table: DataFile) -> str | None:
@@ -115,9 +136,9 @@ def _option_for(kind: str) -> str:
 
 def _read_texts(table: DataFile, name: str) -> list[Any]:
     """A column in which each cell is text or chat messages."""
-    cells = [_parse_messages(cell) for cell in table.column(name)]
+    cells = [parse_messages(cell) for cell in table.column(name)]
     for index, cell in enumerate(cells):
-        contents = [message["content"] or "" for message in cell] if is_chat(cell) else [cell]
+        contents = [message_text(message) for message in cell] if is_chat(cell) else [cell]
         if not all(isinstance(content, str) for content in contents):
             raise CreditError(
                 f"{table.location(index)}: {name} is {cell!r:.60}. It must be text, in quotes, or a list of "
@@ -137,32 +158,18 @@ def _read_texts(table: DataFile, name: str) -> list[Any]:
     return cells
 
 
-def _parse_messages(cell: Any) -> Any:
-    """A CSV cell holds chat messages as JSON. Any other cell is returned as it is."""
-    if isinstance(cell, str) and cell.startswith("[") and '"role"' in cell:
-        with suppress(ValueError, RecursionError):
-            messages = json.loads(cell)
-            if is_chat(messages):
-                return messages
-    return cell
-
-
 def _split_conversation(table: DataFile, index: int) -> dict[str, Any]:
     """The row with its `messages` split in two. The response is whatever follows the user's last message."""
     row = dict(table.rows[index])
     one_row = table._replace(rows=[row], lines=table.lines[index : index + 1])
     (messages,) = _read_texts(one_row, "messages")
-    prompt_length = 0
-    if is_chat(messages):
-        for count, message in enumerate(messages, start=1):
-            if message["role"] == "user":
-                prompt_length = count
+    length = prompt_length(messages) if is_chat(messages) else 0
     require(
-        0 < prompt_length < len(messages),
+        0 < length < len(messages),
         f"{table.location(index)}: messages must be a conversation that ends with an answer to the user.",
     )
     del row["messages"]
-    return {"prompt": messages[:prompt_length], "response": messages[prompt_length:], **row}
+    return {"prompt": messages[:length], "response": messages[length:], **row}
 
 
 def _read_groups(table: DataFile, given: str | None, names: Sequence[str], prompts: Sequence[Any]) -> list[Hashable]:
@@ -177,6 +184,10 @@ def _read_groups(table: DataFile, given: str | None, names: Sequence[str], promp
         labels = [re.sub(r"_\d+_\d+$", "", str(uid)) for uid in table.column("uid")]
     else:
         labels = [repr(prompt) for prompt in prompts]
+        example_ids = [str(row.get("example_id")) for row in table.rows]
+        # In the verifiers library, games that open with one prompt differ by it. If it never repeats, it names rows.
+        if "example_id" in names and len(set(example_ids)) < len(example_ids):
+            labels = [f"{example_id} {label}" for example_id, label in zip(example_ids, labels, strict=True)]
     steps = [str(cell).strip() for cell in table.column(step_column)] if step_column else [""] * len(labels)
     return list(zip(steps, labels, strict=True))
 
@@ -200,10 +211,9 @@ def _reward_columns(table: DataFile, given: Columns, names: Sequence[str], group
             exact_match = find_column(wanted, names)  # a column's own name may hold a comma
             wanted = [exact_match] if exact_match else wanted.split(",")
         return [_required_column("reward", name.strip(), names, table) for name in wanted]
-    if names[: len(_TRL_FIRST_COLUMNS)] == _TRL_FIRST_COLUMNS and names[-1] == "advantage":
+    if dumped_by(table) == "trl":
         return _trl_reward_columns(table, given.reward_weights, names, groups)
-    is_verl_dump = {"step", *_VERL_COLUMNS} <= set(names)
-    return [_required_column("reward", "score" if is_verl_dump else None, names, table)]
+    return [_required_column("reward", "score" if dumped_by(table) == "verl" else None, names, table)]
 
 
 def _trl_reward_columns(

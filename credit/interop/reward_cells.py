@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from credit.core.errors import CreditError
-from credit.interop.tables import DataFile
+from credit.core.row_values import weighted_rewards
+from credit.interop.data_file import DataFile
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _UNSCORED = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
@@ -28,8 +30,7 @@ def weighted_sum(table: DataFile, columns: Sequence[str], weights: Sequence[floa
                     "true or false, or empty for an unscored response."
                 )
             scores[row, column] = score
-    unscored = np.isnan(scores).all(axis=1)
-    return np.where(unscored, np.nan, np.nansum(scores * weights, axis=1))
+    return weighted_rewards(torch.from_numpy(scores), torch.tensor(weights, dtype=torch.float64)).numpy()
 
 
 def parse_reward(cell: Any, delimiter: str | None) -> float | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.models.capabilities import unwrapped
+from credit.models.adapters import unwrapped
 from credit.models.network import Network
 
 # Rows x length^2 in one pass. Times the heads, that is the size of the one layer's maps that exist at a time.

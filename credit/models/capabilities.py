@@ -9,18 +9,25 @@ from torch import Tensor, nn
 
 from credit.core.errors import require
 from credit.kernels.head import vocabulary_blocks
+from credit.models.adapters import unwrapped
 from credit.models.packing import MicroBatch
 
 UNLIMITED = 2**31
 
 
-def unwrapped(model: Any) -> Any:
-    """The transformers model inside a peft wrapper. LoRA layers sit inside it, so it computes the same."""
-    return model.get_base_model() if hasattr(model, "peft_config") else model
-
-
 def context_length(model: Any) -> int:
-    return _smallest_setting(model, "max_position_embeddings", "n_positions", "max_seq_len")
+    return min(_smallest_setting(model, "max_position_embeddings", "n_positions", "max_seq_len"), _rope_switch(model))
+
+
+def describe_context(model: Any) -> str:
+    """The context length, for a message; with the reason, if it is less than the model's config says."""
+    context = context_length(model)
+    if context != _rope_switch(model):
+        return str(context)
+    return (
+        f"{context} (past that, its Long RoPE moves the earlier positions too, so that sampling and training would "
+        "disagree; to go further, set short_factor to long_factor in its config)"
+    )
 
 
 def vocab_size(model: Any) -> int:
@@ -144,3 +151,12 @@ def probe_ids(model: Any) -> Tensor:
 def _smallest_setting(model: Any, *names: str) -> int:
     values = [getattr(model.config.get_text_config(), name, None) for name in names]
     return min((value for value in values if isinstance(value, int) and value > 0), default=UNLIMITED)
+
+
+def _rope_switch(model: Any) -> int:
+    """The length past which Long RoPE takes other frequencies, for the whole text."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope" or rope["short_factor"] == rope["long_factor"]:
+        return UNLIMITED
+    return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.models.capabilities import probe_ids, unwrapped
+from credit.models.adapters import unwrapped
+from credit.models.capabilities import probe_ids
 from credit.models.network import Network
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from credit.core.ops import length_mask
-from credit.models.capabilities import LinearHead, accepts, agree, probe_ids, unwrapped
+from credit.models.adapters import unwrapped
+from credit.models.capabilities import LinearHead, accepts, agree, probe_ids
 from credit.models.packing import additive_mask
 
 _RESERVED_TOKENS = 128

@@ -5,7 +5,7 @@ from typing import Any
 
 from credit.core.errors import CreditError, require
 from credit.core.rollouts import Rollouts
-from credit.models.capabilities import context_length, vocab_size
+from credit.models.capabilities import context_length, describe_context, vocab_size
 
 
 def require_prompts_fit(
@@ -20,7 +20,7 @@ def require_prompts_fit(
         elif len(ids) + max_new_tokens > context:
             fault = (
                 f"is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} exceed the "
-                f"model's context of {context}. Shorten or remove it, or lower max_new_tokens."
+                f"model's context of {describe_context(model)}. Shorten or remove it, or lower max_new_tokens."
             )
         elif min(ids) < 0 or max(ids) >= vocabulary:
             fault = f"has ids outside the model's {vocabulary}. Use the model's own tokenizer."
@@ -32,8 +32,10 @@ def require_prompts_fit(
 
 def require_rollouts_fit(model: Any, rollouts: Rollouts) -> None:
     longest = int((rollouts.prompt_lengths + rollouts.response_lengths).max())
-    context = context_length(model)
-    require(longest <= context, f"A prompt and response of {longest} tokens exceed the model's context of {context}.")
+    if longest > context_length(model):
+        raise CreditError(
+            f"A prompt and response of {longest} tokens exceed the model's context of {describe_context(model)}."
+        )
     vocabulary = vocab_size(model)
     require(
         (rollouts.prompt_ids < vocabulary).all() and (rollouts.response_ids < vocabulary).all(),

@@ -15,6 +15,7 @@ from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
 from credit.models import capabilities
+from credit.models.adapters import unwrapped
 from credit.models.kv_cache import CachedDecoder, Decoder, PlainDecoder, cache_works
 from credit.models.packing import MicroBatch, micro_batches
 from credit.models.speedups import Speedup
@@ -131,7 +132,7 @@ class Network:
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """[N, d]: the trunk's output at the positions that predict the batch's tokens."""
-        return self._run(capabilities.unwrapped(self.model).base_model, batch)
+        return self._run(unwrapped(self.model).base_model, batch)
 
     def head_inputs(self, batch: MicroBatch) -> Tensor:
         """What `token_stats` and `loss` take: hidden states for the fused head, or else the model's own logits."""

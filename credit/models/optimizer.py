@@ -32,6 +32,9 @@ class Optimizer:
     Args:
         param_groups: for each model, such as "policy" and "critic", its trainable weights by name.
         lrs: each model's learning rate.
+
+    Attributes:
+        updates: how many steps it has begun or skipped in this process.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Optimizer:
         max_grad_norm: float | None = 1.0,
     ) -> None:
         self.param_groups = param_groups
+        self.updates = 0
         self._max_grad_norm = max_grad_norm
         groups: list[dict[str, Any]] = [
             {"params": list(weights.values()), "lr": lrs[group]} for group, weights in param_groups.items()
@@ -67,11 +71,13 @@ class Optimizer:
         non_finite = [name for name, value in {**losses, **grad_norms}.items() if not math.isfinite(value)]
         if non_finite:
             self._skip(" and ".join(non_finite))
+            self.updates += 1
             return StepResult(grad_norms, skipped=True)
 
         for group, weights in self.param_groups.items():
             if self._max_grad_norm and norms[group] > self._max_grad_norm:
                 nn.utils.clip_grads_with_norm_(weights.values(), self._max_grad_norm, norms[group])
+        self.updates += 1
         self._adam.step()
         self._adam.zero_grad()
         self._skips_in_a_row = 0

@@ -2,19 +2,25 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from credit.core.errors import CreditError, require
+from credit.core.guest import GuestError, call_guest, private_copy, process_restored
 from credit.core.row_values import reward_tensor
-from credit.text.prompts import Example, find_column, is_chat
+from credit.core.time_limit import TimedOut
+from credit.text.messages import is_chat
+from credit.text.prompts import Example, find_column
 
 # What a function may take, beside the columns of the data.
 ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+# The prompts as the model saw them. It takes decoding, so only a function that names it is given it.
+PROMPT_TEXTS = "prompt_texts"
 
 
 class RewardLogs:
@@ -25,7 +31,7 @@ class RewardLogs:
         self.metrics: dict[str, list[float]] = {}
 
     def log_extra(self, column: str, values: Any) -> None:
-        self.columns[column] = values
+        self.columns[column] = private_copy(values)
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.setdefault(name, []).append(float(value))
@@ -48,7 +54,7 @@ def offered_arguments(
     trainer_state: Any,
     logs: RewardLogs,
 ) -> dict[str, Any]:
-    """Every argument that a function may take, as new lists, which it is free to change."""
+    """Every argument that a function may take."""
     completions = []
     for example, text in zip(examples, texts, strict=True):
         completions.append([{"role": "assistant", "content": text}] if is_chat(example["prompt"]) else text)
@@ -75,7 +81,7 @@ def match_parameters(name: str, function: Callable[..., Any], offered: Collectio
         if match is not None:
             matches[parameter.name] = match
         elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
-            columns = [key for key in offered if key not in ARGUMENTS]
+            columns = [key for key in offered if key not in (*ARGUMENTS, PROMPT_TEXTS)]
             raise CreditError(
                 f"The reward function {name} takes {parameter.name!r}, but the data has no such column (it has "
                 f"{columns}). Write it as {name}(prompts, completions, **kwargs), taking and returning lists, "
@@ -84,14 +90,47 @@ def match_parameters(name: str, function: Callable[..., Any], offered: Collectio
     return matches
 
 
-def call_function(name: str, function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
-    """What the function, sync or async, returns for those of the `offered` arguments that it takes."""
-    arguments = {keyword: offered[key] for keyword, key in match_parameters(name, function, offered).items()}
-    result = function(**arguments)
-    if not inspect.iscoroutine(result):
-        return result
-    with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread already runs an event loop
-        return pool.submit(asyncio.run, result).result()
+def takes(function: Callable[..., Any], argument: str, *, by_name: bool = False) -> bool:
+    """Whether it has such a parameter; or, unless `by_name`, takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return argument in parameters or (takes_any and not by_name)
+
+
+def call_function(
+    name: str, function: Callable[..., Any], offered: Mapping[str, Any], timeout: float | None, remedy: str
+) -> Any:
+    """What the function, sync or async, returns for its own copies of those `offered` arguments that it takes."""
+    keywords = match_parameters(name, function, offered)
+    arguments = {keyword: private_copy(offered[key]) for keyword, key in keywords.items()}
+
+    def work() -> Any:
+        result = function(**arguments)
+        return _await(result) if inspect.iscoroutine(result) else result
+
+    try:
+        with process_restored():
+            return private_copy(call_guest(work, timeout))
+    except GuestError as error:
+        if isinstance(error.__cause__, CreditError):
+            raise error.__cause__ from None
+        if isinstance(error.__cause__, TimedOut):
+            remedy = "Raise reward_timeout, or have the function limit each response's time and return None."
+        raise CreditError(f"The reward function {name} failed: {error}\n{remedy}") from error.__cause__
+
+
+def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """In a thread, since a notebook's already runs an event loop. Nothing waits for it after Ctrl-C or a timeout."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(asyncio.run(coroutine))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
 
 
 def one_per_response(name: str, result: Any, count: int) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """`Reward`: the weighted sum of a run's reward functions, reward models and environment."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
@@ -11,26 +12,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from credit.core.columns import ANNOTATIONS, EPISODE_START
+from credit.core.columns import ANNOTATIONS, EPISODE_ENDING, EPISODE_ERROR, EPISODE_START
 from credit.core.costs import CostMeter, Costs
 from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.protocols import Rescore
 from credit.core.rollouts import Rollouts
+from credit.core.row_values import weighted_rewards
+from credit.core.tokenize import decode_completions, hidden_ids
 from credit.core.user_code import load_object
 from credit.envs.environment import EnvRunner
 from credit.envs.replay import replayed_rewards
 from credit.rewards import functions
 from credit.rewards.automaton import Automaton, AutomatonReward
-from credit.rewards.functions import ARGUMENTS, DiscardedLogs, RewardLogs
+from credit.rewards.functions import ARGUMENTS, PROMPT_TEXTS, DiscardedLogs, RewardLogs
 from credit.rewards.reward_model import RewardModel
 from credit.text.annotations import as_annotations
-from credit.text.prompts import Example, examples_of, readable
+from credit.text.encoding import readable
+from credit.text.prompts import Example, examples_of
 
 _ENVIRONMENT = "environment"
 _COLUMNS_FROM_SCORING = ("reward/", ANNOTATIONS)
 _REMEDY_FOR_EDITS = (
     "To be explained, a reward must score any part of a response, and an empty one: return a number for those."
 )
+logger = logging.getLogger("credit")
 
 
 class Scored(NamedTuple):
@@ -49,6 +54,7 @@ class Reward:
         trainer_state: handed to the functions; the trainer keeps its `global_step` and `max_steps` current.
         cost_meter: is charged for each response that is scored.
         progress: whether long work with it shows a bar.
+        timeout: the most seconds for one call of a function.
     """
 
     def __init__(
@@ -74,10 +80,24 @@ class Reward:
         self.trainer_state = TrainerState()
         self.cost_meter = CostMeter()
         self.progress = True
+        self.timeout: float | None = None
+        self._warned_of_hidden_tokens = False
 
     @property
     def has_environment(self) -> bool:
         return self.env_runner is not None
+
+    @property
+    def may_add_columns(self) -> bool:
+        """Whether a function can call `log_extra`."""
+        own_functions = [function for function in self.functions.values() if function is not self.env_runner]
+        return any(functions.takes(function, "log_extra") for function in own_functions)
+
+    @property
+    def own_columns(self) -> list[str]:
+        """Those that scoring adds in any case."""
+        names = [f"reward/{name}" for name in self.functions] if len(self.functions) > 1 else []
+        return [*names, EPISODE_START, EPISODE_ENDING, EPISODE_ERROR] if self.env_runner else names
 
     def check(self, columns: Collection[str]) -> None:
         """Raise if a function asks for a column that the data lacks."""
@@ -86,7 +106,7 @@ class Reward:
             raise CreditError(
                 f"The data has a column {clashes[0]!r}, which is also a reward function's argument. Rename it."
             )
-        offered = [*ARGUMENTS, *(name for name in columns if name != "prompt")]
+        offered = [*ARGUMENTS, PROMPT_TEXTS, *(name for name in columns if name != "prompt")]
         for name, function in self.functions.items():
             if function is not self.env_runner:
                 functions.match_parameters(name, function, offered)
@@ -95,6 +115,7 @@ class Reward:
         """`examples` has the data of each response, and the column `completion` its text."""
         responses = _Responses(rollouts, range(len(rollouts)), examples, rollouts.unpad(rollouts.response_ids))
         responses.texts = rollouts.columns["completion"]  # the sampler has decoded them already
+        self._warn_of_hidden_tokens(responses)
         logs = RewardLogs()
         remedy = f"It was given the columns {list(examples[0])}. Fix it, or return None where it has no verdict."
         results: dict[str, Sequence[Any]] = {}
@@ -106,7 +127,7 @@ class Reward:
         scores = {name: functions.as_scores(name, result) for name, result in results.items()}
         self.count_calls(len(rollouts))
 
-        columns = logs.columns
+        columns = _logged_columns(logs, rollouts)
         if any(isinstance(item, Mapping) for result in results.values() for item in result):
             require(ANNOTATIONS not in examples[0], f"The data has a column {ANNOTATIONS!r} of its own. Rename it.")
             columns[ANNOTATIONS] = self._annotations(results, len(rollouts))
@@ -220,9 +241,28 @@ class Reward:
             offered = functions.offered_arguments(
                 responses.examples, responses.texts, responses.ids, self.trainer_state, logs
             )
-            with wrap_errors(f"The reward function {name} failed", remedy):
-                result = functions.call_function(name, function, offered)
+            if PROMPT_TEXTS not in offered and functions.takes(function, PROMPT_TEXTS, by_name=True):
+                offered[PROMPT_TEXTS] = responses.prompt_texts()
+            result = functions.call_function(name, function, offered, self.timeout, remedy)
         return functions.one_per_response(name, result, len(responses.ids))
+
+    def _warn_of_hidden_tokens(self, responses: "_Responses") -> None:
+        """Once, if a response holds a special token, before its end, that is not one of the tokenizer's usual ones."""
+        tokenizer = responses.rollouts.tokenizer
+        if self._warned_of_hidden_tokens or tokenizer is None:
+            return
+        usual = {getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")}
+        unusual = hidden_ids(tokenizer) - usual
+        if not unusual or self.env_runner:  # an episode holds the chat template's markers
+            return
+        found = unusual.intersection(token for ids in responses.ids for token in ids[:-1])
+        if found:
+            self._warned_of_hidden_tokens = True
+            logger.warning(
+                "Responses hold the special tokens %s, which are left out of completions. A reward that needs them "
+                "can read completion_ids.",
+                tokenizer.convert_ids_to_tokens(sorted(found)),
+            )
 
     def _annotations(self, results: Mapping[str, Sequence[Any]], count: int) -> list[list[Any]]:
         """For each response, those of every function, with its weight in their scores."""
@@ -235,11 +275,11 @@ class Reward:
         return cells
 
     def _weighted_sum(self, scores: Mapping[str, Tensor]) -> Tensor:
-        """[B], and NaN where no function gave a verdict or the environment failed."""
+        """[B], and NaN where no function that counts gave a verdict, or the environment failed."""
         table = torch.stack(list(scores.values()), 1)
         weights = table.new_tensor([self.weights[name] for name in scores])
-        unscored = scores[_ENVIRONMENT].isnan() if self.env_runner else table.isnan().all(1)
-        return (table * weights).nansum(1).masked_fill(unscored, torch.nan)
+        totals = weighted_rewards(table, weights)
+        return totals.masked_fill(scores[_ENVIRONMENT].isnan(), torch.nan) if self.env_runner else totals
 
 
 @dataclasses.dataclass
@@ -253,18 +293,23 @@ class _Responses:
 
     @cached_property
     def texts(self) -> Sequence[Any]:
-        """As TRL decodes completions."""
         ids = [list(response) for response in self.ids]
         tokenizer = self.rollouts.tokenizer
-        return ids if tokenizer is None else tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return ids if tokenizer is None else decode_completions(tokenizer, ids)
+
+    def prompt_texts(self) -> list[str] | None:
+        """With the chat template's markers."""
+        tokenizer = self.rollouts.tokenizer
+        if tokenizer is None:
+            return None
+        text_of_row = {row: tokenizer.decode(self.rollouts.prompt_of(row)) for row in set(self.rows)}
+        return [text_of_row[row] for row in self.rows]
 
     def prompts_and_continuations(self) -> tuple[list[Any], list[str]]:
         """The prompts, and the responses as they read after them."""
         detokenizer = self.rollouts.detokenizer()
         example_of_row = dict(zip(self.rows, self.examples, strict=True))
-        prompt_of_row = {
-            row: readable(example["prompt"], self.rollouts, row) for row, example in example_of_row.items()
-        }
+        prompt_of_row = {row: readable(example, self.rollouts, row) for row, example in example_of_row.items()}
         prompts = [prompt_of_row[row] for row in self.rows]
         continuations = [detokenizer.text(row, ids) for row, ids in zip(self.rows, self.ids, strict=True)]
         return prompts, continuations
@@ -282,6 +327,15 @@ def _load(source: Any, label: str | None, device: torch.device | None) -> Callab
         f"A reward is a function, file.py:name, or a reward model or its name; not a {type(source).__name__}.",
     )
     return source
+
+
+def _logged_columns(logs: RewardLogs, rollouts: Rollouts) -> dict[str, Any]:
+    """What went to `log_extra`. It never replaces a column of the batch, from which responses are scored again."""
+    columns = {}
+    for name, values in logs.columns.items():
+        is_taken = name in rollouts.columns
+        columns[f"reward/{name}" if is_taken else name] = values
+    return columns
 
 
 def _nan_as_none(scores: Tensor) -> list[float | None]:

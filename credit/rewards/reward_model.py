@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from credit.core.detokenize import Span
-from credit.core.errors import CreditError, require, unknown, wrap_errors
+from credit.core.errors import CreditError, require, unknown
 from credit.core.protocols import RewardModelBatch
 from credit.core.rollouts import Rollouts
+from credit.core.tokenize import Span
+from credit.models.adapters import require_plain_adapters, unwrapped
 from credit.models.attention import Attention, eager_attention, probe_inputs
-from credit.models.capabilities import agree, context_length, unwrapped
-from credit.models.loading import default_device, quietly
+from credit.models.capabilities import agree, context_length
+from credit.models.loading import default_device, load_classifier, load_tokenizer
 from credit.text.alignment import align
-from credit.text.prompts import examples_of, is_chat, readable
+from credit.text.encoding import readable
+from credit.text.messages import continued_by, is_chat, message_text
+from credit.text.prompts import examples_of
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
 _REMEDY = "A reward is a function, file.py:name, or the hub name or folder of a sequence classifier."
@@ -53,19 +56,17 @@ class RewardModel:
     def __init__(
         self, model: Any, tokenizer: Any = None, *, label: str | None = None, device: torch.device | str | None = None
     ) -> None:
-        from transformers import AutoTokenizer
-
+        name = getattr(model, "name_or_path", "")
         if isinstance(model, str | os.PathLike):
-            model = _load_classifier(os.fspath(model))
+            name = os.fspath(model)
+            model = load_classifier(name, _REMEDY)
             device = device or default_device()
         kind = type(unwrapped(model)).__name__
         require(hasattr(model, "config") and not model.can_generate(), f"{_REMEDY} This is a {kind}.")
-        name = model.name_or_path or kind
-        if tokenizer is None:
-            tokenizer = model.name_or_path
-        if isinstance(tokenizer, str | os.PathLike):
-            with wrap_errors(f"Cannot load the tokenizer of {name}", "Give it: credit.RewardModel(model, tokenizer)."):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        require_plain_adapters(model)
+        require(name or tokenizer is not None, f"This {kind} has no tokenizer. Give it: RewardModel(model, tokenizer).")
+        tokenizer = load_tokenizer(name if tokenizer is None else tokenizer)
+        name = name or kind
         self.__name__ = os.path.basename(os.path.abspath(name)) if os.path.isdir(name) else name
         self.model = (model.to(device) if device else model).eval()
         self.tokenizer = tokenizer
@@ -101,7 +102,7 @@ class RewardModel:
         if not rows:
             return result
         texts, policy_spans = zip(*(detokenizer.spans(row, responses[row]) for row in rows), strict=True)
-        prompts = [readable(examples[row]["prompt"], rollouts, row) for row in rows]
+        prompts = [readable(examples[row], rollouts, row) for row in rows]
         located = self._locate(prompts, texts)
 
         for indices, ids, mask in self._batches([text.ids for text in located]):
@@ -218,9 +219,9 @@ class RewardModel:
         if not is_chat(prompt):
             return prompt + completion
         reply = completion if is_chat(completion) else [{"role": "assistant", "content": completion}]
-        messages = [*prompt, *reply]
+        messages = continued_by(prompt, reply)
         if not self.tokenizer.chat_template:
-            return "\n".join(message["content"] for message in messages)
+            return "\n".join(map(message_text, messages))
         return self.tokenizer.apply_chat_template(messages, tokenize=False)
 
     def _encode(self, texts: Sequence[str], prompts: Sequence[Any], **options: Any) -> Any:
@@ -273,16 +274,6 @@ def _response_spans(
         if spans or after_prompt:
             spans.append((len(response), len(response)))
     return spans
-
-
-def _load_classifier(name: str) -> Any:
-    from transformers import AutoModelForSequenceClassification
-
-    with wrap_errors(f"Cannot load the reward model {name!r}", _REMEDY), quietly(name):
-        model, loading = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
-    untrained = sorted(loading["missing_keys"])
-    require(not untrained, f"{name} has no trained weights for {untrained[:3]}, so it would score at random. {_REMEDY}")
-    return model
 
 
 def _label_index(config: Any, label: str | None, name: str) -> int:

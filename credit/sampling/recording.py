@@ -12,6 +12,7 @@ from credit.core.origin import Origin
 from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.core.row_values import prompt_key
+from credit.core.tokenize import decode_completions
 from credit.sampling.sampler import Samples
 from credit.text.prompts import Example, as_columns
 
@@ -53,6 +54,6 @@ def with_sampler_signals(
 def with_text(rollouts: Rollouts, examples: Sequence[Example], tokenizer: Any, max_new_tokens: int) -> Rollouts:
     """With each row's example as columns, its decoded `completion`, and the tokenizer and limit that made it."""
     responses = rollouts.unpad(rollouts.response_ids)
-    completions = responses if tokenizer is None else tokenizer.batch_decode(responses, skip_special_tokens=True)
+    completions = responses if tokenizer is None else decode_completions(tokenizer, responses)
     rollouts = dataclasses.replace(rollouts, origin=Origin(tokenizer, max_new_tokens=max_new_tokens))
     return rollouts.with_columns(**as_columns(examples), completion=completions)

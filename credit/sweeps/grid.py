@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from credit.core.chain import Chain
+from credit.core.digests import without_addresses
 from credit.core.errors import CreditError, require, unknown
 from credit.core.stages import Stage
 from credit.training.build import check_roles
@@ -129,7 +130,15 @@ def _axis(key: Any, values: Any) -> list[_Choice]:
         isinstance(values, list | tuple | range) and len(values),
         f"In the grid, {key} must be a list, as in {key}: [a, b]; not {values!r:.60}. One value goes in base.",
     )
-    return [_Choice(name=None, settings={key: value}) for value in values]
+    choices = []
+    for index, value in enumerate(values):
+        name = None
+        if isinstance(value, Stage | Chain):  # two lambdas among their settings are spelled alike
+            spelling = without_addresses(str(value))
+            alike = [other for other in values[:index] if other != value and without_addresses(str(other)) == spelling]
+            name = f"{spelling} #{len(alike) + 1}" if alike else None
+        choices.append(_Choice(name, settings={key: value}))
+    return choices
 
 
 def _make_point(base: Mapping[str, Any], choices: Mapping[str, _Choice]) -> Point:
@@ -155,11 +164,11 @@ def _make_point(base: Mapping[str, Any], choices: Mapping[str, _Choice]) -> Poin
 def _canonical_value(key: str, given: Any, plan: Plan) -> Any:
     """A setting as plain data, as the trainer understood it, so that 1e-4 and 0.0001 are one point."""
     if key in ("task", "objective", "estimator") and isinstance(given, str | Stage | Chain):
-        return str(given)
+        return without_addresses(str(given))
     if key in ("task", "objective"):
         return str(getattr(plan, key))
     value = plan.settings()[key]
-    return ",".join(map(str, value)) if isinstance(value, list) else value
+    return ",".join(map(str, value)) if isinstance(value, list | dict) else value
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:

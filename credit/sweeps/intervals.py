@@ -1,11 +1,18 @@
 """Confidence intervals for a mean over seeds."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 LEVEL = 0.95
 _RESAMPLES = 2000
+# The values that a measure can take.
+Bounds = tuple[float, float]
+UNBOUNDED = (-np.inf, np.inf)
+SHARE = (0.0, 1.0)
+SIGNED_UNIT = (-1.0, 1.0)  # a cosine, a correlation, or a difference of two shares
+_SHARE_METRIC = re.compile(r"pass@\d+|(greedy_)?accuracy|tied_groups|truncated|differs_from_grpo|clipped")
 
 
 class Interval(NamedTuple):
@@ -16,11 +23,18 @@ class Interval(NamedTuple):
     high: Any
 
 
-def mean_interval(samples: Any) -> Interval:
+def metric_bounds(name: str) -> Bounds:
+    """Of a logged metric, such as "eval/pass@4". A reward has none that we know of."""
+    is_share = _SHARE_METRIC.fullmatch(name.rpartition("/")[2])
+    return SHARE if is_share else UNBOUNDED
+
+
+def mean_interval(samples: Any, bounds: Bounds = UNBOUNDED) -> Interval:
     """The mean over the first axis, and the ends of its 95% interval, which are NaN for fewer than two samples.
 
     It is the percentile bootstrap, widened to Student's t wherever that is wider. Alone, the bootstrap never leaves
     the range of its samples, so with three seeds it would call a quarter of all ties a win or a loss.
+    Its ends stay within `bounds`.
     """
     from scipy.stats import t
 
@@ -39,7 +53,7 @@ def mean_interval(samples: Any) -> Interval:
     half_width = t_quantile * samples.std(0, ddof=1) / np.sqrt(count)
     low = np.minimum(bootstrap_low, mean - half_width)
     high = np.maximum(bootstrap_high, mean + half_width)
-    return Interval(mean, low, high)
+    return Interval(mean, np.clip(low, *bounds), np.clip(high, *bounds))
 
 
 def with_ends(name: str, interval: Any) -> dict[str, float]:

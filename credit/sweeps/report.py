@@ -1,14 +1,16 @@
 """`Report`: is a method better than the baseline, or did it only change the step size?"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
 from credit.core.errors import require, unknown
 from credit.sweeps.grid import describe
-from credit.sweeps.intervals import Interval, mean_interval, with_ends
+from credit.sweeps.intervals import Interval, mean_interval, metric_bounds, with_ends
+from credit.training.provenance import Changes
 from credit.views.curves import Curves, Line
 from credit.views.tables import Table, format_interval, interval_text
 
@@ -44,8 +46,12 @@ class Report(Table):
         tune_seeds: int | None,
         x: str,
         lower_is_better: bool,
+        changes: Mapping[str, Changes] | None = None,
     ) -> None:
-        """`runs` and `logs` are a sweep's `to_frame()` and `metrics()`, with a column for each of `keys`."""
+        """`runs` and `logs` are a sweep's `to_frame()` and `metrics()`, with a column for each of `keys`.
+
+        `changes` says, by run, how what it was made from differs from what the sweep now names.
+        """
         import pandas as pd
 
         if "seed" not in keys:
@@ -71,6 +77,11 @@ class Report(Table):
             condition_keys.remove("lr")
 
         self.notes = [self._describe_basis(can_tune)]
+        changes = changes or {}
+        self._outdated = [name for name, changed in changes.items() if changed.inputs]
+        counts = Counter(change for changed in changes.values() for change in {*changed.inputs, *changed.code})
+        for change, count in sorted(counts.items()):
+            self.notes.append(f"Since {count} of the {len(runs)} runs began, {change}.")
         rows = []
         lines: list[Line] = []
         for condition, condition_runs in _split_by(runs, condition_keys):
@@ -126,19 +137,23 @@ class Report(Table):
     def _row(self, method: Any, runs: Any, baseline_runs: Any) -> dict[str, Any]:
         scores = runs.set_index("seed")[self._metric].dropna()
         baseline_scores = baseline_runs.set_index("seed")[self._metric].dropna()
+        lowest, highest = metric_bounds(self._metric)
         if method == self._baseline:
             difference = Interval(math.nan, math.nan, math.nan)
             verdict = "baseline"
         else:
             paired_differences = (scores - baseline_scores).dropna()
-            difference = mean_interval(paired_differences)
+            difference = mean_interval(paired_differences, (lowest - highest, highest - lowest))
             verdict = self._verdict(difference, len(paired_differences))
+            if any(name in self._outdated for name in (*runs["run"], *baseline_runs["run"])):
+                difference = Interval(math.nan, math.nan, math.nan)
+                verdict = "different inputs"
 
         row = {self._method_key: method}
         if self._tuning_seeds:
             row["lr"] = runs["lr"].iloc[0] if len(runs) else math.nan
         row["seeds"] = len(scores)
-        mean, low, high = mean_interval(scores)
+        mean, low, high = mean_interval(scores, (lowest, highest))
         row |= {"mean": float(mean), "low": float(low), "high": float(high)}
         row |= with_ends("difference", difference)
         row["verdict"] = verdict
@@ -178,7 +193,7 @@ class Report(Table):
             by_run = logs.pivot(index="step", columns="run", values=name).dropna()  # the steps that every run has
             if len(by_run) == 0:
                 continue
-            mean, low, high = mean_interval(by_run.T)
+            mean, low, high = mean_interval(by_run.T, metric_bounds(name))
             panel = f"{name} ({condition})" if condition else name
             line = Line(panel, label, x=x_of_step[by_run.index].tolist(), y=mean.tolist())
             if len(by_run.columns) > 1:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from credit.core.errors import require, wrap_errors
 from credit.sweeps.grid import describe
 from credit.sweeps.report import Report
+from credit.training.provenance import Changes, Provenance
 from credit.training.run import Run
 from credit.training.run_folder import METRICS, REPORT, RunFolder
 from credit.views.view import printable
@@ -21,11 +22,15 @@ _TOTALS = ("tokens", "extra_tokens", "extra_samples", "reward_calls", "seconds")
 
 
 class Entry(NamedTuple):
-    """A run as the manifest lists it: its folder's name, its values in the grid, and its number of steps."""
+    """A run as the manifest lists it: its folder's name, its values in the grid, and its number of steps.
+
+    `provenance` is what it would have been made from when the sweep was last run.
+    """
 
     name: str
     values: dict[str, Any]
     steps: int
+    provenance: dict[str, Any] | None = None
 
 
 def failure_file(folder: Path, name: str) -> Path:
@@ -93,6 +98,7 @@ class Sweep:
             runs,
             self.metrics(),
             key_columns,
+            changes=self._changes(),
             metric=metric,
             by=by,
             baseline=baseline,
@@ -114,6 +120,19 @@ class Sweep:
 
     def _finished(self) -> list[str]:
         return [entry.name for entry in self._entries if self.status[entry.name] == "finished"]
+
+    def _changes(self) -> dict[str, Changes]:
+        """For each finished run, what changed while it ran or has changed since."""
+        changes = {}
+        for entry in self._entries:
+            if self.status[entry.name] != "finished":
+                continue
+            run = RunFolder(self.folder / entry.name)
+            latest = Provenance.from_dict(entry.provenance)
+            since = latest.changes_since(run.provenance()) if latest else Changes([], [])
+            meanwhile = Changes.of([record["change"] for record in run.about().get("changes", [])])
+            changes[entry.name] = Changes(since.inputs + meanwhile.inputs, since.code + meanwhile.code)
+        return changes
 
     def _points(self) -> Any:
         """A DataFrame with one row per run: `run`, `status` and the grid's keys."""
@@ -142,7 +161,9 @@ def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
     with wrap_errors(f"{path / MANIFEST} is damaged", "Running the sweep again rewrites it."):
         manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
         require(manifest["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {folder}.")
-        entries = [Entry(run["name"], dict(run["values"]), run["steps"]) for run in manifest["runs"]]
+        entries = [
+            Entry(run["name"], dict(run["values"]), run["steps"], run.get("provenance")) for run in manifest["runs"]
+        ]
         return Sweep(path, entries)
 
 

@@ -16,16 +16,18 @@ from credit.core.settings import pop_fields
 from credit.distributed import require_single_process
 from credit.estimators import Mix
 from credit.sweeps.search_config import SearchConfig
+from credit.training.checkpoint_file import ALLOW_CHANGES
 from credit.training.config_file import FORMAT_VERSION, given_settings
 from credit.training.data import load_examples
 from credit.training.plan import Plan, make_plan
+from credit.training.provenance import Provenance, data_digests
 from credit.training.run_folder import RunFolder, locate_run
 from credit.training.train import train
 
 TRIALS = "trials.jsonl"
 BEST = "best.yaml"
 # Not steps: another number of them would make later trials unlike the finished ones.
-_RESUMABLE_CHANGES = {"trials", "device", "micro_batch_tokens", "sample_batch", "progress"}
+_RESUMABLE_CHANGES = {"trials", "device", "micro_batch_tokens", "sample_batch", "progress", "reward_timeout"}
 logger = logging.getLogger("credit")
 
 
@@ -35,6 +37,7 @@ def search(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    allow_changes: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Choose the weights of `mix` by the held-out reward of one run for each. The arguments are those of `train`.
@@ -52,18 +55,30 @@ def search(
         not hasattr(plan.config.model, "device"),
         "Each trial starts from the same weights, so give the model as a name or a folder, not as an object.",
     )
-    require(load_examples(plan)[1], "Trials are scored on held-out prompts: set eval_data=FILE or held_out=N.")
+    examples, held_out = load_examples(plan)
+    require(held_out, "Trials are scored on held-out prompts: set eval_data=FILE or held_out=N.")
+    provenance = Provenance.of(plan, data_digests(examples, held_out))
     stored = plan.settings() | vars(search_config) | {"signals": list(search_config.signals)}
 
-    with RunFolder.claim(out, f"search-{plan.task.name}", stored, resume=resume, free=_RESUMABLE_CHANGES) as folder:
-        folder.begin(stored, about={}, step=0)
+    with RunFolder.claim(
+        out, f"search-{plan.task.name}", stored, resume=resume, allow_changes=allow_changes, free=_RESUMABLE_CHANGES
+    ) as folder:
         history = folder.read_log(TRIALS)
+        changes = provenance.changes_since(folder.provenance() if history else None)
+        require(
+            allow_changes or not changes.inputs,
+            f"Cannot resume {folder.path}: {'; '.join(changes.inputs)}, so new trials could not be compared with the "
+            f"finished ones. Restore that, or choose another folder, or go on all the same with {ALLOW_CHANGES}.",
+        )
+        folder.begin(stored, {}, len(history), provenance, changes.inputs + changes.code)
         for trial in range(len(history) + 1, search_config.trials + 1):
             point = propose(history, search_config, plan.config.seed)
             weights = dict(zip(search_config.signals, on_simplex(point), strict=True))
             path = folder.path / f"trial-{trial:03d}"
             trial_settings = given | {"estimator": _estimator_with(plan, weights)}
-            score = train(out=path, resume=True, **trial_settings).evaluations[-1]["reward"]
+            score = train(out=path, resume=True, allow_changes=allow_changes, **trial_settings).evaluations[-1][
+                "reward"
+            ]
             require(score is not None, f"No held-out response in {path} was scored. Fix the reward.")
             history.append({"trial": trial, "weights": weights, "score": score, "point": point})
             folder.rewrite_log(TRIALS, history)

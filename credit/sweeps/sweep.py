@@ -12,18 +12,20 @@ from tqdm.auto import tqdm
 
 from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.files import lock_dir, remove
-from credit.core.user_code import load_object
+from credit.core.stopping import deferred_stops
 from credit.distributed import require_single_process
 from credit.sweeps.grid import Point, describe, expand
 from credit.sweeps.results import FORMAT_VERSION, MANIFEST, Entry, Sweep, failure_file
 from credit.sweeps.workers import Job, require_ray, run_locally, run_on_ray, visible_gpus
 from credit.training.build import reward_sources
+from credit.training.checkpoint_file import ALLOW_CHANGES
 from credit.training.data import load_examples
 from credit.training.plan import Plan
-from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder
+from credit.training.provenance import Provenance, data_digests
+from credit.training.run_folder import METRICS, RESUMABLE_CHANGES, RunFolder
 
 logger = logging.getLogger("credit")
-_DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every", "target")
+_DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every", "eval_prompts", "target", "environment")
 
 
 def sweep(
@@ -39,6 +41,7 @@ def sweep(
     threads: int | None = None,
     ray: bool = False,
     dry_run: bool = False,
+    allow_changes: bool = False,
 ) -> Sweep:
     """Train each point of a grid in a folder of its own under `out`. Called again, it finishes what is left.
 
@@ -49,6 +52,7 @@ def sweep(
         workers, threads: runs at once, by default one for each GPU or else each core; and threads for each.
         ray: run on Ray in place of local processes.
         dry_run: check and list the runs, and start none.
+        allow_changes: go on although data or models have changed. A report then gives no verdict across that change.
     """
     require_single_process("credit sweep")
     for count in (workers, threads):
@@ -62,41 +66,56 @@ def sweep(
         return Sweep(folder, entries)
     if ray:
         require_ray()
-    check_inputs(points)
+    provenances = check_inputs(points)
+    _require_same_inputs(folder, points, provenances, allow_changes)
+    entries = [entry._replace(provenance=provenances[entry.name].to_dict()) for entry in entries]
     with lock_dir(folder, "sweep"):
         manifest = {"format_version": FORMAT_VERSION, "runs": [entry._asdict() for entry in entries]}
         RunFolder(folder).write(MANIFEST, json.dumps(manifest, indent=1) + "\n")
         finished = {name for name, status in Sweep(folder, entries).status.items() if status == "finished"}
         if len(finished) < len(points):
-            _run_unfinished(folder, points, finished, workers=workers, threads=threads, ray=ray)
+            _run_unfinished(folder, points, finished, allow_changes, workers=workers, threads=threads, ray=ray)
     return Sweep(folder, entries)
 
 
-def check_inputs(points: Sequence[Point]) -> None:
-    """Read each distinct set of prompts and import each reward's file, so that a wrong path stops everything."""
+def check_inputs(points: Sequence[Point]) -> dict[str, Provenance]:
+    """By name, each point's provenance. That reads the data and imports the code, so a wrong path stops everything."""
     # By id, since the points share their settings' objects, which may be large or unhashable.
-    loaded_data: set[tuple[Any, ...]] = set()
+    digests: dict[tuple[Any, ...], dict[str, str]] = {}
     pickled_values: set[int] = set()
+    provenances = {}
     for point in points:
         data_ids = [id(getattr(point.plan.config, key)) for key in _DATA_KEYS]
         data = (point.plan.task, *data_ids)
         try:
-            if data not in loaded_data:
-                loaded_data.add(data)
-                load_examples(point.plan)
-            _import_user_files(point.plan)
+            if data not in digests:
+                digests[data] = data_digests(*load_examples(point.plan, warn=True))
+            reward_sources(point.plan)
+            provenances[point.name] = Provenance.of(point.plan, digests[data])
             for key, value in point.settings.items():
                 if id(value) not in pickled_values:
                     pickled_values.add(id(value))
                     _require_picklable(key, value)
         except CreditError as error:
             raise CreditError(f"At {describe(point.values)}: {error}") from error
+    return provenances
 
 
-def _import_user_files(plan: Plan) -> None:
-    for source in (*reward_sources(plan), plan.config.environment):
-        if isinstance(source, str) and ".py:" in source:
-            load_object(source)
+def _require_same_inputs(
+    folder: Path, points: Sequence[Point], provenances: Mapping[str, Provenance], allow_changes: bool
+) -> None:
+    """The runs that the folder holds must have been made from what the new ones will be."""
+    warnings = set()
+    for point in points:
+        changes = provenances[point.name].changes_since(RunFolder(folder / point.name).provenance())
+        require(
+            allow_changes or not changes.inputs,
+            f"Since the run {describe(point.values)} was made, {'; '.join(changes.inputs)}, so new runs could not be "
+            f"compared with it. Restore that, or choose another folder, or go on all the same with {ALLOW_CHANGES}.",
+        )
+        warnings.update(changes.inputs + changes.code)
+    for change in sorted(warnings):
+        logger.warning("Since some runs in %s were made, %s. Its report will say so.", folder, change)
 
 
 def _require_picklable(key: str, value: Any) -> None:
@@ -114,11 +133,25 @@ def _require_usable(folder: Path, points: Sequence[Point]) -> None:
         f"{folder} already exists and holds other files. Choose a new or an empty folder.",
     )
     for point in points:
-        RunFolder(folder / point.name).require_usable(point.plan.settings(), True, RESUMABLE_CHANGES)
+        run = RunFolder(folder / point.name)
+        run.require_usable(point.plan.settings(), True, RESUMABLE_CHANGES)
+        steps_done = len(run.read_log(METRICS))
+        require(
+            steps_done <= point.plan.config.steps,
+            f"The run {describe(point.values)} has taken {steps_done} steps already, and steps is now "
+            f"{point.plan.config.steps}. Raise it again, or choose another folder.",
+        )
 
 
 def _run_unfinished(
-    folder: Path, points: Sequence[Point], finished: set[str], *, workers: int | None, threads: int | None, ray: bool
+    folder: Path,
+    points: Sequence[Point],
+    finished: set[str],
+    allow_changes: bool,
+    *,
+    workers: int | None,
+    threads: int | None,
+    ray: bool,
 ) -> None:
     use_gpus = any(point.plan.config.device != "cpu" for point in points)
     gpus = visible_gpus() if use_gpus else []
@@ -133,10 +166,12 @@ def _run_unfinished(
     jobs = []
     for name, point in unfinished.items():
         remove(failure_file(folder, name))
-        jobs.append(Job(folder.resolve() / name, point.settings, _user_classes(point.plan), Path.cwd(), threads))
+        settings = point.settings | {"allow_changes": allow_changes}
+        jobs.append(Job(folder.resolve() / name, settings, _user_classes(point.plan), Path.cwd(), threads))
 
     outcomes = run_on_ray(jobs, workers, use_gpus) if ray else run_locally(jobs, local_workers, gpus)
-    with closing(outcomes):
+    # On Ctrl-C or SIGTERM, closing the outcomes has each worker save its run, and waits for that.
+    with deferred_stops(), closing(outcomes):
         for name, error in tqdm(outcomes, initial=len(finished), total=len(points), unit="run"):
             if error is not None:
                 RunFolder(folder).write(failure_file(folder, name).name, error)

@@ -1,12 +1,14 @@
 """Runs training jobs side by side, in local processes or on Ray. Each yields (name, error or None) as jobs end."""
 
 import os
+import signal
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +16,12 @@ from typing import Any, NamedTuple
 import torch
 
 from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.stopping import Terminated, interruptible
 
 Outcomes = Generator[tuple[str, str | None], None, None]
 _DIED = "Its process died, perhaps for lack of memory."
+_STOPPED = "Its process was stopped by SIGTERM. Its finished steps are saved."
+_SECONDS_TO_SAVE = 600
 
 
 class Job(NamedTuple):
@@ -42,6 +47,8 @@ def run_job(job: Job) -> str | None:
         for cls in job.user_classes:
             cls.registry.add(cls.name, cls)
         train(out=job.folder, resume=True, **job.settings)
+    except Terminated:
+        return _STOPPED
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, CreditError) else f"{type(error).__name__}: {error}"
         return f"{cause}\n\n{traceback.format_exc()}"
@@ -68,8 +75,11 @@ def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outco
         env = {"OMP_NUM_THREADS": str(jobs[0].threads)}
         if gpus:
             env["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
-        return ProcessPoolExecutor(max_workers=1, initializer=_exit_with_parent, initargs=(os.getpid(),), env=env)
+        pool = ProcessPoolExecutor(max_workers=1, initializer=_follow_parent, initargs=(os.getpid(),), env=env)
+        worker_pids[slot] = pool.submit(os.getpid)
+        return pool
 
+    worker_pids: dict[int, Future[int]] = {}
     pools = {slot: start_pool(slot) for slot in range(min(workers, len(jobs)))}
     waiting = deque(jobs)
     running: dict[Future[str | None], tuple[int, Job]] = {}
@@ -81,7 +91,9 @@ def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outco
                     job = waiting.popleft()
                     future = pool.submit(run_job, job)
                     running[future] = (slot, job)
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            with interruptible():
+                ended = wait(running, return_when=FIRST_COMPLETED).done
+            for future in ended:
                 slot, job = running.pop(future)
                 failure = future.exception()
                 if failure is None:
@@ -92,8 +104,22 @@ def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outco
                 cause = _DIED if isinstance(failure, TerminatedWorkerError) else "It could not be sent to a worker."
                 yield job.folder.name, f"{cause}\n\n{failure}"
     finally:
-        for pool in pools.values():  # killing an idle worker would end the command with a warning of leaked locks
-            pool.shutdown(kill_workers=bool(running))
+        try:
+            _stop_workers({future: worker_pids[slot] for future, (slot, _) in running.items()})
+        finally:
+            for pool in pools.values():  # killing an idle worker would end the command with a warning of leaked locks
+                pool.shutdown(kill_workers=not all(future.done() for future in running))
+
+
+def _stop_workers(pids: Mapping[Future[str | None], Future[int]]) -> None:
+    """Have the worker of each job save its run, and wait for that. One that has not started has nothing to save."""
+    saving = []
+    for job, pid in pids.items():
+        if not job.done() and pid.done() and pid.exception() is None:
+            with suppress(ProcessLookupError):
+                os.kill(pid.result(), signal.SIGTERM)
+            saving.append(job)
+    wait(saving, timeout=_SECONDS_TO_SAVE)
 
 
 def require_ray() -> None:
@@ -121,7 +147,8 @@ def run_on_ray(jobs: Sequence[Job], workers: int | None, use_gpus: bool) -> Outc
                 job = waiting.popleft()
                 reference = remote_function.remote(job)
                 running[reference] = job
-            (ended,), _ = ray.wait(list(running))
+            with interruptible():
+                (ended,), _ = ray.wait(list(running))
             try:
                 error = ray.get(ended)
             except ray.exceptions.RayError as failure:
@@ -131,7 +158,11 @@ def run_on_ray(jobs: Sequence[Job], workers: int | None, use_gpus: bool) -> Outc
             yield job.folder.name, error
     finally:
         for reference in running:
-            ray.cancel(reference, force=True)
+            ray.cancel(reference)  # which is Ctrl-C to the job, so it saves its run
+        if running:
+            _, unanswered = ray.wait(list(running), num_returns=len(running), timeout=_SECONDS_TO_SAVE)
+            for reference in unanswered:
+                ray.cancel(reference, force=True)
         if started_here:
             ray.shutdown()
 
@@ -142,12 +173,14 @@ def _run_on_shared_disk(job: Job) -> str | None:
     return run_job(job)
 
 
-def _exit_with_parent(parent_pid: int) -> None:
+def _follow_parent(parent_pid: int) -> None:
     """A worker that outlived a killed sweep would keep its run's folder locked against the next one."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep gets the terminal's Ctrl-C too, and stops its workers
 
     def watch() -> None:
-        while os.getppid() == parent_pid:
+        while True:
             time.sleep(0.2)
-        os._exit(1)
+            if os.getppid() != parent_pid:  # the first signal saves the run, and one after that ends the process
+                os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()

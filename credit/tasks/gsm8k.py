@@ -1,13 +1,13 @@
 """`gsm8k`: grade-school maths (Cobbe et al., arXiv 2110.14168), graded by math-verify."""
 
 import re
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from credit.core.errors import require, wrap_errors
 from credit.core.settings import setting
+from credit.rewards.math_answer import completion_text, gold_text, math_answer
 from credit.tasks.task import Task
 from credit.text.prompts import Example, find_column
 
@@ -15,26 +15,11 @@ INSTRUCTION = "\nThink step by step, then end with: The answer is <number>."
 _FORMAT_PATTERNS = (r"\d\s*=\s*\$?\d", r"(?i)answer is\W*\d")
 
 
-def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
-    """1 if the final answer equals the column `answer` (its part after any ####), else 0; None if unreadable."""
-    from math_verify import parse, verify
-
-    # math-verify times out by a signal, which only the main thread may set.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    rewards: list[float | None] = []
-    for completion, solution in zip(completions, answer, strict=True):
-        _, _, final_answer = str(solution).rpartition("####")
-        gold = parse(f"${final_answer.strip()}$", parsing_timeout=seconds)
-        predicted = parse(_text(completion), parsing_timeout=seconds)
-        rewards.append(float(verify(gold, predicted, timeout_seconds=seconds)) if gold else None)
-    return rewards
-
-
 def answer_format(completions: Sequence[Any]) -> list[float]:
     """0.1 for showing a calculation such as 3 + 4 = 7, and 0.1 for saying "answer is" before a number."""
     rewards = []
     for completion in completions:
-        matches = sum(bool(re.search(pattern, _text(completion))) for pattern in _FORMAT_PATTERNS)
+        matches = sum(bool(re.search(pattern, completion_text(completion))) for pattern in _FORMAT_PATTERNS)
         rewards.append(0.1 * matches)
     return rewards
 
@@ -65,7 +50,7 @@ class GSM8K(Task, name="gsm8k"):
         column = find_column("answer", examples[0])
         require(column, f"gsm8k needs the column 'answer', but the data has only {list(examples[0])}. Add it.")
         for number, example in enumerate(examples, 1):
-            require(example[str(column)] not in (None, ""), f"Question {number} has no answer. Add one, or remove it.")
+            require(gold_text(example[str(column)]), f"Question {number} has no answer. Add one, or remove it.")
         return [_with_instruction(example) for example in examples]
 
 
@@ -74,7 +59,3 @@ def _with_instruction(example: Example) -> Example:
     if not isinstance(example["prompt"], str):
         return example
     return example | {"prompt": example["prompt"] + INSTRUCTION}
-
-
-def _text(completion: Any) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]

@@ -1,5 +1,6 @@
 """Tiny models for the synthetic tasks: trained once by supervised learning, and then loaded from a cache."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -10,14 +11,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
+from credit.core.digests import files_digest
 from credit.core.errors import wrap_errors
-from credit.core.files import atomic
+from credit.core.files import atomic, remove
 from credit.models.loading import quietly
 
 PAD = "<pad>"
 EOS = "<eos>"
+_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+_CHECKSUM = "checksum.txt"
 logger = logging.getLogger("credit")
 
 
@@ -113,14 +119,17 @@ def _reward_model_loss(
 
 
 def _cached(key: str, vocab: Sequence[str], train: Callable[[], Any], seed: int = 0) -> Path:
-    """The folder `key` of the cache. If it is missing, the model that `train` returns is saved there first."""
+    """The folder `key` of the cache. If it is missing or damaged, the model that `train` returns is saved there."""
     folder = cache_folder() / key
-    if folder.exists():
+    if _is_intact(folder):
         return folder
     with wrap_errors(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
         folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{key}.lock")):
-        if not folder.exists():  # another process may have made it while this one waited
+        if not _is_intact(folder):  # another process may have made it while this one waited
+            if folder.exists():
+                logger.warning("%s is damaged, so it is made again.", folder)
+                remove(folder)
             logger.info("Training a tiny model for the task, once; it is kept in %s", folder)
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 torch.default_generator.manual_seed(seed)
@@ -128,7 +137,27 @@ def _cached(key: str, vocab: Sequence[str], train: Callable[[], Any], seed: int 
             with atomic(folder) as draft, quietly(folder.parent):
                 model.save_pretrained(draft)
                 word_tokenizer(vocab).save_pretrained(draft)
+                (draft / _CHECKSUM).write_text(_digest(draft), encoding="ascii")
     return folder
+
+
+def _is_intact(folder: Path) -> bool:
+    """A folder from the first release has no checksum, and need only be readable."""
+    try:
+        if (folder / _CHECKSUM).exists():
+            return (folder / _CHECKSUM).read_text(encoding="ascii") == _digest(folder)
+        for name in _FILES:
+            if name.endswith(".json"):
+                json.loads((folder / name).read_bytes())
+            else:
+                load_file(folder / name)
+    except (OSError, ValueError, SafetensorError):
+        return False
+    return True
+
+
+def _digest(folder: Path) -> str:
+    return files_digest(folder / name for name in _FILES)
 
 
 def _tiny_llama(vocab: Sequence[str], context: int, window: int | None) -> Any:

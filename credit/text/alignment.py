@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from credit.core.detokenize import Span
+from credit.core.tokenize import Span
 
 
 def align(

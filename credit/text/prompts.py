@@ -1,14 +1,15 @@
-"""Prompts held in memory: checking their form and turning them into token ids."""
+"""Prompts held in memory: checking their form, and keeping them as columns of `Rollouts`."""
 
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.errors import CreditError, require
 from credit.core.rollouts import Rollouts
+from credit.text.messages import as_plain, is_chat, is_ids, parse_messages, prompt_length
 
 # "prompt" holds text, chat messages or token ids. The other keys are the task's own columns.
 Example = dict[str, Any]
+CONVERSATION_COLUMN = "messages"
 
 
 def as_examples(prompts: Any, prompt_column: str = "prompt", source: str = "the data") -> list[Example]:
@@ -21,7 +22,7 @@ def as_examples(prompts: Any, prompt_column: str = "prompt", source: str = "the 
     rows = [row if isinstance(row, Mapping) else {prompt_column: row} for row in prompts]
     require(rows, f"There are no prompts in {source}.")
     names = list(dict.fromkeys(name for row in rows for name in row))
-    column = find_column(prompt_column, names)
+    column = find_column(prompt_column, names) or find_column(CONVERSATION_COLUMN, names)
     if column is None:
         raise CreditError(
             f"There is no column {prompt_column!r} in {source}, only {names}. "
@@ -29,9 +30,11 @@ def as_examples(prompts: Any, prompt_column: str = "prompt", source: str = "the 
         )
     examples = []
     for number, row in enumerate(rows, 1):
-        prompt = _plain(row.get(column))
+        prompt = parse_messages(as_plain(row.get(column)))
+        if str(column).casefold() == CONVERSATION_COLUMN:
+            prompt = _conversation_prompt(prompt)
         require(
-            (isinstance(prompt, str) and prompt) or is_chat(prompt) or _is_ids(prompt),
+            (isinstance(prompt, str) and prompt) or is_chat(prompt) or is_ids(prompt),
             f"Prompt {number} of {source} is {prompt!r:.80}. A prompt is text that is not empty, "
             "a list of {'role': ..., 'content': ...} messages, or a list of token ids.",
         )
@@ -46,10 +49,14 @@ def as_starts(starts: Any, prompt_column: str = "prompt", source: str = "the dat
         starts = range(starts)
     if isinstance(starts, range):
         starts = [{"seed": seed} for seed in starts]
-    rows = _as_records(starts)
-    if _is_table(rows):
-        rows = [_with_prompt(row, prompt_column) for row in rows]
+    rows = map_rows(starts, lambda row: _with_prompt(row, prompt_column))
     return as_examples(rows, prompt_column, source)
+
+
+def map_rows(table: Any, change: Callable[[Any], Any]) -> Any:
+    """Each row, changed. What is no table stays as it is, for `as_examples` to refuse."""
+    rows = _as_records(table)
+    return [change(row) for row in rows] if _is_table(rows) else rows
 
 
 def as_columns(examples: Sequence[Example]) -> dict[str, list[Any]]:
@@ -74,70 +81,11 @@ def examples_of(rollouts: Rollouts) -> list[Example]:
     return [{name: values[row] for name, values in columns.items()} for row in rows]
 
 
-def readable(prompt: Any, rollouts: Rollouts, row: int) -> Any:
-    """The prompt as text or messages, for a model with a tokenizer of its own. Text sent as a chat is a message."""
-    if _is_ids(prompt):
-        return rollouts.detokenizer().prompt(row)
-    could_be_chat = isinstance(prompt, str) and rollouts.tokenizer.chat_template
-    if could_be_chat and rollouts.prompt_of(row) == _encode_one(prompt, rollouts.tokenizer, chat=True):
-        return [{"role": "user", "content": prompt}]
-    return prompt
-
-
 def find_column(name: str, names: Iterable[str]) -> str | None:
     """The column called `name`, in that letter case if there is one and otherwise in any."""
     matches = [candidate for candidate in names if str(candidate).casefold() == name.casefold()]
     require(name in matches or len(matches) < 2, f"The columns {matches} could each be {name!r}. Rename one.")
     return name if name in matches else next(iter(matches), None)
-
-
-def is_chat(prompt: Any) -> bool:
-    return _is_list_of(prompt, Mapping) and all({"role", "content"} <= message.keys() for message in prompt)
-
-
-def encode(prompts: Sequence[Any], tokenizer: Any, chat: bool) -> list[list[int]]:
-    """Token ids. Messages go through the chat template, and so does text if `chat`, as one user message."""
-    return [_encode_one(prompt, tokenizer, chat) for prompt in prompts]
-
-
-def encode_response(prompt: Any, response: Any, tokenizer: Any, chat: bool) -> list[int]:
-    """The ids that follow `encode`'s for a finished response, text or chat messages, up to its stop token."""
-    if not is_chat(response):
-        with wrap_errors(f"The tokenizer failed on {response!r:.60}"):
-            ids = tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"]
-        eos = tokenizer.eos_token_id
-        lacks_eos = eos is not None and ids[-1:] != [eos]
-        return [*ids, eos] if lacks_eos else ids
-    require(
-        [message["role"] for message in response] == ["assistant"],
-        f"The response {response!r:.60} is not one assistant message, so text that the model did not write would be "
-        "trained on. Move the earlier turns into the prompt.",
-    )
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and chat else prompt
-    require(is_chat(messages), "A response given as chat messages needs its prompt as messages too, or chat=true.")
-    with wrap_errors(f"The chat template failed on {response!r:.80}"):
-        opening = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        whole = tokenizer.apply_chat_template([*messages, *response], tokenize=False)
-    require(whole.startswith(opening), "The chat template rewrites the prompt once it is answered. Give plain text.")
-    ids = tokenizer(whole[len(opening) :], add_special_tokens=False, verbose=False)["input_ids"]
-    stops = [position for position, token in enumerate(ids) if token == tokenizer.eos_token_id]
-    return ids[: stops[-1] + 1] if stops else ids  # a template may add a line break that no model samples
-
-
-def _encode_one(prompt: Any, tokenizer: Any, chat: bool) -> list[int]:
-    if _is_ids(prompt):
-        return list(map(int, prompt))
-    require(
-        tokenizer is not None, "This model came without a tokenizer. Pass tokenizer=, or give token ids as prompts."
-    )
-    if isinstance(prompt, str) and not chat:
-        with wrap_errors(f"The tokenizer failed on {prompt!r:.60}"):
-            return tokenizer(prompt, verbose=False)["input_ids"]
-    require(tokenizer.chat_template, "The tokenizer has no chat template. Use plain text prompts, or a chat model.")
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    with wrap_errors(f"The chat template failed on {messages!r:.80}"):
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]  # the template has written them
 
 
 def _as_records(table: Any) -> Any:
@@ -157,13 +105,6 @@ def _with_prompt(row: Any, prompt_column: str) -> Any:
     return row
 
 
-def _plain(prompt: Any) -> Any:
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
-
-
-def _is_ids(prompt: Any) -> bool:
-    return _is_list_of(prompt, numbers.Integral)
-
-
-def _is_list_of(value: Any, kind: type) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and all(isinstance(item, kind) for item in value)
+def _conversation_prompt(messages: Any) -> Any:
+    """A column called messages holds whole conversations, whose last answer the model must not be shown."""
+    return messages[: prompt_length(messages)] if is_chat(messages) and prompt_length(messages) else messages

@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from credit.core.detokenize import Span
 from credit.core.rollouts import Rollouts
+from credit.core.tokenize import Span
 
 Unit = Literal["tokens", "words", "sentences"]
 

@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from credit.core.columns import ANNOTATIONS
+from credit.core.dataflow import replaces_reward
+from credit.core.digests import weight_samples, weights_digest, without_addresses
 from credit.core.errors import CreditError, require, require_known
 from credit.core.signals import Signal, require_available, resolve
+from credit.core.time_limit import can_limit_time
 from credit.distributed import DistContext, is_sharded
 from credit.envs.environment import EnvRunner
 from credit.models.checkpointing import checkpointable_layers
@@ -23,11 +26,15 @@ from credit.rewards.reward import Reward
 from credit.roles import Host, check_chain, load_models, start_stages
 from credit.sampling.sampler import Sampler
 from credit.text.prompts import Example
+from credit.training.checkpoint_file import RunInputs
 from credit.training.config import Config
 from credit.training.data import load_examples
 from credit.training.plan import Plan
+from credit.training.provenance import Provenance, data_digests
+from credit.training.run_folder import fixed_settings
 from credit.training.seeding import seed_everything
 from credit.training.trainable import trainable
+from credit.training.unused_settings import warn_of_unused_settings
 
 logger = logging.getLogger("credit")
 
@@ -50,7 +57,7 @@ class Setup:
         chat: whether text prompts go through the chat template.
         needs: the signals that the chain and the objective read.
         models: by role, what computes those signals and what stages are given.
-        fingerprint: a digest of what a checkpoint leaves out: the prompts, the frozen weights and the reference.
+        inputs: what a checkpoint leaves out.
     """
 
     plan: Plan
@@ -64,7 +71,7 @@ class Setup:
     chat: bool
     needs: list[Signal]
     models: dict[str, Any]
-    fingerprint: str
+    inputs: RunInputs
 
     @property
     def config(self) -> Config:
@@ -72,14 +79,21 @@ class Setup:
 
 
 @contextmanager
-def set_up(plan: Plan, dist: DistContext | None = None) -> Iterator[Setup]:
-    """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again."""
+def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -> Iterator[Setup]:
+    """The user's model is trained in place. On leaving, it has its own modules and `requires_grad` flags again.
+
+    With `warn`, it warns of data and settings that do less than they seem to.
+    """
     config = plan.config
     _refuse_sharding(config.model)
-    examples, held_out = load_examples(plan)
-    roles = check_roles(plan, [*examples[0], "completion", ANNOTATIONS])
+    examples, held_out = load_examples(plan, warn=warn)
+    roles = check_roles(plan)
     device = choose_device(config)
     reward = load_reward(plan, device)
+    if not reward.may_add_columns:  # otherwise the first batch shows which there are
+        check_roles(plan, [*examples[0], "completion", ANNOTATIONS, *reward.own_columns])
+    if warn:
+        warn_of_unused_settings(plan, roles, reward, held_out)
     reward.check(examples[0])
     if held_out:
         reward.check(held_out[0])
@@ -94,10 +108,18 @@ def set_up(plan: Plan, dist: DistContext | None = None) -> Iterator[Setup]:
     else:
         prompts = [policy.encode(split, config.max_new_tokens, chat) for split in (examples, held_out)]
 
+    provenance = Provenance.of(plan, data_digests(examples, held_out))
+
     seed_everything(config.seed, 0)
     with trainable(policy, config):
         critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
-        fingerprint = _fingerprint(prompts, policy, given_models, has_reference="reference" in roles)
+        fixed_weights = _fixed_weights(policy, given_models, has_reference="reference" in roles)
+        inputs = RunInputs(
+            settings=fixed_settings(plan.settings()),
+            provenance=provenance,
+            fingerprint=_fingerprint(prompts, fixed_weights),
+            fixed_weights=weights_digest(fixed_weights),
+        )
         models = {"policy": policy, "reward": reward, "critic": critic, **given_models}
         yield Setup(
             plan=plan,
@@ -111,7 +133,7 @@ def set_up(plan: Plan, dist: DistContext | None = None) -> Iterator[Setup]:
             chat=chat,
             needs=resolve([*plan.chain.needs, *plan.objective.needs]),
             models=start_stages(plan.chain, roles, models, vars(config)),
-            fingerprint=fingerprint,
+            inputs=inputs,
         )
 
 
@@ -192,21 +214,23 @@ def load_reward(plan: Plan, device: torch.device) -> Reward:
     reward = Reward(sources, config.reward_weights, config.reward_label, device, env_runner)
     reward.trainer_state.max_steps = config.steps
     reward.progress = config.progress
+    require(
+        config.reward_timeout is None or can_limit_time(),
+        "reward_timeout works by a signal, which takes Unix and the main thread. Train there, or drop it.",
+    )
+    reward.timeout = config.reward_timeout
     return reward
 
 
 def reward_sources(plan: Plan) -> Sequence[Any]:
-    """The setting `reward` as a list."""
-    sources = plan.config.reward
-    if not sources and plan.environment:
-        return []
-    if not sources and any(getattr(stage, "replaces_reward", False) for stage in plan.chain.stages):
-        require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
-        return [unscored]
-    require(sources, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
-    if isinstance(sources, str):
-        return [source.strip() for source in sources.strip("[]").split(",")]
-    return sources if isinstance(sources, list | tuple) else [sources]
+    """What scores the responses, beside any environment."""
+    sources = plan.reward_sources()
+    if sources or plan.environment:
+        return sources
+    needs_none = any(map(replaces_reward, plan.chain.stages))
+    require(needs_none, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
+    require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
+    return [unscored]
 
 
 def unscored(completions: Sequence[Any]) -> list[None]:
@@ -218,20 +242,21 @@ def _given_models(config: Config) -> dict[str, Any]:
     return {role: getattr(config, role) for role in _ROLES_IN_CONFIG if getattr(config, role) is not None}
 
 
-def _fingerprint(
-    prompts: Sequence[Any], policy: Policy, given_models: Mapping[str, Any], *, has_reference: bool
-) -> str:
+def _fixed_weights(policy: Policy, given_models: Mapping[str, Any], *, has_reference: bool) -> list[torch.Tensor]:
+    """Those that a checkpoint leaves out. The reference is a copy of all the policy's starting weights."""
+    weights = [weight for weight in policy.model.parameters() if has_reference or not weight.requires_grad]
+    for model in given_models.values():
+        weights += model.model.parameters()
+    return weights
+
+
+def _fingerprint(prompts: Sequence[Any], fixed_weights: Sequence[torch.Tensor]) -> str:
     """Checkpoints store this, so how it is computed must not change."""
     digest = hashlib.sha256()
     for split in prompts:
-        digest.update(repr(split).encode())
-    # The reference is a copy of all the policy's starting weights.
-    fixed_weights = [weight for weight in policy.model.parameters() if has_reference or not weight.requires_grad]
-    for model in given_models.values():
-        fixed_weights += model.model.parameters()
-    for weight in fixed_weights:
-        stride = max(1, weight.numel() // 1000)  # a thousand values of each tell one model from another
-        digest.update(weight.detach().flatten()[::stride].float().cpu().numpy().tobytes())
+        digest.update(without_addresses(repr(split)).encode())
+    for sample in weight_samples(fixed_weights):
+        digest.update(sample)
     return digest.hexdigest()
 
 

@@ -1,8 +1,6 @@
 """What a run's checkpoint holds: the trained weights, the optimiser's state, and that of the stages and the source."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from credit.core.chain import under_prefix
 from credit.core.errors import require
@@ -21,12 +19,11 @@ class Checkpoints:
         self._optimizer = optimizer
         self._source = source
         self._recorder = recorder
-        self._saved_step = 0
 
-    def resume(self) -> int:
-        """Load the run folder's checkpoint, and return its step; 0 if there is none."""
+    def resume(self) -> tuple[int, list[str]]:
+        """Load the run folder's checkpoint. Returns its step, 0 if there is none, and what has changed since."""
         setup = self._setup
-        step, state = self._recorder.load_checkpoint(setup.fingerprint)
+        step, state, changes = self._recorder.load_checkpoint(setup.inputs)
         require(
             step <= setup.config.steps, f"{self._recorder.path} is at step {step} already. Raise steps to continue."
         )
@@ -35,27 +32,13 @@ class Checkpoints:
             setup.plan.chain.load_state_dict(state, setup.policy.device)
             self._source.load_state_dict(under_prefix(state, _SOURCE_PREFIX))
             logger.info("Resuming after step %d", step)
-        self._saved_step = step
-        return step
+        return step, changes
 
-    def save(self, step: int) -> None:
-        """Save the state after `step`, unless that has been done."""
-        if step == self._saved_step:
+    def write(self, step: int) -> None:
+        """Rank 0 needs no other rank for this, so it can save when they have died."""
+        if not self._setup.dist.is_main:
             return
-        if self._setup.dist.is_main:  # the other ranks need not even copy their state
-            state = self._optimizer.state_dict() | self._setup.plan.chain.state_dict()
-            for name, value in self._source.state_dict().items():
-                state[_SOURCE_PREFIX + name] = value
-            self._recorder.save_checkpoint(step, state, self._setup.fingerprint)
-        self._saved_step = step
-
-    @contextmanager
-    def save_on_failure(self, finished_step: int) -> Iterator[None]:
-        """Around work that changes no state: if it fails or is interrupted, the finished steps are kept."""
-        try:
-            yield
-        except BaseException:
-            if finished_step > self._saved_step:
-                self.save(finished_step)
-                logger.warning("Saved step %d. Resume with --resume --out %s", finished_step, self._recorder.path)
-            raise
+        state = self._optimizer.state_dict() | self._setup.plan.chain.state_dict()
+        for name, value in self._source.state_dict().items():
+            state[_SOURCE_PREFIX + name] = value
+        self._recorder.save_checkpoint(step, state, self._setup.inputs)

@@ -11,7 +11,7 @@ import torch
 from credit.core.costs import Costs
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, compute_signals, resolve
+from credit.core.signals import Signal, compute_signals, resolve, with_computed
 from credit.policy import Generated
 from credit.sampling.sampler import SamplingParams
 from credit.text.prompts import Example
@@ -103,7 +103,7 @@ class Collector:
             if rows.any():
                 signals = compute_signals(rollouts[rows], needs, models).signals
                 computed = {name: values for name, values in signals.items() if name not in rollouts.signals}
-        return rollouts.with_signals(**self._dist.gather_rows(computed, rows))
+        return with_computed(rollouts, self._dist.gather_rows(computed, rows), resolve(needs), models)
 
     def _mean_over_ranks(self, metrics: dict[str, float], weight: int) -> dict[str, float]:
         """A rank's NaN is left out of the mean."""

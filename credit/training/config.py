@@ -23,10 +23,10 @@ class Config:
         "the preset, such as arithmetic or gsm8k; custom is your own data and reward",
         section="Model and data",
     )
-    model: Any = setting(None, "the policy: a hub name, a folder or an object")
+    model: Any = setting(None, "the policy: a hub name, a folder, a run, an adapter or an object")
     tokenizer: Any = setting(None, "a hub name, a folder or an object; none is the model's own")
-    data: Any = setting(None, "the training prompts: a file, or in Python a list, Dataset or DataFrame")
-    eval_data: Any = setting(None, "held-out prompts, in the same forms as data")
+    data: Any = setting(None, "the training prompts: files or a folder, or in Python a list, Dataset or DataFrame")
+    eval_data: Any = setting(None, "held-out prompts, in the same forms; several files, or a dict, are measured apart")
     held_out: int = setting(0, "how many prompts of data to set aside for evaluation instead")
     prompt_column: str = setting("prompt", "the column that holds the prompts")
     chat: bool | Literal["auto"] = setting(
@@ -38,6 +38,9 @@ class Config:
     )
     reward_weights: tuple[float, ...] = setting((), "the weight of each reward in that sum; by default each is 1")
     reward_label: str | None = setting(None, "the label of a classifier whose probability is the reward")
+    reward_timeout: float | None = setting(
+        None, "the seconds after which a call to a reward function ends the run, having saved it", positive=True
+    )
     dpo: Any = setting(None, "a model trained by credit dpo, for the estimator dpo_reward")
     dpo_reference: Any = setting(None, "the model that dpo was trained from; none is the starting policy")
     environment: Any = setting(None, "for multi-turn episodes: a class with reset and step, or file.py:name")
@@ -91,7 +94,7 @@ class Config:
     disable: tuple[Speedup, ...] = setting((), "speed-ups to turn off, such as packing or fused_head")
 
     eval_every: int = setting(0, "steps between evaluations, which always run first and last", section="Evaluation")
-    eval_prompts: int = setting(64, "evaluate on the first so many held-out prompts")
+    eval_prompts: int = setting(64, "evaluate on the first so many prompts of each held-out set")
     eval_samples: int = setting(4, "sampled responses per held-out prompt, beside one greedy one", positive=True)
     pass_threshold: float = setting(0.5, "a reward above it counts as correct in accuracy and pass@k", signed=True)
     target: float | None = setting(None, "stop once the held-out reward reaches it", signed=True)

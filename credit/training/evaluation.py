@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from credit.core.columns import EVAL_SET
 from credit.core.ops import group_index
 from credit.core.rollouts import Rollouts
+from credit.core.stopping import interruptible
 from credit.training.build import Setup
-from credit.training.collector import Collector
+from credit.training.collector import Collector, Round
 from credit.training.recorder import Recorder
 from credit.training.run import steps_to_reach
 from credit.training.run_folder import EVALUATIONS, METRICS
@@ -45,15 +47,24 @@ class Evaluator:
             return
         seed_everything(self._config.seed, step)
         self._setup.reward.trainer_state.global_step = step
-        results = self._evaluate() if scheduled else {"reward": _mean_reward(self._sample())}
+        with interruptible():
+            results = self._evaluate() if scheduled else {"reward": _mean_reward(self._sample().rollouts)}
         self._history.append({"step": step, **results})
         self._recorder.log_evaluation(step, results)
 
     def _evaluate(self) -> dict[str, float]:
+        """Over all held-out prompts; and if they come in several sets, over each, as NAME/reward and so on."""
+        greedy = self._collect(group_size=1, greedy=True).rollouts
+        sampled, reward_metrics, _ = self._sample()
+        results = self._measure(greedy, sampled) | reward_metrics
+        for name in dict.fromkeys(sampled.columns.get(EVAL_SET, ())):
+            set_results = self._measure(_of_set(greedy, name), _of_set(sampled, name))
+            results |= {f"{name}/{key}": value for key, value in set_results.items()}
+        return results
+
+    def _measure(self, greedy: Rollouts, sampled: Rollouts) -> dict[str, float]:
         threshold = self._config.pass_threshold
         num_samples = self._config.eval_samples
-        greedy = self._collect(group_size=1, greedy=True)
-        sampled = self._sample()
         results = {
             "reward": _mean_reward(sampled),
             "greedy_reward": _mean_reward(greedy),
@@ -65,12 +76,13 @@ class Evaluator:
             results[f"pass@{k}"] = pass_at_k(sampled, k, threshold)
         return results
 
-    def _sample(self) -> Rollouts:
+    def _sample(self) -> Round:
         """With the same noise every time, so that evaluations differ by the weights alone."""
         return self._collect(group_size=self._config.eval_samples, seed=self._config.seed)
 
-    def _collect(self, **params: Any) -> Rollouts:
-        return self._collector.collect(self._setup.held_out, branching=(), branch_tokens=None, **params)
+    def _collect(self, **changes: Any) -> Round:
+        params = self._collector.params(branching=(), branch_tokens=None, **changes)
+        return self._collector.score(self._collector.generate(self._setup.held_out, params))
 
     def _is_near_target(self, step: int, training_reward: float | None) -> bool:
         """At a milestone, if the training reward has come half of the way from the first held-out reward."""
@@ -93,6 +105,10 @@ def pass_at_k(rollouts: Rollouts, k: int, threshold: float) -> float:
     num_passed = torch.zeros_like(groups).index_add_(0, groups, (rollouts.rewards > threshold).long()).tolist()
     probs = [1 - math.comb(n - c, k) / math.comb(n, k) for n, c in zip(num_scored, num_passed, strict=True) if n >= k]
     return sum(probs) / len(probs) if probs else math.nan
+
+
+def _of_set(rollouts: Rollouts, name: str) -> Rollouts:
+    return rollouts[[row for row, set_name in enumerate(rollouts.columns[EVAL_SET]) if set_name == name]]
 
 
 def _mean_reward(rollouts: Rollouts) -> float:

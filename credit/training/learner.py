@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from credit.core.credit import Credit
 from credit.core.errors import require, wrap_errors
 from credit.core.objective import Objective, Tokens, value_loss
 from credit.core.ops import group_index
+from credit.core.stopping import interruptible
 from credit.distributed import DistContext
 from credit.models.checkpointing import gradient_checkpointing
 from credit.models.critic import Critic
@@ -111,11 +113,15 @@ class Learner:
                 "The estimator reads the critic's values but gives it nothing to learn from. Use gae, or have the "
                 "baseline return credit.Output(advantages, value_targets=...).",
             )
-        history = defaultdict(list)
+        history: dict[str, list[float]] = defaultdict(list)
         skipped_updates = 0
         for pass_credit in self.objective.passes(credit):
             for minibatch_credit in self._minibatches(pass_credit):
-                rank_metrics = self.backward(minibatch_credit)
+                # Once the weights have changed, a stop waits for the step's end. The ranks meet on the next line, so
+                # none can leave while another is about to change them.
+                is_first_update = not history
+                with interruptible() if is_first_update else nullcontext():
+                    rank_metrics = self.backward(minibatch_credit)
                 metrics = self.dist.all_reduce_sum({name: float(value) for name, value in rank_metrics.items()})
                 self.dist.all_reduce_grads(self.optimizer.named_weights().values())
                 result = self.optimizer.step({name: metrics[name] for name in _LOSSES if name in metrics})

@@ -8,6 +8,7 @@ import torch
 from tqdm.auto import tqdm
 
 from credit.core.costs import Costs
+from credit.core.stopping import deferred_stops, interruptible
 from credit.training.batch_source import BatchSource
 from credit.training.build import Setup
 from credit.training.checkpoints import Checkpoints
@@ -16,6 +17,7 @@ from credit.training.evaluation import Evaluator
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, cost_metrics
 from credit.training.recorder import Recorder
+from credit.training.saver import Saver
 from credit.training.seeding import seed_everything
 
 
@@ -33,25 +35,31 @@ class Trainer:
         self.checkpoints = Checkpoints(setup, self.learner.optimizer, source, recorder)
 
     def run(self) -> None:
-        """Train from the checkpoint, if there is one, until the last step or the target."""
+        """Train from the checkpoint, if there is one, until the last step or the target.
+
+        Ctrl-C and SIGTERM take effect only in `interruptible` blocks, where the last finished step can be saved.
+        """
         config = self.config
-        step = self.checkpoints.resume()
+        step, changes = self.checkpoints.resume()
+        saver = Saver(self.checkpoints.write, self.learner.optimizer, self.recorder.path, saved_step=step)
         self.setup.sampler.sync_weights()
-        self.recorder.begin(self.setup, step)
-        self.evaluator.begin(step)
 
         show_progress = config.progress and self.setup.dist.is_main
-        with tqdm(initial=step, total=config.steps, unit="step", disable=not show_progress) as bar:
-            while step < config.steps and not self.evaluator.reached_target:
-                step += 1
-                metrics = self.step(step)
-                bar.set_postfix(reward=metrics["reward"], tied=metrics["tied_groups"], refresh=False)
-                bar.update()
-                if config.is_due(config.save_every, step):
-                    self.checkpoints.save(step)
-                with self.checkpoints.save_on_failure(step):
-                    self.evaluator.evaluate_if_due(step, training_reward=metrics["reward"])
-        self.checkpoints.save(step)
+        with deferred_stops():
+            self.recorder.begin(self.setup, step, changes)
+            self.evaluator.begin(step)
+            with tqdm(initial=step, total=config.steps, unit="step", disable=not show_progress) as bar:
+                while step < config.steps and not self.evaluator.reached_target:
+                    with saver.on_failure(step):
+                        metrics = self.step(step + 1)
+                    step += 1
+                    if config.is_due(config.save_every, step):
+                        saver.save(step)
+                    with saver.on_failure(step):
+                        bar.set_postfix(reward=metrics["reward"], tied=metrics["tied_groups"], refresh=False)
+                        bar.update()
+                        self.evaluator.evaluate_if_due(step, training_reward=metrics["reward"])
+            saver.save(step)
 
     def step(self, step: int) -> dict[str, float]:
         """Take one step, counted from 1, and return its metrics."""
@@ -63,8 +71,7 @@ class Trainer:
         seed_everything(self.config.seed, step)
         setup.reward.trainer_state.global_step = step - 1
 
-        # No weight changes in this block, so if it fails, the steps before this one can still be saved.
-        with self.checkpoints.save_on_failure(step - 1):
+        with interruptible():
             # 1. Choose prompts. There is one round, unless the source asks for more, as dynamic sampling does.
             rounds: list[Round] = []
             while prompts := self.source.choose_prompts(step, rounds):

@@ -11,6 +11,7 @@ from credit.core.costs import Costs
 from credit.core.credit import Credit
 from credit.core.ops import row_means, tied
 from credit.core.rollouts import Rollouts
+from credit.core.stages import as_list
 
 
 def batch_metrics(credit: Credit, chain: Chain) -> dict[str, float]:
@@ -31,7 +32,7 @@ def batch_metrics(credit: Credit, chain: Chain) -> dict[str, float]:
         "truncated": float(rollouts.truncated.float().mean()),
     }
     for stage in chain.stages:
-        for name in stage.logged:
+        for name in as_list(stage.logged):
             if name in credit.details:
                 metrics[name] = float(row_means(credit.details[name], mask).sum())
     if EPISODE_ENDING in rollouts.columns:

@@ -2,20 +2,22 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from credit.core.chain import Chain
+from credit.core.digests import without_addresses
 from credit.core.errors import CreditError, require, require_known, unknown
 from credit.core.objective import Objective
 from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
-from credit.interop.loading import MAX_CELLS
+from credit.interop.batch_size import MAX_CELLS
 from credit.sampling.tree import Branching
 from credit.tasks import Task
 from credit.training.config import CONFIG_KEYS, Config
 from credit.training.config_file import given_settings
+from credit.training.data_files import names_files
 
 NamedT = TypeVar("NamedT", bound=Named)
 # In stored settings, an object that came from Python is only named, as in "<my_reward>".
@@ -36,16 +38,25 @@ class Plan:
     def environment(self) -> Any:
         return self.task.environment() if self.config.environment is None else self.config.environment
 
+    def reward_sources(self) -> Sequence[Any]:
+        """The setting `reward` as a list."""
+        sources = self.config.reward
+        if isinstance(sources, str) and sources:
+            return [source.strip() for source in sources.strip("[]").split(",")]
+        if isinstance(sources, list | tuple):
+            return sources
+        return [sources] if sources else []
+
     def settings(self) -> dict[str, Any]:
         """Every setting as plain data. An object that came from Python is only named, in angle brackets."""
         config = self.config
         settings = vars(config) | self.task.settings() | self.objective.settings()
         if not isinstance(config.estimator, str):
-            settings["estimator"] = str(self.chain)
+            settings["estimator"] = without_addresses(str(self.chain))
         settings["task"] = _stored_name(config.task, self.task)
         settings["objective"] = _stored_name(config.objective, self.objective)
         for key in ("data", "eval_data"):
-            if not isinstance(settings[key], str | os.PathLike | None):
+            if settings[key] is not None and not names_files(settings[key]):
                 settings[key] = "<prompts from Python>"
         return {key: _plain(value) for key, value in settings.items()}
 
@@ -134,6 +145,8 @@ def _stored_name(given: Any, built: Named) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value) and names_files(value):
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if value is None or type(value) in (str, int, float, bool):

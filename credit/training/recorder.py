@@ -1,7 +1,7 @@
 """`Recorder`: all that the trainer writes to its run folder and its trackers, and reads back from the folder."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from credit.core.columns import ANNOTATIONS
 from credit.core.credit import Credit
+from credit.core.digests import weights_digest
 from credit.distributed import DistContext
 from credit.policy import Policy
 from credit.training.build import Setup
+from credit.training.checkpoint_file import Checkpoint, RunInputs
 from credit.training.plan import Plan
 from credit.training.run import Run
-from credit.training.run_folder import EVALUATIONS, METRICS, Checkpoint, RunFolder
+from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder
 from credit.training.trackers import Trackers
 
 logger = logging.getLogger("credit")
@@ -23,14 +25,17 @@ logger = logging.getLogger("credit")
 class Recorder:
     """Only rank 0 has the folder. On the other ranks, writing does nothing, and reading gives what rank 0 read."""
 
-    def __init__(self, path: Path, plan: Plan, trackers: Trackers, dist: DistContext) -> None:
+    def __init__(
+        self, path: Path, plan: Plan, trackers: Trackers, dist: DistContext, *, allow_changes: bool = False
+    ) -> None:
         self.path = path
+        self._allow_changes = allow_changes
         self._plan = plan
         self._trackers = trackers
         self._dist = dist
         self._folder = RunFolder(path) if dist.is_main else None
 
-    def begin(self, setup: Setup, step: int) -> None:
+    def begin(self, setup: Setup, step: int, changes: Sequence[str]) -> None:
         """Record the run's settings and how it computes, as it starts or resumes after `step`."""
         if self._folder is None:
             return
@@ -44,10 +49,13 @@ class Recorder:
         if self._dist.world_size > 1:
             about["processes"] = self._dist.world_size
         logger.info("; ".join(f"{key}: {value}" for key, value in about.items()))
-        self._warn_if_objective_has_no_effect()
         if step > 0:
-            self._warn_if_world_size_changed(self._folder.processes())
-        self._folder.begin(self._plan.settings(), about, step)
+            earlier = self._folder.about()
+            self._warn_if_world_size_changed(earlier.get("processes", 1))
+            about["starting_weights"] = earlier.get("starting_weights")
+        else:
+            about["starting_weights"] = weights_digest(network.model.parameters())
+        self._folder.begin(self._plan.settings(), about, step, setup.inputs.provenance, changes)
         self._trackers.start(self.path, self._plan.settings(), step)
 
     def record_credit(self, step: int, credit: Credit) -> None:
@@ -72,9 +80,9 @@ class Recorder:
             self._trackers.log(step, {f"eval/{name}": value for name, value in results.items()})
             logger.info("Held out, step %d: %s", step, ", ".join(f"{k} {v:.3g}" for k, v in results.items()))
 
-    def save_checkpoint(self, step: int, state: Mapping[str, Tensor], fingerprint: str) -> None:
+    def save_checkpoint(self, step: int, state: Mapping[str, Tensor], inputs: RunInputs) -> None:
         if self._folder is not None:
-            self._folder.save_checkpoint(step, state, fingerprint)
+            self._folder.save_checkpoint(step, state, inputs)
 
     def save_adapter(self, policy: Policy) -> None:
         if self._folder is not None:
@@ -90,16 +98,9 @@ class Recorder:
     def read_log(self, name: str) -> list[dict[str, Any]]:
         return self._dist.run_on_main(lambda: RunFolder(self.path).read_log(name))
 
-    def load_checkpoint(self, fingerprint: str) -> Checkpoint:
-        return self._dist.run_on_main(lambda: RunFolder(self.path).load_checkpoint(fingerprint))
-
-    def _warn_if_objective_has_no_effect(self) -> None:
-        config = self._plan.config
-        if self._plan.objective.same_on_policy and config.epochs * config.minibatches == 1:
-            logger.warning(
-                "With one update per batch the ratio is 1, so %s weighs tokens as clip does. Raise minibatches.",
-                self._plan.objective.name,
-            )
+    def load_checkpoint(self, inputs: RunInputs) -> Checkpoint:
+        folder = RunFolder(self.path, allow_changes=self._allow_changes)
+        return self._dist.run_on_main(lambda: folder.load_checkpoint(inputs))
 
     def _warn_if_world_size_changed(self, before: int | None) -> None:
         if before != self._dist.world_size:

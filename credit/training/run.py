@@ -1,5 +1,7 @@
 """`Run`: what a run folder holds, and its report."""
 
+import dataclasses
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 from credit.core.credit import Credit
-from credit.core.errors import require
+from credit.core.errors import CreditError, require
 from credit.core.rollouts import Rollouts
 from credit.interop.export import stored_credit
 from credit.interop.parquet import read_rollouts
@@ -34,6 +36,7 @@ _DRAWN = (
     "value_loss",
 )
 _REPORTED_RESPONSES = 16
+logger = logging.getLogger("credit")
 
 
 class Run:
@@ -58,7 +61,10 @@ class Run:
     def policy(self) -> Policy:
         """The trained model, loaded on first use."""
         if self._policy is None:
-            require((self.folder / "model").exists(), f"{self.folder} has no final model yet. Finish it: --resume.")
+            # The first release left a run's model in place while the run was being extended.
+            unfinished = not (self.folder / REPORT).exists() and len(self.metrics) < (self.settings["steps"] or 0)
+            has_model = (self.folder / "model").exists() and not unfinished
+            require(has_model, f"{self.folder} has no final model yet. Finish it: --resume.")
             self._policy = Policy.load(self.folder / "model")
         return self._policy
 
@@ -90,6 +96,9 @@ class Run:
         shown = self.steps if len(self.steps) < 8 else f"{str(self.steps[:3])[:-1]}, ..., {self.steps[-1]}]"
         require(step in self.steps, f"{self.folder} has no rollouts of step {step}, only of {shown}.")
         rollouts = read_rollouts(self._files.rollouts_file(step))
+        if rollouts.origin.max_new_tokens is None:  # the first release did not save it with the batch
+            origin = dataclasses.replace(rollouts.origin, max_new_tokens=self.settings.get("max_new_tokens"))
+            rollouts = dataclasses.replace(rollouts, origin=origin)
         saved_model = self.folder / "model"
         if self._policy is not None:
             rollouts = rollouts.with_tokenizer(self._policy.tokenizer)
@@ -128,7 +137,11 @@ class Run:
     def _repr_html_(self) -> str:
         maps = {}
         for step in dict.fromkeys(self.steps[:1] + self.steps[-1:]):
-            credit = self.credit(step)
+            try:
+                credit = self.credit(step)
+            except CreditError as error:
+                logger.warning("The report leaves out step %d. %s", step, error)
+                continue
             # Groups with no credit at all have nothing to show, so they come last.
             silent = ~torch.isin(credit.rollouts.groups, credit.rollouts.groups[credit.advantages.any(-1)])
             rows = silent.int().argsort(stable=True)[:_REPORTED_RESPONSES].tolist()

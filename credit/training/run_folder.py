@@ -1,29 +1,33 @@
 """The run folder: config, logs, rollouts, the checkpoint and the final model. See docs/formats.md."""
 
-import copy
 import json
+import logging
 import math
 import os
 import platform
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from credit.core.credit import Credit
+from credit.core.digests import without_addresses
 from credit.core.errors import require, wrap_errors
 from credit.core.files import LOCK, atomic, lock_dir, remove
 from credit.interop.export import with_credit
-from credit.models.loading import quietly
+from credit.interop.tables import read_text
+from credit.models import saving
+from credit.models.adapters import has_adapters
 from credit.policy import Policy
+from credit.training.checkpoint_file import ALLOW_CHANGES, Checkpoint, RunInputs, read_checkpoint, write_checkpoint
 from credit.training.config_file import FORMAT_VERSION, read_settings
+from credit.training.provenance import Provenance, describe_changes
 from credit.version import __version__
 
 CONFIG = "config.yaml"
@@ -44,12 +48,17 @@ RESUMABLE_CHANGES = {
     "rollouts_every",
     "progress",
     "log_with",
+    "reward_timeout",
 }
+# While a finished run is extended, its model and adapter wait under this prefix, since they are not the latest.
+_EARLIER = "earlier-"
+_ROLLOUTS_FILE = re.compile(r"step-(?P<step>[0-9]{6}|[1-9][0-9]{6,})\.parquet")
+logger = logging.getLogger("credit")
 
 
-class Checkpoint(NamedTuple):
-    step: int
-    state: dict[str, Tensor]
+def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that decide what a run learns."""
+    return {key: value for key, value in settings.items() if key not in RESUMABLE_CHANGES}
 
 
 def locate_run(source: Any, out: str | os.PathLike[str] | None, resume: bool, settings: Mapping[str, Any]) -> Any:
@@ -61,8 +70,11 @@ def locate_run(source: Any, out: str | os.PathLike[str] | None, resume: bool, se
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    """With `allow_changes`, a run may resume with other data or settings, which its config then records."""
+
+    def __init__(self, path: Path, *, allow_changes: bool = False) -> None:
         self.path = path
+        self.allow_changes = allow_changes
 
     @classmethod
     @contextmanager
@@ -73,19 +85,21 @@ class RunFolder:
         settings: Mapping[str, Any],
         *,
         resume: bool,
+        allow_changes: bool = False,
         free: Collection[str] = RESUMABLE_CHANGES,
     ) -> Iterator["RunFolder"]:
         """Hold `out`, or a new runs/NAME-N, for one run. Of its settings, resuming may change only the `free` ones.
 
         If a new run fails before it has done anything, nothing is left to block a retry.
         """
-        folder = cls(_unused_path(name) if out is None else Path(out).expanduser())
+        folder = cls(_unused_path(name) if out is None else Path(out).expanduser(), allow_changes=allow_changes)
         existed = folder.path.exists()
         folder.require_usable(settings, resume, free)
         is_new_run = False
         try:
             with lock_dir(folder.path, "run"):
                 folder.require_usable(settings, resume, free)  # another run may have come and gone meanwhile
+                folder.require_checkpoint_kept()
                 is_new_run = not (folder.path / CONFIG).exists()
                 try:
                     yield folder
@@ -107,10 +121,29 @@ class RunFolder:
         for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
             remove(self.path / entry)
 
-    def begin(self, settings: Mapping[str, Any], about: Mapping[str, Any], step: int) -> None:
-        """Record the config, and forget whatever a killed run wrote after its checkpoint at `step`."""
+    def begin(
+        self,
+        settings: Mapping[str, Any],
+        about: Mapping[str, Any],
+        step: int,
+        provenance: Provenance,
+        changes: Sequence[str] = (),
+    ) -> None:
+        """Record the config and the `changes` made at `step`, and forget whatever a killed run wrote after that."""
+        about = {**about, "versions": _versions(), "provenance": provenance.to_dict()}
+        history = self.about().get("changes", []) if step > 0 else []
+        for change in changes:
+            logger.warning("After step %d of %s, %s. Its %s records that.", step, self.path, change, CONFIG)
+            if {"after_step": step, "change": change} not in history:
+                history.append({"after_step": step, "change": change})
+        if history:
+            about["changes"] = history
         remove(self.path / REPORT)
-        document = {"format_version": FORMAT_VERSION, **settings, "about": {**about, "versions": _versions()}}
+        for name in ("model", "adapter"):
+            if (self.path / name).exists():
+                remove(self.path / f"{_EARLIER}{name}")
+                (self.path / name).rename(self.path / f"{_EARLIER}{name}")
+        document = {"format_version": FORMAT_VERSION, **settings, "about": about}
         self.write(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
@@ -119,11 +152,17 @@ class RunFolder:
             if saved_step > step:
                 self.rollouts_file(saved_step).unlink()
 
-    def processes(self) -> int | None:
-        """How many the run had when it last began, if it has begun."""
-        if not (self.path / CONFIG).exists():
-            return None
-        return yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")).get("about", {}).get("processes", 1)
+    def about(self) -> dict[str, Any]:
+        """What the run recorded beside its settings when it last began; nothing if it has not begun."""
+        path = self.path / CONFIG
+        if not path.exists():
+            return {}
+        with wrap_errors(f"Cannot read {path} as YAML"):
+            return yaml.safe_load(read_text(path)).get("about") or {}
+
+    def provenance(self) -> Provenance | None:
+        with wrap_errors(f"The provenance in {self.path / CONFIG} is damaged", "Restore it, or remove it."):
+            return Provenance.from_dict(self.about().get("provenance"))
 
     def log(self, name: str, row: Mapping[str, float]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
@@ -150,64 +189,34 @@ class RunFolder:
         return self.path / "rollouts" / f"step-{step:06d}.parquet"
 
     def saved_steps(self) -> list[int]:
-        return sorted(
-            int(file.stem.removeprefix("step-")) for file in self.path.glob("rollouts/step-[0-9]*[0-9].parquet")
-        )
+        """Other files, such as the copies that a file manager makes, are left alone."""
+        matches = (_ROLLOUTS_FILE.fullmatch(file.name) for file in self.path.glob("rollouts/*"))
+        return sorted(int(match["step"]) for match in matches if match)
 
-    def save_checkpoint(self, step: int, state: Mapping[str, Tensor], fingerprint: str) -> None:
-        metadata = {"format_version": str(FORMAT_VERSION), "step": str(step), "fingerprint": fingerprint}
-        with (
-            wrap_errors(
-                "Cannot write the checkpoint", "Any earlier one is intact: make room, and continue with --resume."
-            ),
-            atomic(self.path / CHECKPOINT) as draft,
-        ):
-            save_file({name: tensor.contiguous() for name, tensor in state.items()}, draft, metadata)
+    def save_checkpoint(self, step: int, state: Mapping[str, Tensor], inputs: RunInputs) -> None:
+        write_checkpoint(self.path / CHECKPOINT, step, state, inputs)
 
-    def load_checkpoint(self, fingerprint: str) -> Checkpoint:
+    def load_checkpoint(self, inputs: RunInputs) -> Checkpoint:
         """The step reached and the state there: 0 and nothing if there is no checkpoint."""
-        path = self.path / CHECKPOINT
-        if not path.exists():
-            return Checkpoint(step=0, state={})
-        with wrap_errors(f"Cannot read {path}", "Remove it to start the run again."), safe_open(path, "pt") as file:
-            metadata = file.metadata()
-            require(int(metadata["format_version"]) <= FORMAT_VERSION, f"Upgrade token-credit to read {path}.")
-            require(
-                metadata["fingerprint"] == fingerprint,
-                f"The prompts or the starting weights are not those that {self.path} began with. Resume with the same "
-                "data and a freshly loaded model: one that has been trained is not the run's reference.",
-            )
-            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return Checkpoint(int(metadata["step"]), state)
+        if not (self.path / CHECKPOINT).exists():
+            return Checkpoint(step=0, state={}, changes=[])
+        return read_checkpoint(self.path / CHECKPOINT, inputs, allow_changes=self.allow_changes)
 
     def save_adapter(self, policy: Policy) -> None:
-        if hasattr(policy.model, "peft_config"):
+        if has_adapters(policy.model):
             with self._replacing("adapter") as draft:
-                policy.model.save_pretrained(draft, save_embedding_layers=False)
+                saving.save_adapter(policy.model, policy.tokenizer, draft)
 
     def save_model(self, policy: Policy) -> None:
-        """`model/` loads with `from_pretrained` alone."""
-        model = policy.model
-        if hasattr(model, "peft_config"):  # the user's own adapters, which their object keeps unmerged
-            model = copy.deepcopy(model).merge_and_unload()
-        with self._replacing("model") as draft, quietly(self.path):
-            # Transformers refuses to save generation settings that contradict each other, though it loads them.
-            generation = model.generation_config
-            try:
-                generation.validate(strict=True)
-            except ValueError:
-                model.generation_config = type(generation)(eos_token_id=generation.eos_token_id)
-            model.save_pretrained(draft)
-            model.generation_config = generation
-            if policy.tokenizer is not None:
-                policy.tokenizer.save_pretrained(draft)
+        with self._replacing("model") as draft:
+            saving.save_model(policy.model, policy.tokenizer, draft)
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
         remedy = "The checkpoint is intact: make room, and finish with --resume."
         with wrap_errors(f"Cannot write {self.path / name}", remedy), atomic(self.path / name) as draft:
             yield draft
-            remove(self.path / name)  # left by the shorter run that this one extends
+        remove(self.path / f"{_EARLIER}{name}")
 
     def write(self, name: str, text: str) -> None:
         with atomic(self.path / name) as draft:
@@ -222,10 +231,31 @@ class RunFolder:
             return
         require(resume, f"{path} already exists and holds a run. Choose another folder, or resume it: --resume.")
         stored = read_settings(path / CONFIG)
+        stored = {key: value for key, value in stored.items() if key not in free}
+        if isinstance(stored.get("estimator"), str):
+            stored["estimator"] = without_addresses(stored["estimator"])
         # A key that the stored run lacks was added by a later release, with a default that changes nothing.
-        changed = [key for key in stored if key not in free and stored[key] != settings.get(key)]
-        differences = ", ".join(f"{key} was {stored[key]!r} and is now {settings.get(key)!r}" for key in changed)
-        require(not changed, f"Cannot resume {path}: {differences}. Keep the settings, or choose another folder.")
+        changed = describe_changes(stored, dict.fromkeys(stored) | dict(settings))
+        require(
+            not changed or self.allow_changes,
+            f"Cannot resume {path}: {', '.join(changed)}. Keep the settings, or choose another folder, or go on all "
+            f"the same with {ALLOW_CHANGES}.",
+        )
+
+    def require_checkpoint_kept(self) -> None:
+        """Without a checkpoint a run starts again, which is right only if it was killed before its first."""
+        if (self.path / CHECKPOINT).exists() or not (self.path / CONFIG).exists():
+            return
+        steps_done = len(self.read_log(METRICS))
+        save_every = read_settings(self.path / CONFIG).get("save_every")
+        had_finished = any((self.path / name).exists() for name in ("model", f"{_EARLIER}model"))
+        had_checkpoint = had_finished or (isinstance(save_every, int) and 0 < save_every < steps_done)
+        require(
+            not (steps_done and had_checkpoint),
+            f"{self.path} has taken {steps_done} steps, but its {CHECKPOINT} is gone, so resuming would start again "
+            "and overwrite them. Restore the checkpoint; or train in another folder, from this run's model if it has "
+            "one; or delete the folder.",
+        )
 
 
 def _unused_path(name: str) -> Path:

@@ -30,6 +30,7 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    allow_changes: bool = False,
     **settings: Any,
 ) -> Run:
     """Train a model, in place if it is given as an object. Under a launcher, every process makes the same call.
@@ -38,6 +39,7 @@ def train(
         source: a preset's name or a YAML file.
         out: the run folder, which must be new or empty; by default a new one under `runs/`.
         resume: continue from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
+        allow_changes: resume although the data or settings have changed. The run's config records what has.
         settings: any key of docs/settings.md, such as `model`, `task`, `estimator` or `steps`.
     """
     dist = init_distributed()
@@ -46,9 +48,9 @@ def train(
     plan = make_plan(None, source_settings | settings)
     trackers = Trackers(plan.config.log_with if dist.is_main else ())
 
-    with _claim_folder(dist, plan, out, resume) as path:
-        recorder = Recorder(path, plan, trackers, dist)
-        with set_up(plan, dist) as setup, torch.enable_grad(), closing(trackers):
+    with _claim_folder(dist, plan, out, resume=resume, allow_changes=allow_changes) as path:
+        recorder = Recorder(path, plan, trackers, dist, allow_changes=allow_changes)
+        with set_up(plan, dist, warn=dist.is_main) as setup, torch.enable_grad(), closing(trackers):
             _require_same_start(setup)
             source_of_batches = ShuffledPrompts(setup.examples, plan.config, warn=dist.is_main)
             Trainer(setup, source_of_batches, recorder).run()
@@ -63,19 +65,20 @@ def train(
 
 
 @contextmanager
-def _claim_folder(dist: DistContext, plan: Plan, out: str | os.PathLike[str] | None, resume: bool) -> Iterator[Path]:
+def _claim_folder(dist: DistContext, plan: Plan, out: str | os.PathLike[str] | None, **options: Any) -> Iterator[Path]:
     """Rank 0 holds the run folder. Every rank gets its path."""
     with ExitStack() as stack:
         path = None
         with dist.fail_together():
             if dist.is_main:
-                folder = stack.enter_context(RunFolder.claim(out, plan.task.name, plan.settings(), resume=resume))
+                folder = stack.enter_context(RunFolder.claim(out, plan.task.name, plan.settings(), **options))
                 path = folder.path
         yield dist.broadcast(path)
 
 
 def _require_same_start(setup: Setup) -> None:
-    starts = setup.dist.all_gather((setup.fingerprint, repr(setup.policy.weight_sample().tolist())))
+    weights = repr(setup.policy.weight_sample().tolist())
+    starts = setup.dist.all_gather((setup.inputs.fingerprint, setup.inputs.provenance.data["data"], weights))
     require(
         len(set(starts)) == 1, "The processes have different prompts or starting weights. Seed whatever makes them."
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from credit.core.errors import require
-from credit.models.capabilities import unwrapped
+from credit.models.adapters import has_adapters, unwrapped
 from credit.models.network import Network
 from credit.policy import Policy
 from credit.training.config import Config
@@ -19,6 +19,8 @@ def trainable(policy: Policy, config: Config) -> Iterator[None]:
     model = policy.model
     original = policy.network
     original_flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    if has_adapters(model):
+        _require_adapters_train(model, config)
     try:
         with _with_lora(model, config) if config.lora_rank else nullcontext(model) as trained:
             if config.freeze_embeddings:
@@ -34,6 +36,15 @@ def trainable(policy: Policy, config: Config) -> Iterator[None]:
         for weight, requires_grad in original_flags:
             weight.requires_grad_(requires_grad)
         policy.network = Network(model, original.precision, original.micro_batch_tokens, original.disabled)
+
+
+def _require_adapters_train(model: Any, config: Config) -> None:
+    require(
+        any(weight.requires_grad for weight in model.parameters()),
+        "This model's adapters are frozen. To train them, load them with PeftModel.from_pretrained(..., "
+        "is_trainable=True), or give their folder as the model. To train new ones, merge these first.",
+    )
+    require(not config.lora_rank, "This model has adapters already, and they will train. Drop lora_rank.")
 
 
 def _choose_precision(config: Config, device: torch.device) -> Literal["fp32", "bf16"]:
@@ -56,7 +67,6 @@ def _with_lora(model: Any, config: Config) -> Iterator[Any]:
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
-    require(not hasattr(model, "peft_config"), "This model has adapters already, and they will train. Drop lora_rank.")
     settings = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,

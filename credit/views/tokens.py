@@ -8,7 +8,8 @@ from torch import Tensor
 from credit.core.errors import require, unknown
 from credit.core.ops import length_mask
 from credit.core.rollouts import Rollouts
-from credit.text.prompts import examples_of, is_chat
+from credit.text.messages import is_chat, message_text
+from credit.text.prompts import examples_of
 
 
 def pick_values(available: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
@@ -26,7 +27,7 @@ def prompt_texts(rollouts: Rollouts) -> list[str]:
 
 def _prompt_text(prompt: Any) -> str:
     if is_chat(prompt):
-        return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+        return "\n".join(f"{message['role']}: {message_text(message)}" for message in prompt)
     if isinstance(prompt, list | tuple):  # token ids
         return " ".join(map(str, prompt))
     return str(prompt)

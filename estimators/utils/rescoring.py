@@ -18,6 +18,8 @@ from credit.core.stages import Baseline, Output
 class RescoringBaseline(Baseline):
     """Calls the policy and the reward, unless the rollouts hold the advantages as a signal of the stage's name."""
 
+    reads_so_far = ()  # it asks the reward itself
+
     @property
     def needs_models(self) -> Sequence[str]:
         return ("policy", "reward")

@@ -1,11 +1,14 @@
 """Choosing tokens by a score, and responses by their outcome."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from credit.core.errors import CreditError
 from credit.core.ops import lexical_ranks
 from credit.core.rollouts import Rollouts
+from credit.core.stages import OutcomeStage, Stage
 from credit.estimators.utils.indexing import dense_ids
 
 
@@ -71,3 +74,14 @@ def is_correct(outcomes: Tensor, threshold: float | None, stage: str) -> Tensor:
     if len(distinct) == 2:
         return outcomes > distinct.min()
     return outcomes > 0
+
+
+def correctness_caveat(reader: Stage, stages: Sequence[Stage]) -> str | None:
+    """For a stage that reads nothing of an outcome but `is_correct`, after `stages` have shaped it."""
+    reshapers = [stage.name for stage in stages if isinstance(stage, OutcomeStage) and not stage.replaces_reward]
+    if not reshapers:
+        return None
+    return (
+        f"{reader.name} reads only whether each outcome is correct, so {reshapers[0]} matters only where it moves "
+        "one across the threshold."
+    )

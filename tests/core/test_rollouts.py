@@ -37,7 +37,7 @@ def assert_same(first, second):
         a, b = getattr(first, field.name), getattr(second, field.name)
         if isinstance(a, torch.Tensor) or field.name == "signals":
             torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
-        else:
+        elif field.name != "origin":
             assert a == b
 
 

@@ -10,7 +10,7 @@ from credit.cli import main
 from credit.dpo.losses import dpo_losses
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.network import Network
-from credit.text.prompts import encode_response
+from credit.text.encoding import encode_pair
 from tests.helpers import batch, close, own_forward, random_lists, saved_weights, tiny_model
 from tests.scorers import trained_tokenizer
 
@@ -87,8 +87,9 @@ def test_a_chat_response_is_what_the_template_adds_up_to_its_stop_token():
     tokenizer = copy.deepcopy(trained_tokenizer("bytes"))
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>\n{% endfor %}"
     tokenizer.chat_template += "{{ 'assistant:' if add_generation_prompt }}"
-    as_messages = encode_response("Hi", [{"role": "assistant", "content": "great"}], tokenizer, chat=True)
-    assert as_messages == encode_response("Hi", "great", tokenizer, chat=True)
+    responses = [[{"role": "assistant", "content": "great"}], "great"]
+    as_messages, as_text = encode_pair({"prompt": "Hi"}, responses, tokenizer, chat=True).responses
+    assert as_messages == as_text
     assert tokenizer.decode(as_messages) == "great<eos>"
 
 

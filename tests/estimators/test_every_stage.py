@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from credit import Chain, CreditError, check_stage, estimate, stage
+from credit import Chain, CreditError, Policy, check_stage, estimate, stage
 from credit.core.origin import Origin
 from credit.core.stages import Stage
 from tests import helpers
@@ -66,6 +66,23 @@ COLUMNS = {
 @every_stage
 def test_the_contract(name):
     check_stage(name, columns=COLUMNS, device=DEVICE)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "name", ["oracle(samples=4)", "counterfactual", "vineppo(samples=2, segments=tokens, every=4)"]
+)
+def test_the_contract_with_a_real_policy_and_reward(name):
+    """Without models, these stages only pass on a made-up signal."""
+    calls = []
+
+    def reward(completion_ids):
+        calls.append(len(completion_ids))
+        return [float(sum(ids) % 2) for ids in completion_ids]
+
+    policy = Policy(helpers.tiny_model("llama", vocab_size=32))
+    check_stage(name, seeds=1, device=DEVICE, gaps=name == "counterfactual", policy=policy, reward=reward)
+    assert calls
 
 
 @pytest.mark.parametrize(

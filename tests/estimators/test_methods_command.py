@@ -24,6 +24,25 @@ def test_credit_methods_filters_and_explains(capsys):
     assert "Did you mean 'authors'" in capsys.readouterr().err
 
 
+def test_a_method_that_is_partly_ours_is_not_listed_as_the_authors():
+    as_authors = {method.name for method in methods(evidence="authors")}
+    assert as_authors.isdisjoint({"copo", "decs", "vppo", "segment_rm", "shap", "lime"})
+    partly_ours = {method.name for method in methods(evidence="partly_ours")}
+    assert partly_ours >= {"copo", "decs", "vppo", "segment_rm", "shap", "lime"}
+
+
+def test_the_pair_losses_are_listed():
+    assert [method.name for method in methods(kind="pair_loss")] == [
+        "dpo",
+        "sparsepo",
+        "tabpo",
+        "tdpo",
+        "tgdpo",
+        "treg",
+    ]
+    assert "2404.11999" in str(methods("tdpo")[0])
+
+
 def test_the_docs_table_is_the_registry(capsys):
     assert main(["methods", "--markdown"]) == 0
     assert capsys.readouterr().out in (ROOT / "docs/methods.md").read_text(), "Paste in: credit methods --markdown"

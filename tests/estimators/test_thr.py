@@ -71,3 +71,11 @@ def test_groups_on_one_side_of_the_threshold_get_nothing():
 def test_it_says_what_it_lacks():
     with pytest.raises(CreditError, match=r"Pass policy=MODEL.*or supply the signals hidden and logits"):
         estimate(batch(**random_lists(0)), "thr")
+
+
+def test_nthr_with_an_eta_of_zero_drops_the_selected_tokens():
+    rollouts = batch(**random_lists(0, vectors=True))
+    result = estimate(rollouts, "thr(variant=nthr, eta=0, tau=0)")
+    selected = result.details["selected"].bool()
+    assert selected.any()
+    close(result.advantages, estimate(rollouts).advantages * ~selected)

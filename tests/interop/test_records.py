@@ -12,7 +12,7 @@ from tests.scorers import trained_tokenizer
     ("name", "content"),
     [
         ("clean.csv", CSV),
-        ("windows.csv", "\ufeff" + CSV.replace("007,0\n", "007,0\n\n").replace("\n", "\r\n")),
+        ("windows.csv", "\ufeff" + CSV.replace("007,0\n", "007,0\n\n").replace("\n", "\r\n").replace("\r\nc", "\nc")),
         ("german.csv", 'Prompt;RESPONSE; Reward\n"Q; 1";NA;TRUE\nQ2;" a,""b""\nc";0,5\n"Q; 1";007;false\nQ2;;NA\n;;\n'),
         ("clean.jsonl", DICTS),
         ("others.jsonl", [{"Question": p, "completion": r, "score": {1: True, 0: "0"}.get(s, s)} for p, r, s in ROWS]),

@@ -121,7 +121,12 @@ def test_what_the_oracle_refuses(tmp_path):
     for batch, estimator, models, message in [
         (rollouts, "oracle(method=exact)", {}, "too many to list"),
         (rollouts.with_rewards([7] * 8), "oracle", {"reward": reward}, "not those that this reward gives"),
-        (rollouts.with_rewards([7] * 8), "clip_outcome(limit=1) | oracle", {"reward": reward}, "would ignore"),
+        (
+            rollouts.with_rewards([7] * 8),
+            "clip_outcome(limit=1) | oracle",
+            {"reward": reward},
+            "clip_outcome cannot change the advantages",
+        ),
         (rollouts, "shap | oracle", {}, "undoes shap"),
         (rollouts, "oracle(max_new_tokens=2)", {}, "a response has 4 tokens"),
         (bare, "oracle", {"policy": free}, "Pass reward="),

@@ -118,5 +118,5 @@ def test_a_reward_model_refuses_to_guess_or_to_cut(tmp_path, model_folder):
         Reward(tmp_path)
     with pytest.raises(CreditError, match=r"13 tokens.*at most 12"):
         RewardModel(tmp_path, label="LABEL_0")(["a"], [" b" * 12])
-    with pytest.raises(CreditError, match="score at random"):
+    with pytest.raises(CreditError, match=r"no trained weights for .*score"):
         Reward(model_folder)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from credit.sweeps.intervals import mean_interval
+from credit.sweeps.intervals import mean_interval, metric_bounds
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 20])
@@ -19,3 +19,11 @@ def test_the_interval_is_the_wider_of_the_bootstraps_and_students():
     assert low == pytest.approx(student.low)
     assert high == pytest.approx(bootstrap.high, rel=0.05)
     assert high > student.high
+
+
+def test_an_interval_stays_within_its_metrics_range():
+    samples = [1.0, 1.0, 0.95]
+    unbounded = mean_interval(samples, metric_bounds("eval/reward"))
+    assert unbounded.high > 1
+    for name in ("eval/pass@4", "eval/aime/greedy_accuracy", "tied_groups"):
+        assert mean_interval(samples, metric_bounds(name)) == (unbounded.value, unbounded.low, 1)

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from credit import CreditError
-from credit.tasks.gsm8k import GSM8K, answer_format, math_answer
+from credit.rewards.math_answer import math_answer
+from credit.tasks.gsm8k import GSM8K, answer_format
 from credit.text.prompts import as_examples
 
 

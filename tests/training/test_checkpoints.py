@@ -116,7 +116,7 @@ def test_an_existing_folder_is_never_overwritten(settings, tmp_path):
         ({}, "already exists and holds a run"),
         ({"resume": True, "lr": 0.5}, "lr was 0.001 and is now 0.5"),
         ({"resume": True, "steps": 2}, "at step 3 already"),
-        ({"resume": True, "data": ["a"]}, "prompts or the starting weights"),
+        ({"resume": True, "data": ["a"]}, "the rows of data have changed"),
         ({"out": tmp_path}, "holds other files"),
         ({"out": tmp_path, "resume": True}, "holds other files"),
         ({"out": run.folder / "config.yaml"}, "is a file"),

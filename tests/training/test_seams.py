@@ -121,14 +121,16 @@ class LeastVisited:
 
 
 def test_a_sources_state_is_kept_with_the_checkpoint(settings, tmp_path):
+    outages = [OSError("the grader is down")]
+
     def fails_in_step_two(completion_ids, trainer_state):
-        if trainer_state.global_step == 1:
-            raise OSError("the grader is down")
+        if trainer_state.global_step == 1 and outages:
+            raise outages.pop()
         return settings["reward"](completion_ids)
 
     with pytest.raises(credit.CreditError, match="the grader is down"):
         train_with(settings | {"reward": fails_in_step_two}, tmp_path, make_source=LeastVisited)
-    run = train_with(settings, tmp_path, make_source=LeastVisited)
+    run = train_with(settings | {"reward": fails_in_step_two}, tmp_path, make_source=LeastVisited)
 
     assert [row["visits_so_far"] for row in run.metrics] == [0, 2, 4]
     answered = [

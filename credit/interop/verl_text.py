@@ -1,0 +1,76 @@
+"""verl dumps prompts and responses decoded without special tokens. This puts back those that the model saw."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from credit.core.errors import CreditError, warn_once
+from credit.core.rollouts import Rollouts
+from credit.text.encoding import encode_prompt
+
+_CONVERSATIONS = (("user",), ("system", "user"))
+_PLACEHOLDER = "Placeholder"
+
+
+def restore_chats(prompts: Sequence[Any], tokenizer: Any) -> list[Any]:
+    """Each prompt as the messages that the chat template turns into it, if there are any."""
+    if not tokenizer.chat_template:
+        return list(prompts)
+    patterns = _patterns(tokenizer)
+    texts = {prompt for prompt in prompts if isinstance(prompt, str)}
+    chats = {text: _messages_behind(text, patterns, tokenizer) for text in texts}
+    if None in chats.values():
+        warn_once(
+            "verl leaves special tokens out of its dumps, and some prompts do not fit this tokenizer's chat template, "
+            "so theirs cannot be put back. If they were chats, a model that reads them sees other text than in verl."
+        )
+    return [(chats[prompt] or prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+
+def with_stop_tokens(rollouts: Rollouts) -> Rollouts:
+    """The dump does not say which responses were cut off at the length limit, so they get one too."""
+    tokenizer = rollouts.tokenizer
+    if tokenizer.eos_token_id is None:
+        return rollouts
+    lengths = rollouts.response_lengths
+    rows = torch.arange(len(rollouts))
+    ids = F.pad(rollouts.response_ids, (0, 1))
+    ids[rows, lengths] = tokenizer.eos_token_id
+    mask = F.pad(rollouts.action_mask, (0, 1))
+    mask[rows, lengths] = True
+    spelling = rollouts.spelling and tuple((*tokens, tokenizer.eos_token) for tokens in rollouts.spelling)
+    return dataclasses.replace(
+        rollouts, response_ids=ids, response_lengths=lengths + 1, action_mask=mask, spelling=spelling
+    )
+
+
+def _patterns(tokenizer: Any) -> dict[tuple[str, ...], re.Pattern[str]]:
+    """For each usual sequence of roles, what a dump holds, with a group for each message's content."""
+    patterns: dict[tuple[str, ...], re.Pattern[str]] = {}
+    for roles in _CONVERSATIONS:
+        try:
+            dumped = _as_dumped([{"role": role, "content": _PLACEHOLDER} for role in roles], tokenizer)
+        except CreditError:  # the template takes no system message
+            continue
+        parts = dumped.split(_PLACEHOLDER)
+        if len(parts) == len(roles) + 1:
+            patterns[roles] = re.compile("(.*?)".join(map(re.escape, parts)), re.DOTALL)
+    return patterns
+
+
+def _messages_behind(text: str, patterns: dict[tuple[str, ...], re.Pattern[str]], tokenizer: Any) -> Any:
+    for roles, pattern in patterns.items():
+        match = pattern.fullmatch(text)
+        if match:
+            messages = [{"role": role, "content": content} for role, content in zip(roles, match.groups(), strict=True)]
+            if _as_dumped(messages, tokenizer) == text:
+                return messages
+    return None
+
+
+def _as_dumped(messages: Sequence[Any], tokenizer: Any) -> str:
+    return tokenizer.decode(encode_prompt({"prompt": messages}, tokenizer, chat=True), skip_special_tokens=True)

@@ -1,0 +1,174 @@
+"""The one way from a row of data to token ids, for training, evaluation, DPO, episodes, audits and file readers.
+
+A row's prompt is text, chat messages or token ids. As in TRL, its columns `tools` and `chat_template_kwargs` go to
+the chat template. docs/training.md lists the rules.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from credit.core.errors import require, warn_once, wrap_errors
+from credit.core.rollouts import Rollouts
+from credit.core.tokenize import encode_continuation, encode_start
+from credit.text.messages import as_plain, continued_by, is_chat, is_ids, parse_literal, shared_length
+
+Row = Mapping[str, Any]
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+
+
+class EncodedPair(NamedTuple):
+    prompt: list[int]
+    responses: list[list[int]]
+
+
+def encode_prompt(row: Row, tokenizer: Any, chat: bool) -> list[int]:
+    """Messages go through the chat template, and so does text if `chat`, as one user message."""
+    prompt = row["prompt"]
+    if is_ids(prompt):
+        return list(map(int, prompt))
+    require(
+        tokenizer is not None, "This model came without a tokenizer. Pass tokenizer=, or give token ids as prompts."
+    )
+    if isinstance(prompt, str) and not chat:
+        return encode_start(tokenizer, prompt)
+    return _encode_rendered(tokenizer, render_prompt(row, tokenizer))
+
+
+def encode_pair(row: Row, responses: Sequence[Any], tokenizer: Any, chat: bool) -> EncodedPair:
+    """A prompt with finished responses, text or chat messages, each up to its stop token.
+
+    As in TRL, each is encoded together with the prompt, and begins where the ids first differ from the prompt's own.
+    """
+    prompt_ids = encode_prompt(row, tokenizer, chat)
+    wholes = [_encode_answered(row, response, tokenizer, chat) for response in responses]
+    prompt_length = shared_length([prompt_ids, *wholes])
+    if prompt_length == 0:  # the whole prompt has merged into a response's first token
+        return EncodedPair(prompt_ids, [_encode_apart(response, tokenizer) for response in responses])
+    if any(map(is_chat, responses)) and prompt_length < len(prompt_ids):
+        warn_once(
+            "The chat template ends a prompt differently once it is answered. Pairs are trained on the answered "
+            "form, as in TRL, which is not quite what the model is shown when it generates."
+        )
+    return EncodedPair(prompt_ids[:prompt_length], [whole[prompt_length:] for whole in wholes])
+
+
+def render_prompt(row: Row, tokenizer: Any) -> str:
+    """The text that asks for the assistant's next turn, or goes on with one that the messages have begun."""
+    require(tokenizer.chat_template, "The tokenizer has no chat template. Use plain text prompts, or a chat model.")
+    messages = as_messages(row["prompt"])
+    if len(messages) == 1 and _is_rendered(messages[0].get("content"), tokenizer):
+        warn_once("Some prompts have been through the chat template already, so they are used as they are.")
+        return messages[0]["content"]
+    if messages[-1]["role"] == "assistant":
+        return render_chat(messages, row, tokenizer, continue_final_message=True)
+    return render_chat(messages, row, tokenizer, add_generation_prompt=True)
+
+
+def render_chat(messages: Sequence[Any], row: Row, tokenizer: Any, **options: bool) -> str:
+    """`messages` through the chat template, with the options that `row` gives it."""
+    tools = _structured(row, "tools", list)
+    template_kwargs = _structured(row, "chat_template_kwargs", dict) or {}
+    # Some templates write a preamble about tools even for an empty list.
+    arguments = {"tools": tools or None, **template_kwargs, **options}
+    with wrap_errors(f"The chat template failed on {messages!r:.80}"):
+        text = tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
+    if tools and "tools" not in str(tokenizer.chat_template):
+        warn_once("The data has a column tools, but the chat template takes none, so the model is not shown them.")
+    return text
+
+
+def as_messages(prompt: Any) -> Sequence[Any]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def readable(example: Row, rollouts: Rollouts, row: int) -> Any:
+    """The prompt as text or messages, for a model with a tokenizer of its own. Text sent as a chat is a message."""
+    prompt = example["prompt"]
+    tokenizer = rollouts.tokenizer
+    if is_ids(prompt):
+        return rollouts.detokenizer().prompt(row)
+    if not isinstance(prompt, str) or not tokenizer.chat_template or _is_rendered(prompt, tokenizer):
+        return prompt
+    as_chat = render_chat(as_messages(prompt), {}, tokenizer, add_generation_prompt=True)
+    if rollouts.prompt_of(row) == _encode_rendered(tokenizer, as_chat):
+        return as_messages(prompt)
+    has_options = any(example.get(name) is not None for name in TEMPLATE_COLUMNS)
+    was_plain_text = not has_options or rollouts.prompt_of(row) == encode_start(tokenizer, prompt)
+    return prompt if was_plain_text else as_messages(prompt)
+
+
+def _encode_rendered(tokenizer: Any, text: str) -> list[int]:
+    with wrap_errors(f"The tokenizer failed on {text!r:.60}"):
+        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]  # the template has written them
+
+
+def _encode_answered(row: Row, response: Any, tokenizer: Any, chat: bool) -> list[int]:
+    """The ids of the prompt and the response together, up to the stop token."""
+    prompt = row["prompt"]
+    if not is_chat(response):
+        return _encode_with_text(row, response, tokenizer, chat)
+    require(
+        [message["role"] for message in response] == ["assistant"],
+        f"The response {response!r:.60} is not one assistant message, so text that the model did not write would be "
+        "trained on. Move the earlier turns into the prompt.",
+    )
+    require(
+        is_chat(prompt) or (chat and isinstance(prompt, str)),
+        "A response given as chat messages needs its prompt as messages too, or chat=true.",
+    )
+    ids = _encode_rendered(tokenizer, render_chat(continued_by(as_messages(prompt), response), row, tokenizer))
+    # A template may add a line break after the stop token, which no model samples.
+    stops = [position for position, token in enumerate(ids) if token == tokenizer.eos_token_id]
+    ends_the_response = stops and not tokenizer.decode(ids[stops[-1] + 1 :]).strip()
+    return ids[: stops[-1] + 1] if ends_the_response else ids
+
+
+def _encode_with_text(row: Row, response: str, tokenizer: Any, chat: bool) -> list[int]:
+    prompt = row["prompt"]
+    if is_ids(prompt) or _splits_only_at_spaces(tokenizer):
+        return encode_prompt(row, tokenizer, chat) + _encode_apart(response, tokenizer)
+    if is_chat(prompt) or chat:
+        return _with_stop(_encode_rendered(tokenizer, render_prompt(row, tokenizer) + response), tokenizer)
+    return _with_stop(encode_start(tokenizer, prompt + response), tokenizer)
+
+
+def _encode_apart(response: str, tokenizer: Any) -> list[int]:
+    with wrap_errors(f"The tokenizer failed on {response!r:.60}"):
+        return _with_stop(encode_continuation(tokenizer, response), tokenizer)
+
+
+def _with_stop(ids: list[int], tokenizer: Any) -> list[int]:
+    eos = tokenizer.eos_token_id
+    return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
+
+
+def _splits_only_at_spaces(tokenizer: Any) -> bool:
+    """A word-level tokenizer has no token for two words run together."""
+    return tokenizer.is_fast and type(tokenizer.backend_tokenizer.model).__name__ == "WordLevel"
+
+
+def _is_rendered(content: Any, tokenizer: Any) -> bool:
+    """Whether text opens with one of the chat template's own markers, and holds its opening of the assistant's turn."""
+    if not isinstance(content, str) or not content.lstrip().startswith(("<", "[")):
+        return False
+    question = [{"role": "user", "content": "?"}]
+    closed = render_chat(question, {}, tokenizer)
+    opened = render_chat(question, {}, tokenizer, add_generation_prompt=True)
+    markers = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.content in opened)
+    # Some templates, such as Mistral's, open the assistant's turn by closing the user's.
+    generation_prompt = opened[len(closed) :].strip() if opened.startswith(closed) else ""
+    opening = generation_prompt or opened.rpartition("?")[2].strip()
+    return content.lstrip().startswith(markers) and opening in content
+
+
+def _structured(row: Row, column: str, kind: type) -> Any:
+    """A cell that holds a list or a dict, perhaps as JSON. None if it is absent or empty."""
+    cell = parse_literal(as_plain(row.get(column)))
+    if cell is None or cell == "" or cell != cell:  # pandas' missing value is NaN
+        return None
+    require(
+        isinstance(cell, kind),
+        f"The column {column} holds {cell!r:.60}. It goes to the chat template, so give a {kind.__name__} or its "
+        "JSON; or rename the column.",
+    )
+    return cell
