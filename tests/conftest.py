@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shutil
+import signal
 from importlib.metadata import version
 from pathlib import Path
 
@@ -57,3 +58,9 @@ def _warnings_are_said_again():
     from credit.core.errors import warn_once
 
     warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_works():
+    """A shell starts a background job with Ctrl-C ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

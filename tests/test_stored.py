@@ -30,3 +30,13 @@ def test_a_dpo_run_serves_and_goes_on(stored):
 def test_a_search_trains_its_best_and_goes_on(stored):
     assert credit.train("search/best.yaml", out="best").settings["estimator"].startswith("mix(budget=8, lime=")
     assert [row["trial"] for row in credit.search(out="search", resume=True, trials=2)] == [1, 2]
+
+
+def test_a_lora_run_with_provenance_goes_on_and_its_adapter_and_credit_open(stored):
+    shutil.copytree(ROOT / "tests/stored/lora-run-v1", "lora")
+    adapter = credit.Policy.load("lora/adapter")
+    rollouts = credit.Rollouts.load("lora/credit.jsonl")
+    assert rollouts.response_ids.equal(credit.load_run("lora").rollouts().response_ids)
+    close(adapter.read(rollouts)["logprobs"], credit.Policy.load("lora").read(rollouts)["logprobs"], atol=1e-4)
+    before = credit.load_run("lora").metrics
+    assert credit.train(out="lora", resume=True, steps=3).metrics[:-1] == before
