@@ -105,19 +105,22 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
     eos_id = tokenizer.eos_token_id
     last_positions = torch.tensor(workload.lengths(), device=DEVICE) - 1
 
-    class FixedLengths(credit.Policy):
-        """Writes the stop token at each response's last position, and never before."""
+    plain_choose = credit.Policy.choose
 
-        def choose(
-            self, logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor]:
-            eos_logits = logits[:, eos_id].clone()
-            ends = last_positions[rows] <= position
-            logits[:, eos_id] = -1e4
-            tokens, logprobs, entropy = super().choose(logits, uniform, temperature, position, rows)
-            # Two tokens' log-probabilities differ by as much as their logits.
-            eos_logprobs = logprobs + eos_logits - logits.gather(1, tokens[:, None])[:, 0]
-            return tokens.masked_fill(ends, eos_id), eos_logprobs.where(ends, logprobs), entropy
+    def choose_fixed_lengths(
+        policy: credit.Policy, logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Writes the stop token at each response's last position, and never before."""
+        eos_logits = logits[:, eos_id].clone()
+        ends = last_positions[rows] <= position
+        logits[:, eos_id] = -1e4
+        tokens, logprobs, entropy = plain_choose(policy, logits, uniform, temperature, position, rows)
+        # Two tokens' log-probabilities differ by as much as their logits.
+        eos_logprobs = logprobs + eos_logits - logits.gather(1, tokens[:, None])[:, 0]
+        return tokens.masked_fill(ends, eos_id), eos_logprobs.where(ends, logprobs), entropy
+
+    # Not by a subclass, whose samples the trainer would read again in a pass that an ordinary step does not have.
+    credit.Policy.choose = choose_fixed_lengths
 
     timestamps = []
 
@@ -131,7 +134,7 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
             timestamps.append(now())
 
     credit.train(
-        model=FixedLengths(model, tokenizer),
+        model=credit.Policy(model, tokenizer),
         data=workload.prompt_texts(tokenizer),
         reward=workload.reward,
         estimator=("entropy_forks" if workload.sparse else "grpo") | Clock(),
