@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Two test processes of one thread each beat one process of two threads on small models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test-fast test test-all lint
+.PHONY: run test-fast test test-all lint gpu-check
 
 run: $(PACKAGE)
 	$(BIN)/credit train arithmetic estimator=tempo
@@ -26,6 +26,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, since a GPU machine may have no network: without .venv, it uses the Python that is there.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m experiments.gpu_check --out $(or $(OUT),runs)/gpu-check.json
 
 $(PACKAGE): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -28,6 +28,9 @@ _EXPORTS = {
     "credit.sweeps.search": ["search"],
     "credit.sweeps.sweep": ["sweep"],
     "credit.tasks": ["Task"],
+    "credit.training.callbacks": ["Event"],
+    "credit.training.dry_run": ["dry_run"],
+    "credit.training.evaluate": ["evaluate"],
     "credit.training.run": ["Run", "load_run"],
     "credit.training.train": ["train"],
     "credit.views.comparison": ["compare"],
@@ -57,6 +60,9 @@ if TYPE_CHECKING:
     from credit.sweeps.search import search
     from credit.sweeps.sweep import sweep
     from credit.tasks import Task
+    from credit.training.callbacks import Event
+    from credit.training.dry_run import dry_run
+    from credit.training.evaluate import evaluate
     from credit.training.run import Run, load_run
     from credit.training.train import train
     from credit.views.comparison import compare

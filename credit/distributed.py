@@ -4,8 +4,8 @@ import atexit
 import dataclasses
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -23,18 +23,29 @@ from credit.core.estimation import run_chain
 from credit.core.ops import group_index
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
+from credit.core.stopping import uninterrupted
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=6)  # the other ranks wait while one runs a slow reward or estimator
 
 
-@dataclasses.dataclass(frozen=True)
+class _Leaving(NamedTuple):
+    """What a rank sends in place of its value, as it leaves."""
+
+    cause: str
+
+
+@dataclasses.dataclass
 class DistContext:
-    """Every rank must call the same methods in the same order. `group` carries Python objects, on the CPU."""
+    """Every rank must call the same methods in the same order. `group` carries Python objects, on the CPU.
+
+    Wherever ranks may have been apart, they meet in `all_gather`. So one that fails can reach the others there.
+    """
 
     rank: int = 0
     world_size: int = 1
     group: Any = None
+    _all_know_of_failure: bool = dataclasses.field(default=False, init=False, compare=False)
 
     @property
     def is_main(self) -> bool:
@@ -50,16 +61,57 @@ class DistContext:
         """Every rank's value, in the order of the ranks."""
         if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, self.group)
-        return values
+        with uninterrupted():
+            return self._meet(value)
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""
         values = [value]
         if self.world_size > 1:
-            dist.broadcast_object_list(values, 0, self.group)
+            with uninterrupted():
+                self._meet(None)
+                dist.broadcast_object_list(values, 0, self.group)
         return values[0]
+
+    def broadcast_tensor(self, tensor: Tensor, source: int) -> None:
+        """In place."""
+        dist.broadcast(tensor, source, None if tensor.is_cuda else self.group)
+
+    def scatter_tensors(
+        self, tensors: Mapping[str, Tensor], owner_of: Callable[[str], int | None]
+    ) -> dict[str, Tensor]:
+        """Of rank 0's tensors, those that this rank owns or that have no owner. No others are sent to it."""
+        if self.world_size == 1:
+            return dict(tensors)
+        received = {}
+        for name, (shape, dtype) in self.broadcast(_layouts(tensors)).items():
+            owner = owner_of(name)
+            if not self.is_main and owner not in (None, self.rank):
+                continue
+            tensor = tensors[name].contiguous() if self.is_main else torch.empty(shape, dtype=dtype)
+            if owner is None:
+                dist.broadcast(tensor, 0, self.group)
+            elif owner != 0 and self.is_main:
+                dist.send(tensor, owner, self.group)
+            elif owner != 0:
+                dist.recv(tensor, 0, self.group)
+            if owner in (None, self.rank):
+                received[name] = tensor
+        return received
+
+    def gather_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """On rank 0, every rank's tensors, the others' on the CPU. Elsewhere, nothing."""
+        layouts = self.all_gather(_layouts(tensors))
+        if not self.is_main:
+            for tensor in tensors.values():
+                dist.send(tensor.cpu().contiguous(), 0, self.group)
+            return {}
+        gathered = dict(tensors)
+        for rank in range(1, self.world_size):
+            for name, (shape, dtype) in layouts[rank].items():
+                gathered[name] = torch.empty(shape, dtype=dtype)
+                dist.recv(gathered[name], rank, self.group)
+        return gathered
 
     def all_reduce_sum(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
         """By name, the sum over the ranks that have it."""
@@ -72,13 +124,31 @@ class DistContext:
     @contextmanager
     def fail_together(self) -> Iterator[None]:
         """If the block raises on one rank, it raises on all, so that none is left waiting."""
+        self._all_know_of_failure = False
         try:
             yield
-        except Exception as error:
-            self.all_gather(str(error) if isinstance(error, CreditError) else f"{type(error).__name__}: {error}")
+            self.all_gather(None)
+        except BaseException as error:
+            self._announce(error)
             raise
-        for rank, cause in enumerate(self.all_gather(None)):
-            require(cause is None, f"Process {rank} failed: {cause}")
+
+    def _meet(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, self.group)
+        for rank, received in enumerate(values):
+            if isinstance(received, _Leaving):
+                self._all_know_of_failure = True
+                raise CreditError(f"Process {rank} failed: {received.cause}")
+        return values
+
+    def _announce(self, error: BaseException) -> None:
+        """Tell the other ranks, at their next meeting, unless they know."""
+        if self.world_size == 1 or self._all_know_of_failure:
+            return
+        self._all_know_of_failure = True
+        cause = str(error) if isinstance(error, CreditError) else f"{type(error).__name__}: {error}"
+        with suppress(RuntimeError):  # a rank that was killed cannot be told
+            dist.all_gather_object([None] * self.world_size, _Leaving(cause), self.group)
 
     def run_on_main(self, work: Callable[[], T]) -> T:
         """Only rank 0 does the work, and every rank gets its result or its error."""
@@ -131,18 +201,12 @@ class DistContext:
                 state_before.restore()
 
     def balanced_rows(self, groups: Tensor, loads: Tensor) -> Tensor:
-        """[B]: the rows that this rank trains on. Whole groups go, heaviest first, to the rank that has least."""
+        """[B]: the rows that this rank trains on. Groups stay whole."""
         if self.world_size == 1:
             return torch.ones_like(groups, dtype=torch.bool)
         index = group_index(groups)
         group_loads = torch.zeros_like(index).index_add_(0, index, loads).tolist()
-        rank_loads = [0] * self.world_size
-        rank_of_group = [0] * len(group_loads)
-        for group in sorted(range(len(group_loads)), key=lambda group: -group_loads[group]):
-            rank = rank_loads.index(min(rank_loads))
-            rank_of_group[group] = rank
-            rank_loads[rank] += group_loads[group]
-        return index.new_tensor(rank_of_group)[index] == self.rank
+        return index.new_tensor(balance(group_loads, self.world_size))[index] == self.rank
 
     def all_reduce_grads(self, weights: Iterable[Tensor]) -> None:
         """Sum the gradients. Once per optimiser step, since ranks make unequal numbers of backward passes, or none."""
@@ -150,11 +214,19 @@ class DistContext:
             return
         pending = []
         for weight in weights:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
             pending.append(dist.all_reduce(weight.grad, group=None if weight.is_cuda else self.group, async_op=True))
         for operation in pending:
             operation.wait()
+
+
+def balance(loads: Sequence[int], world_size: int) -> list[int]:
+    """The rank of each load. They go, heaviest first, to the rank that has least."""
+    rank_loads = [0] * world_size
+    ranks = [0] * len(loads)
+    for index in sorted(range(len(loads)), key=lambda index: -loads[index]):
+        ranks[index] = rank_loads.index(min(rank_loads))
+        rank_loads[ranks[index]] += loads[index]
+    return ranks
 
 
 def launched_world_size() -> int:
@@ -219,6 +291,10 @@ def _context_of(world: Any) -> DistContext:
 def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _layouts(tensors: Mapping[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def _moved(tensors: Mapping[str, Tensor], device: torch.device | str) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,9 @@ from credit.models.attention import response_attention
 from credit.models.capabilities import require_causal
 from credit.models.implicit import ImplicitRewardModel
 from credit.models.limits import require_prompts_fit, require_rollouts_fit
-from credit.models.loading import default_device, load_causal_lm, load_tokenizer
+from credit.models.loading import default_device, hub_options, load_causal_lm, load_tokenizer
 from credit.models.network import Network
+from credit.models.precision import is_quantized
 from credit.oracle.monte_carlo import continued_rewards
 from credit.oracle.true_credit import true_credit
 from credit.rewards.reward import Reward
@@ -61,12 +62,25 @@ class Policy:
 
     @classmethod
     def load(
-        cls, model: Any, tokenizer: Any = None, *, device: torch.device | str | None = None, dtype: Any = torch.float32
+        cls,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: Any = torch.float32,
+        model_kwargs: Mapping[str, Any] | None = None,
     ) -> "Policy":
-        """Load by hub name, folder, run folder or adapter, on CUDA if there is one; or wrap an object where it is."""
-        if isinstance(model, str | os.PathLike):
-            tokenizer = model if tokenizer is None else tokenizer
-            model = load_causal_lm(model, dtype)
+        """Load by hub name, folder, run folder or adapter, on CUDA if there is one; or wrap an object where it is.
+
+        `model_kwargs` go to transformers' `from_pretrained`.
+        """
+        is_name = isinstance(model, str | os.PathLike)
+        require(is_name or not model_kwargs, "model_kwargs are for loading, and this model is loaded. Drop them.")
+        if is_name:
+            own_tokenizer = model
+            model = load_causal_lm(model, dtype, **(model_kwargs or {}))
+            if tokenizer is None:
+                tokenizer = load_tokenizer(own_tokenizer, **hub_options(model_kwargs or {}))
             device = device or default_device()
         require(
             hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None,
@@ -75,7 +89,7 @@ class Policy:
         if tokenizer is None and model.name_or_path:
             tokenizer = model.name_or_path
         tokenizer = load_tokenizer(tokenizer)
-        if device:
+        if device and not is_quantized(model):  # which is placed as it is loaded
             with wrap_errors(f"Cannot use the device {device!r}", "Choose cpu, cuda or cuda:N."):
                 model = model.to(device)
         return cls(model, tokenizer)
@@ -110,6 +124,7 @@ class Policy:
         seed: int | None = None,
         branching: Sequence[int] = (),
         branch_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
     ) -> Rollouts:
         """Sample `group_size` responses to each prompt, recording their log-probabilities and entropy.
 
@@ -120,6 +135,7 @@ class Policy:
             seed: None draws from torch's global generator.
             branching, branch_tokens: sample a tree with this many children at each level, and tokens in each node. Its
                 leaves, `group_size` of them, are the responses; fewer if some nodes end early. Adds the signal `node`.
+            stop: a response also ends at the token that completes one of these strings.
         """
         require(min(group_size, max_new_tokens) >= 1, "group_size and max_new_tokens must be at least 1.")
         require(temperature > 0, "temperature must be positive. For the likeliest tokens, pass greedy=True.")
@@ -135,6 +151,7 @@ class Policy:
             seed=seed,
             branching=branching,
             branch_tokens=branch_tokens,
+            stop=[stop] if isinstance(stop, str) else stop,
         )
         generated = self.generate_responses(self.builtin_sampler(), examples, params, range(len(examples)), chat=chat)
         self.cost_meter.charge(generated.costs)
@@ -156,6 +173,7 @@ class Policy:
         chat: bool = False,
         seed: int | None = None,
         timeout: float | None = 60.0,
+        stop: str | Sequence[str] = (),
     ) -> Rollouts:
         """Play `group_size` episodes from each start, a row per episode. See docs/environments.md.
 
@@ -165,9 +183,12 @@ class Policy:
             reward: functions as for `sample`, which score whole episodes on top of the environment's rewards.
             max_new_tokens: per turn.
             timeout: the seconds after which a call to the environment counts as failed.
+            stop: a turn also ends at the token that completes one of these strings.
         """
         require(group_size >= 1 and temperature > 0, "group_size must be at least 1, and temperature above 0.")
-        runner = EnvRunner(environment, max_turns, max_new_tokens, chat, timeout)
+        runner = EnvRunner(
+            environment, max_turns, max_new_tokens, chat, timeout, [stop] if isinstance(stop, str) else stop
+        )
         examples = as_starts(starts)
         reward = Reward(reward, device=self.device, env_runner=runner)
         reward.check(examples[0])
@@ -213,7 +234,7 @@ class Policy:
         rollouts = with_sampler_signals(
             rollouts, samples.logprobs, samples.entropy, matches_trainer=sampler.matches_trainer
         )
-        rollouts = with_text(rollouts, answered, self.tokenizer, params.max_new_tokens)
+        rollouts = with_text(rollouts, answered, self.tokenizer, params.max_new_tokens, params.stop)
         return Generated(self._as_origin_of(self._with_own_logprobs(rollouts)), answered, samples.costs)
 
     def generate_episodes(

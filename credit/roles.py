@@ -78,16 +78,21 @@ def check_chain(
 
 
 def load_models(
-    given: Mapping[str, Any], *, device: torch.device, tokenizer: Any = None, reference: Any = None
+    given: Mapping[str, Any],
+    *,
+    device: torch.device,
+    tokenizer: Any = None,
+    reference: Any = None,
+    dtype: Any = torch.float32,
 ) -> dict[str, Any]:
     """Names, folders, transformers models and reward functions as the objects that stages read, checked to fit.
 
     Args:
-        device: for the models that are given by name. If it is the CPU, they go to a GPU if there is one.
+        device, dtype: for the models that are given by name. If it is the CPU, they go to a GPU if there is one.
         tokenizer: that of the rollouts, by default the policy's. Every language model must have its vocabulary.
         reference: the policy that will be the reference, unless `given` has one.
     """
-    models = {role: _load_model(role, model, device) for role, model in given.items()}
+    models = {role: _load_model(role, model, device, dtype) for role, model in given.items()}
     if tokenizer is None:
         tokenizer = policy_tokenizer(models)
     for role, model in models.items():
@@ -115,7 +120,7 @@ def start_stages(
     return models
 
 
-def _load_model(role: str, model: Any, device: torch.device) -> Any:
+def _load_model(role: str, model: Any, device: torch.device, dtype: Any) -> Any:
     # These bring in transformers, which most estimators do without.
     from credit.policy import Policy
     from credit.rewards.reward import Reward
@@ -125,7 +130,7 @@ def _load_model(role: str, model: Any, device: torch.device) -> Any:
     if role not in LANGUAGE_MODELS:
         return model
     if isinstance(model, str | os.PathLike):
-        return Policy.load(model, device=None if device == torch.device("cpu") else device)
+        return Policy.load(model, device=None if device == torch.device("cpu") else device, dtype=dtype)
     return Policy.load(model) if hasattr(model, "get_output_embeddings") else model
 
 

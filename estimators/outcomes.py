@@ -137,6 +137,7 @@ class PAR(OutcomeStage, name="par"):
                 max_new_tokens=max_new_tokens,
                 temperature=rollouts.temperature,
                 seed=crc32(key.encode()),
+                stop=rollouts.origin.stop,
             )
             rewards_by_prompt[key] = rescore(row, sampled.unpad(sampled.response_ids))
         return [rewards_by_prompt[key] for key in rollouts.prompt_keys]

@@ -1,9 +1,9 @@
-"""The GPU tests, a short training run and the head benchmark, from a bare checkout with no network.
+"""The GPU tests, a short training run, a step of a 1.7B model and the head benchmark, with no network.
 
-    python -m experiments.gpu_check --out gpu.json
+    make gpu-check        or        python -m experiments.gpu_check --out gpu.json
 
-It needs torch, triton, transformers, peft, pyarrow, scipy, pytest and pytest-xdist.
-Without a GPU it runs at small sizes.
+It runs from a bare checkout, and needs torch, triton, transformers, peft, pyarrow, scipy, pytest and pytest-xdist.
+Each part's result is written as it ends, and none depends on another. Without a GPU it runs at small sizes.
 """
 
 import argparse
@@ -27,7 +27,9 @@ TESTS = [
     "tests/envs",
     "tests/rewards",
     "tests/test_policy.py",
-    "tests/training/test_gradients.py",
+    "tests/sampling",
+    "tests/training/test_learner.py",
+    "tests/training/test_precision.py",
     "tests/training/test_loop.py",
 ]
 
@@ -36,7 +38,12 @@ def run_module(arguments: list[Any], seconds: float, scratch: Path) -> dict[str,
     """Run `python -m ARGUMENTS` for at most `seconds`, and say how it went."""
     start = time.perf_counter()
     command = [sys.executable, "-m", *map(str, arguments)]
-    environment = os.environ | {"CREDIT_CACHE": str(scratch), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "CREDIT_CACHE": str(scratch),
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "TMPDIR": str(scratch),
+    }
     with tempfile.TemporaryFile("w+") as log:  # a pipe would stay open as long as any child of the child
         try:
             status = subprocess.call(command, cwd=ROOT, env=environment, stdout=log, stderr=log, timeout=seconds)
@@ -72,6 +79,15 @@ def check_training(seconds: float, scratch: Path) -> dict[str, Any]:
     return result | {"held_out_rewards": rewards, "about": about, "passed": expected_kernels and rewards[-1] > 0.8}
 
 
+def check_large_step(seconds: float, scratch: Path) -> dict[str, Any]:
+    """It passes if the step was taken and had a gradient. Saving may run out of time."""
+    file = scratch / "step.json"
+    result = run_module(["experiments.large_step", "--out", file], seconds, scratch)
+    step = json.loads(file.read_text()) if file.exists() else None
+    has_stepped = step is not None and step["metrics"]["grad_norm"] > 0
+    return result | {"results": step, "passed": has_stepped and (result["passed"] or result["timed_out"])}
+
+
 def check_benchmark(seconds: float, scratch: Path) -> dict[str, Any]:
     file = scratch / "head.json"
     size = "gpu" if DEVICE == "cuda" else "small"
@@ -80,21 +96,30 @@ def check_benchmark(seconds: float, scratch: Path) -> dict[str, Any]:
     return result
 
 
+# With each one's share of the time.
+PARTS = {
+    "large_step": (check_large_step, 0.3),
+    "training": (check_training, 0.15),
+    "tests": (check_tests, 0.3),
+    "benchmark": (check_benchmark, 0.25),
+}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=470, help="the time limit, which the three parts share")
+    parser.add_argument("--seconds", type=float, default=510, help="the time limit, which the parts share")
     args = parser.parse_args()
     deadline = time.perf_counter() + args.seconds
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        results["tests"] = check_tests(args.seconds / 2, scratch)
-        write(results, args.out)
-        results["training"] = check_training(args.seconds / 5, scratch)
-        write(results, args.out)
-        results["benchmark"] = check_benchmark(deadline - time.perf_counter(), scratch)
-        write(results, args.out)
+        remaining_share = 1.0
+        for name, (check, share) in PARTS.items():
+            # A part that ends early leaves its time to the later ones.
+            seconds = max(1.0, (deadline - time.perf_counter()) * share / remaining_share)
+            remaining_share -= share
+            results[name] = check(seconds, Path(folder))
+            write(results, args.out)
     print({name: "passed" if result["passed"] else "FAILED" for name, result in results.items()}, "->", args.out)
     return 0 if all(result["passed"] for result in results.values()) else 1
 

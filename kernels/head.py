@@ -36,6 +36,26 @@ def backend(tensor: Tensor) -> str:
     return "triton" if can_launch and _HAS_TRITON and tensor.dtype != torch.float64 else "torch"
 
 
+def disable_triton() -> None:
+    """For the rest of the process, the PyTorch twin runs."""
+    global _HAS_TRITON
+    _HAS_TRITON = False
+
+
+def tile_elements(device: torch.device) -> int:
+    """The most logits that exist at once."""
+    return _TILE_ELEMENTS.get(device.type, 2**25)
+
+
+@torch.no_grad()
+def whole_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    """[N, V] in fp32, from half-precision `hidden` [N, d] and `weight` [V, d], rounded as the tiles are."""
+    logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+    for vocab_slice in vocabulary_blocks(weight):
+        _matmul(hidden, weight[vocab_slice].T, logits[:, vocab_slice], accumulate=False)
+    return logits
+
+
 def logit_stats(
     logits: Tensor, tokens: Tensor, *, temperature: float = 1.0, softcap: float | None = None, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
@@ -245,7 +265,10 @@ class _Tiles:
         self.kernels.gradient(logits, tokens, normalizer, entropy, grad_logprobs, grad_entropy, grad, *self.shaping)
         grad_hidden, grad_weight, grad_bias = self.grads
         if grad_hidden is not None:
-            _matmul(grad, self.weight, grad_hidden[rows], accumulate=False)
+            # A CPU multiplies half-precision inputs as fp32 copies, which for the whole weight would be large.
+            is_widened = grad.is_cpu and grad.dtype != grad_hidden.dtype
+            for vocab_slice in vocabulary_blocks(self.weight) if is_widened else [slice(None)]:
+                _matmul(grad[:, vocab_slice], self.weight[vocab_slice], grad_hidden[rows], accumulate=is_widened)
         if grad_weight is not None:
             _matmul(grad.T, self.hidden[rows], grad_weight, accumulate=True)
         if grad_bias is not None:
@@ -254,7 +277,7 @@ class _Tiles:
 
 def _tile_rows(count: int, vocab_size: int, device: torch.device) -> int:
     """How many of the `count` rows of logits go in one tile."""
-    most_rows = max(1, _TILE_ELEMENTS.get(device.type, 2**25) // vocab_size)
+    most_rows = max(1, tile_elements(device) // vocab_size)
     num_tiles = max(1, math.ceil(count / most_rows))
     rows = max(1, math.ceil(count / num_tiles))  # equal tiles: no thin last one
     if device.type == "cuda" and rows > 128:

@@ -43,6 +43,8 @@ def built_in(base):
                 "scaling",
                 "extending",
                 "training",
+                "evaluation",
+                "memory",
                 "viewing",
                 "kernels",
                 "objectives",

@@ -19,6 +19,7 @@ from credit.sweeps.report import Report
 from credit.sweeps.results import Sweep
 from credit.sweeps.search_config import SearchConfig
 from credit.training.config import Config
+from credit.training.dry_run import DryRun
 from credit.views.comparison import Comparison
 from credit.views.heatmap import HeatMap
 from credit.views.view import View
@@ -28,6 +29,7 @@ MEMBERS = {
     credit.Chain: "stages",
     credit.Credit: "show plot to_frame save per_token",
     credit.Environment: "reset step",
+    credit.Event: "stop",
     credit.Objective: "needs passes weights active constants token_loss metrics check "
     "local reads_current several_passes",
     credit.Policy: "load sample play read choose model device",
@@ -45,6 +47,7 @@ MEMBERS = {
     credit.Task: "build presets model reward environment data prepare",
     credit.Tokens: "ratio",
     credit.Weighted: "weight value",
+    DryRun: "peak_gib fits",
     View: "to_frame figure html save",
     HeatMap: "pages page only",
     Comparison: "show",
@@ -69,7 +72,7 @@ def surface():
     from credit.trl import GRPOTrainer
 
     protocols = (credit.PolicyLike, credit.RewardLike, credit.RewardModelLike, credit.TrainableModelLike)
-    opaque = (credit.CreditError, credit.Environment, credit.Run, credit.Stage, *protocols)
+    opaque = (credit.CreditError, credit.Environment, credit.Event, credit.Run, credit.Stage, *protocols)
     for name in credit.__all__:
         value = getattr(credit, name)
         yield f"credit.{name}{'' if value in opaque else called(value)}"

@@ -1,6 +1,8 @@
 """Files of format 1 that other tests do not open."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +42,17 @@ def test_a_lora_run_with_provenance_goes_on_and_its_adapter_and_credit_open(stor
     close(adapter.read(rollouts)["logprobs"], credit.Policy.load("lora").read(rollouts)["logprobs"], atol=1e-4)
     before = credit.load_run("lora").metrics
     assert credit.train(out="lora", resume=True, steps=3).metrics[:-1] == before
+
+
+def test_a_run_that_kept_its_best_model_and_its_responses_goes_on(stored):
+    shutil.copytree(ROOT / "tests/stored/kept-run-v1", "kept")
+    best = json.loads(Path("kept/checkpoints/best/best.json").read_text())
+    run = credit.load_run("kept")
+    responses = credit.Rollouts.load(f"kept/eval/step-{best['step']:06d}/held_out.parquet")
+    close(
+        credit.Policy.load("kept/checkpoints/best").read(responses)["logprobs"],
+        responses.signals["logprobs"],
+        atol=1e-4,
+    )
+    assert credit.train(out="kept", resume=True, steps=3).metrics[:-1] == run.metrics
+    assert json.loads(Path("kept/checkpoints/best/best.json").read_text())["value"] >= best["value"]

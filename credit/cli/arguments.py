@@ -15,6 +15,12 @@ _EXAMPLES = {
   credit train sentiment estimator="kl_penalty | gae" steps=50 --out runs/ppo
   credit train model=NAME data=prompts.jsonl reward=my.py:score
   credit train --resume --out runs/ppo steps=100
+  credit train examples/qwen3_4b_dapo.yaml --dry-run --gpus 8
+""",
+    "eval": """examples:
+  credit eval runs/ppo                                       its final model, on its own held-out sets
+  credit eval runs/ppo model=runs/ppo/checkpoints/best eval_samples=32 --out runs/ppo-best
+  credit eval model=NAME eval_data=aime.jsonl,math.jsonl reward=my.py:score chat=true eval_temperature=0.6
 """,
     "dpo": """examples:
   credit dpo chain --out runs/dpo                   pairs made of the task's own rollouts
@@ -55,7 +61,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, summary, declare in (
-        ("train", "train a model", _run),
+        ("train", "train a model", _train),
+        ("eval", "measure a saved model on held-out prompts", _eval),
         ("explain", "estimate and draw the credit in a file of rollouts", _explain),
         ("audit", "measure estimators against the true credit", _audit),
         ("sweep", "train a grid of runs; the same command again finishes what is left", _sweep),
@@ -73,7 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             add_help=False,
         )
-        if declare is _run:
+        if declare in (_run, _train, _eval):
             command.add_argument("-h", "--help", action=_HelpWithSettings, nargs=0, const=name, help="show this help")
         else:
             command.add_argument("-h", "--help", action="help", help="show this help")
@@ -88,6 +95,22 @@ def _run(add: Add) -> None:
     add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="continue the run in DIR")
     add("--allow-changes", action="store_true", help="resume although the data or settings have changed")
+
+
+def _train(add: Add) -> None:
+    _run(add)
+    add("--dry-run", action="store_true", help="check everything, show a prompt and plan the memory; load no weights")
+    add("--gpus", metavar="N", type=int, help="with --dry-run: plan for N GPUs of 80 GB, or of memory_limit GiB")
+
+
+def _eval(add: Add) -> None:
+    add(
+        "words",
+        nargs="*",
+        metavar="RUN_PRESET_OR_FILE key=value",
+        help="a run folder, a preset or a YAML file; then settings",
+    )
+    add("--out", metavar="DIR", help="a new folder for the metrics and the responses (default: none are saved)")
 
 
 def _explain(add: Add) -> None:

@@ -55,19 +55,26 @@ def _show_log() -> logging.Logger:
     return logger
 
 
-def _run(function: str, args: argparse.Namespace, extra: list[str]) -> Any:
+def _run(function: str, args: argparse.Namespace, extra: list[str], **options: Any) -> Any:
     """Call `credit.FUNCTION` with the command line's preset and settings, showing its log."""
     source, settings = preset_and_settings([*args.words, *extra])
 
     from tqdm.contrib.logging import logging_redirect_tqdm
 
     with logging_redirect_tqdm([_show_log()]):
-        return getattr(credit, function)(
-            source, out=args.out, resume=args.resume, allow_changes=args.allow_changes, **settings
-        )
+        flags = {flag: getattr(args, flag) for flag in ("out", "resume", "allow_changes") if flag in args}
+        return getattr(credit, function)(source, **flags, **options, **settings)
 
 
 def _train(args: argparse.Namespace, extra: list[str]) -> None:
+    if args.dry_run:
+        report = _run("dry_run", args, extra, gpus=args.gpus)
+        print(report)
+        require(report.fits, report.memory.shortfall)
+        return
+    require(
+        args.gpus is None, "--gpus is for --dry-run. To train on several, use: torchrun --nproc-per-node N -m credit"
+    )
     run = _run("train", args, extra)
     if not _is_main_process():
         return
@@ -79,8 +86,20 @@ def _train(args: argparse.Namespace, extra: list[str]) -> None:
         first = _figure(run.metrics[0]["reward"])
         last = _figure(run.metrics[-1]["reward"])
         print(f"Training reward: {first} -> {last}. To measure it on other prompts, set held_out=N.")
-    print(f"The run is in {run.folder}, and the trained model in {run.folder / 'model'}.")
+    saved = "model" if (run.folder / "model").exists() else "adapter"
+    print(f"The run is in {run.folder}, and the trained {saved} in {run.folder / saved}.")
     print(f"See its curves and where the credit went: {run.folder / 'report.html'}")
+
+
+def _eval(args: argparse.Namespace, extra: list[str]) -> None:
+    metrics = _run("evaluate", args, extra)
+    if not _is_main_process():
+        return
+    width = max(map(len, metrics))
+    for name, value in metrics.items():
+        print(f"{name:<{width}}  {value:.4g}")
+    if args.out:
+        print(f"The metrics and the responses are in {args.out}.")
 
 
 def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
@@ -190,6 +209,7 @@ def _figure(value: float | None) -> str:
 
 _COMMANDS = {
     "train": _train,
+    "eval": _eval,
     "explain": _explain,
     "audit": _audit,
     "sweep": _sweep,

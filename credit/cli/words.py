@@ -3,18 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from credit.core.errors import CreditError, require
+import yaml
 
-_FLAGS = ("out", "resume", "train", "runs", "add_to", "allow_changes")
+from credit.core.errors import CreditError, require, wrap_errors
+
+_FLAGS = ("out", "resume", "train", "runs", "add_to", "allow_changes", "dry_run", "gpus")
+_DICT_SETTINGS = ("model_kwargs", "chat_template_kwargs", "eval_data")
 
 
 def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """The bare words, and the settings."""
     bare_words = []
-    settings = {}
+    settings: dict[str, Any] = {}
     for word in words:
         key, equals, value = word.partition("=")
-        if equals and key.replace("-", "_").isidentifier():
+        outer_key, dot, _ = key.partition(".")
+        if equals and dot and outer_key in _DICT_SETTINGS:
+            _set_nested(settings, key, value)
+        elif equals and key.replace("-", "_").isidentifier():
             require(key not in _FLAGS, f"Write {key} as a flag: --{key.replace('_', '-')}.")
             require(key not in settings, f"{key} is set twice. Keep one.")
             settings[key] = value
@@ -34,3 +40,15 @@ def preset_and_settings(words: Sequence[str]) -> tuple[str | None, dict[str, Any
             f"Cannot read {bare_words[0]!r}. Write key=value, with quotes around a value that has spaces."
         )
     return source, settings
+
+
+def _set_nested(settings: dict[str, Any], dotted_key: str, text: str) -> None:
+    """As in chat_template_kwargs.enable_thinking=false. The value is read as YAML."""
+    *outer_keys, last_key = dotted_key.split(".")
+    inner = settings
+    for key in outer_keys:
+        inner = inner.setdefault(key, {})
+        require(isinstance(inner, dict), f"{key} is set twice. Keep one.")
+    require(last_key not in inner, f"{dotted_key} is set twice. Keep one.")
+    with wrap_errors(f"Cannot read the value of {dotted_key}", "Put it in quotes."):
+        inner[last_key] = yaml.safe_load(text)

@@ -10,3 +10,5 @@ EPISODE_ERROR = "episode_error"
 
 # Of a held-out prompt, if there are several sets of them: the name of its set.
 EVAL_SET = "eval_set"
+# The setting `system_prompt`, which goes before the prompts that have no system message of their own.
+SYSTEM_PROMPT = "default_system_prompt"

@@ -20,18 +20,20 @@ class SignalSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """A file keeps the last two attributes. A deep copy or a pickle lets go of the models.
+    """A file keeps the last three attributes. A deep copy or a pickle lets go of the models.
 
     Attributes:
         getters: by role, what returns the model, or None once it is no longer the one that made the batch.
         max_new_tokens: the sampler's limit.
         sources: by name, of the signals that were computed, and so can be computed again.
+        stop: the strings that ended a response or a turn.
     """
 
     tokenizer: Any = None
     getters: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     max_new_tokens: int | None = None
     sources: Mapping[str, SignalSource] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
 
     def models(self) -> dict[str, Any]:
         models = {role: get() for role, get in self.getters.items()}
@@ -45,4 +47,4 @@ class Origin:
         return dataclasses.replace(self, sources=sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources)
+        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources, self.stop)

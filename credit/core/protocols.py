@@ -127,6 +127,7 @@ class PolicyLike(Protocol):
         seed: int | None = None,
         branching: Sequence[int] = (),
         branch_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
     ) -> Rollouts:
         """Generate `group_size` responses per prompt. In training they count in the metric `extra_samples`."""
 

@@ -5,9 +5,12 @@ import math
 import numbers
 import os
 import typing
+from collections.abc import Mapping
 from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union
+
+import yaml
 
 from credit.core.errors import CreditError
 
@@ -65,6 +68,11 @@ def _coerce(value: Any, hint: Any) -> Any:
             return value
     elif origin is tuple and options[1:] == (...,):
         return tuple(_coerce(item, options[0]) for item in _as_items(value))
+    elif origin is dict:
+        with suppress(yaml.YAMLError):
+            mapping = yaml.safe_load(value) if isinstance(value, str) else value
+            if isinstance(mapping, Mapping):
+                return dict(mapping)
     elif hint in (bool, NoneType):
         word = WORDS.get(value.lower(), value) if isinstance(value, str) else value
         if isinstance(word, hint):
@@ -105,5 +113,7 @@ def _describe(hint: Any) -> str:
         return "one of " + ", ".join(map(repr, options))
     if origin is tuple:
         return f"a list, each item {_describe(options[0])}"
+    if origin is dict:
+        return "a dict, such as {key: value}"
     names = {bool: "true or false", NoneType: "none", int: "a whole number", float: "a number", str: "text"}
     return names.get(hint, str(hint))

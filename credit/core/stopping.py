@@ -89,6 +89,22 @@ def interruptible() -> Iterator[None]:
     raise_if_stopped()
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Within an `interruptible` block, around a part that must not be left half done."""
+    state = _state
+    was_interruptible = state.interruptible and _in_main_thread()
+    if was_interruptible:
+        state.interruptible = False
+    try:
+        yield
+    finally:
+        if was_interruptible:
+            state.interruptible = True
+    if was_interruptible:
+        raise_if_stopped()
+
+
 def raise_if_stopped() -> None:
     if not _in_main_thread():
         return

@@ -40,6 +40,10 @@ SHARED_KEYS = (
     "eval_prompts",
     "save_every",
     "progress",
+    "model_kwargs",
+    "system_prompt",
+    "chat_template_kwargs",
+    "memory_limit",
 )
 
 

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,28 +14,33 @@ from credit.core.digests import digest_of
 from credit.core.errors import require, unknown
 from credit.core.rollouts import Rollouts
 from credit.core.settings import pop_fields
-from credit.distributed import require_single_process
+from credit.distributed import DistContext, require_single_process
 from credit.dpo.config import SHARED_KEYS, DPOConfig
 from credit.dpo.full_kl import FullKL
 from credit.dpo.loop import DPOTrainer
 from credit.dpo.losses import PairLoss, with_constants
 from credit.dpo.pairs import as_pair_examples, best_against_worst, encode_pairs, holds_pairs
 from credit.models.implicit import ImplicitRewardModel
+from credit.models.memory import ModelSize, weight_bytes
+from credit.models.precision import MasterWeights
 from credit.policy import Policy
 from credit.rewards.reward import Reward
 from credit.roles import DPO_RECORD, load_models
 from credit.text.prompts import Example
-from credit.training.build import choose_device, load_policy, load_reward, uses_chat
+from credit.training.build import fit_to_memory, load_reward, use_precision
 from credit.training.checkpoint_file import RunInputs
 from credit.training.config import CONFIG_KEYS, Config
 from credit.training.config_file import FORMAT_VERSION, given_settings
 from credit.training.data import load_examples
+from credit.training.memory_plan import Workload
 from credit.training.plan import Plan, make_plan
+from credit.training.policy_loading import choose_device, load_policy
+from credit.training.prompt_checks import check_template_settings, uses_chat
 from credit.training.provenance import Provenance, data_digests, stage_record
 from credit.training.run import Run
 from credit.training.run_folder import RunFolder, fixed_settings, locate_run
 from credit.training.seeding import seed_everything
-from credit.training.trainable import trainable
+from credit.training.trainable import choose_precision, computing, merges_adapters, trainable
 
 logger = logging.getLogger("credit")
 
@@ -71,7 +77,7 @@ def train_dpo(
     stored = {key: value for key, value in plan.settings().items() if key in stored_keys} | vars(dpo_config)
     with RunFolder.claim(out, f"dpo-{plan.task.name}", stored, resume=resume, allow_changes=allow_changes) as folder:
         policy = _train(plan, dpo_config, loss, folder, stored)
-        folder.save_model(policy)
+        folder.save_model(policy, merge=merges_adapters(plan.config, policy.model))
         run = Run(folder.path, policy)
         run.write_report()
     return run
@@ -82,18 +88,34 @@ def _train(plan: Plan, dpo_config: DPOConfig, loss: PairLoss, folder: RunFolder,
     examples, held_out = load_examples(plan, as_pair_examples, warn=True)
     device = choose_device(config)
     reward = None if _data_has_pairs(plan, examples, held_out) else load_reward(plan, device)
-    policy = load_policy(plan, device)
-    chat = uses_chat(config, policy)
+    precision = choose_precision(config, device)
+    policy = load_policy(plan, device, precision)
+    chat = uses_chat(config, policy.tokenizer)
+    check_template_settings(config, [*examples, *held_out], policy.tokenizer, warn=True)
     reference_weights = policy.weight_sample().tolist()
     guide = None
+    guide_weights = None
     if dpo_config.guide is not None:
         models = load_models({"dpo": dpo_config.guide}, device=device, tokenizer=policy.tokenizer, reference=policy)
         guide = models["dpo"]
+        guide_weights = guide.weight_sample().tolist()
+        use_precision(guide, precision)
     provenance = Provenance.of(plan, data_digests(examples, held_out), {"guide": dpo_config.guide})
     provenance = dataclasses.replace(provenance, stages=[stage_record(loss)])
 
     seed_everything(config.seed, 0)
-    with trainable(policy, config):
+    with ExitStack() as stack:
+        model = stack.enter_context(trainable(policy, config))
+        # The pairs' lengths are not known yet. If they are longer than this, micro-batches are halved as they fail.
+        workload = Workload(
+            model=ModelSize.of(model, precision),
+            roles=("reference",) if loss.reads_kl else (),
+            other_model_bytes=weight_bytes(guide.model) if guide else 0,
+            responses=2 * dpo_config.pairs_per_step,
+            length=2 * config.max_new_tokens,
+        )
+        memory = fit_to_memory(config, workload, policy, DistContext())
+        master_weights = stack.enter_context(computing(policy, model, config, precision, memory))
         splits = {"training": _make_pairs(examples, dpo_config.groups, policy, reward, config, chat)}
         if held_out:
             splits["held out"] = _make_pairs(held_out, len(held_out), policy, reward, config, chat)
@@ -101,11 +123,11 @@ def _train(plan: Plan, dpo_config: DPOConfig, loss: PairLoss, folder: RunFolder,
         # Until its first update, the policy is the reference.
         splits = {name: with_constants(pairs, loss, policy, guide, chat) for name, pairs in splits.items()}
 
-        trainer = DPOTrainer(_as_reward_model(policy, loss, config), loss, config, dpo_config, folder)
+        trainer = DPOTrainer(_as_reward_model(policy, loss, config, master_weights), loss, config, dpo_config, folder)
         inputs = RunInputs(
             settings=fixed_settings(stored),
             provenance=provenance,
-            fingerprint=_fingerprint(reference_weights, splits, guide),
+            fingerprint=_fingerprint(reference_weights, splits, guide_weights),
             fixed_weights=digest_of(reference_weights),
         )
         trainer.run(splits["training"], splits.get("held out"), stored, inputs)
@@ -159,7 +181,9 @@ def _make_pairs(
     return best_against_worst(rollouts)
 
 
-def _as_reward_model(policy: Policy, loss: PairLoss, config: Config) -> ImplicitRewardModel:
+def _as_reward_model(
+    policy: Policy, loss: PairLoss, config: Config, master_weights: MasterWeights
+) -> ImplicitRewardModel:
     full_kl = FullKL(policy.network, policy.frozen_copy().network, loss.num_masks) if loss.reads_kl else None
     return ImplicitRewardModel(
         policy.network,
@@ -169,14 +193,17 @@ def _as_reward_model(policy: Policy, loss: PairLoss, config: Config) -> Implicit
         gradient_checkpointing=config.gradient_checkpointing,
         extra_outputs=full_kl,
         masks=full_kl.masks if full_kl else None,
+        master_weights=master_weights,
     )
 
 
-def _fingerprint(reference_weights: list[float], splits: Mapping[str, Rollouts], guide: Policy | None) -> str:
+def _fingerprint(
+    reference_weights: list[float], splits: Mapping[str, Rollouts], guide_weights: list[float] | None
+) -> str:
     """A digest of what a checkpoint leaves out. Checkpoints store it, so how it is computed must not change."""
     content: list[Any] = [reference_weights]
     content += [pairs.unpad(pairs.response_ids) for pairs in splits.values()]
     content.append(splits["training"].prompt_keys)
-    if guide:
-        content.append(guide.weight_sample().tolist())
+    if guide_weights:
+        content.append(guide_weights)
     return hashlib.sha256(repr(content).encode()).hexdigest()

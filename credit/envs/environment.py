@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -36,13 +36,14 @@ class EpisodeError(Exception):
 
 @dataclass
 class EnvRunner:
-    """An environment's class or factory, with the limits of an episode. `max_new_tokens` is per turn."""
+    """An environment's class or factory, with the limits of an episode. `max_new_tokens` and `stop` end a turn."""
 
     make: Any
     max_turns: int
     max_new_tokens: int
     chat: bool
     timeout: float | None
+    stop: Sequence[str] = ()
     has_worked: bool = False
 
     def __post_init__(self) -> None:

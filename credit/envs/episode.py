@@ -81,10 +81,11 @@ class Episode:
         return len(self.rewards) * self._runner.max_new_tokens + len(self._action)
 
     def act(self, token: int, logprob: float = 0.0, entropy: float = 0.0) -> None:
-        """Add a token that the policy wrote. A stop token, or the limit, ends the turn."""
+        """Add a token that the policy wrote. A stop token or string, or the limit, ends the turn."""
         self._append(token, is_action=True, logprob=logprob, entropy=entropy)
         self._action.append(token)
-        if token in self._encoder.stop_ids or len(self._action) == self._runner.max_new_tokens:
+        has_stopped = token in self._encoder.stop_ids or self._encoder.stop_strings.ends(self._action)
+        if has_stopped or len(self._action) == self._runner.max_new_tokens:
             self.submit(self._action)
 
     def submit(self, action: list[int]) -> None:

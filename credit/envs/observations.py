@@ -1,10 +1,11 @@
 """Turns an environment's observations into token ids. What the policy wrote is never encoded again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from credit.core.errors import require, wrap_errors
 from credit.core.tokenize import encode_continuation, hidden_ids
+from credit.sampling.stop_strings import StopStrings
 from credit.text.encoding import as_messages, render_chat
 
 _ACTION_MARKER = "\ue000action\ue000"  # private-use characters, which no template or observation holds
@@ -15,15 +16,18 @@ class ObservationEncoder:
 
     Attributes:
         chat: whether text observations go through the chat template.
-        stop_ids: the tokens that end a turn.
+        stop_ids, stop_strings: what ends a turn.
         context_length: the most tokens in an episode, its first observation included.
     """
 
-    def __init__(self, tokenizer: Any, chat: bool, stop_ids: set[int], context_length: int) -> None:
+    def __init__(
+        self, tokenizer: Any, chat: bool, stop_ids: set[int], context_length: int, stop: Sequence[str] = ()
+    ) -> None:
         require(tokenizer is not None, "An environment reads text, but this model has no tokenizer. Pass tokenizer=.")
         self.tokenizer = tokenizer
         self.chat = chat
         self.stop_ids = stop_ids
+        self.stop_strings = StopStrings(stop, tokenizer)
         self.context_length = context_length
         self._encoded: dict[str, list[int]] = {}
         self._hidden_ids = hidden_ids(tokenizer)

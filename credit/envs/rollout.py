@@ -21,7 +21,7 @@ from credit.models.capabilities import context_length
 from credit.models.kv_cache import extend
 from credit.models.limits import require_prompts_fit
 from credit.sampling.builtin import BuiltinSampler
-from credit.sampling.generate import draw_uniform, require_finite, seeded_generator
+from credit.sampling.generate import draw_uniform, require_finite, seeded_generator, with_top_p
 from credit.sampling.recording import with_sampler_signals, with_text
 from credit.sampling.sampler import SamplingParams
 from credit.text.prompts import Example
@@ -44,6 +44,7 @@ def generate_episodes(
         with wrap_errors("The column seed must hold whole numbers"):
             seed = int(examples[index].get("seed", reset_seeds[index]))
         starts += [{"seed": seed, "options": examples[index]}] * params.group_size
+    sampler = dataclasses.replace(sampler, choose=with_top_p(sampler.choose, params.top_p))
     rollouts, costs = run_episodes(sampler, runner, starts, uniform, params.temperature)
     groups = rollouts.groups.new_tensor(shard).repeat_interleave(params.group_size)
     return dataclasses.replace(rollouts, groups=groups), costs
@@ -67,11 +68,14 @@ def run_episodes(
     """
     forced_actions = forced_actions or [[] for _ in starts]
     stop_ids = set(sampler.stop_ids.tolist())
-    encoder = ObservationEncoder(sampler.tokenizer, runner.chat, stop_ids, context_length(sampler.network.model))
+    context = context_length(sampler.network.model)
+    encoder = ObservationEncoder(sampler.tokenizer, runner.chat, stop_ids, context, runner.stop)
+    # How long the observations will be is not known. They are taken to be as long as the actions.
+    batch_size = sampler.rows_at_once(min(context, 2 * runner.max_actions))
     episodes: list[Episode] = []
     try:
-        for first in range(0, len(starts), sampler.batch_size):
-            rows = range(first, min(len(starts), first + sampler.batch_size))
+        for first in range(0, len(starts), batch_size):
+            rows = range(first, min(len(starts), first + batch_size))
             for row in rows:
                 episodes.append(Episode(runner, encoder, starts[row]))
                 _force(episodes[row], forced_actions[row])
@@ -84,7 +88,7 @@ def run_episodes(
             episode.end("cut off")
     _report_failures(runner, episodes)
 
-    rollouts = _as_rollouts(sampler, episodes, temperature, runner.max_actions)
+    rollouts = _as_rollouts(sampler, episodes, temperature, runner)
     generated_tokens = int(rollouts.action_mask.sum()) - sum(map(len, forced_actions))
     return rollouts, Costs(responses=len(episodes), tokens=generated_tokens)
 
@@ -157,7 +161,7 @@ def _report_failures(runner: EnvRunner, episodes: Sequence[Episode]) -> None:
 
 
 def _as_rollouts(
-    sampler: BuiltinSampler, episodes: Sequence[Episode], temperature: float, max_actions: int
+    sampler: BuiltinSampler, episodes: Sequence[Episode], temperature: float, runner: EnvRunner
 ) -> Rollouts:
     rollouts = Rollouts.from_lists(
         responses=[episode.tokens.ids for episode in episodes],
@@ -189,4 +193,5 @@ def _as_rollouts(
         }
         for episode in episodes
     ]
-    return with_text(rollouts, examples, sampler.tokenizer, max_actions).to(sampler.network.model.device)
+    rollouts = with_text(rollouts, examples, sampler.tokenizer, runner.max_actions, runner.stop)
+    return rollouts.to(sampler.network.model.device)

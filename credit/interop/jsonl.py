@@ -153,6 +153,7 @@ def _batch_cells(
             "truncated": truncated,
             "temperature": rollouts.temperature,
             "max_new_tokens": rollouts.origin.max_new_tokens,
+            "stop": rollouts.origin.stop,
             "signals": {name: list(map(_finite_or_none, values[row])) for name, values in signals.items()},
             "sources": sources,
             "columns": column_names,

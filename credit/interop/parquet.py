@@ -61,6 +61,7 @@ def write_rollouts(rollouts: Rollouts, path: str | os.PathLike[str]) -> None:
         "retokenized": rollouts.retokenized,
         "tokens": tokens_column,
         "max_new_tokens": rollouts.origin.max_new_tokens,
+        "stop": rollouts.origin.stop,
         "signals": signals,
         "sources": {name: source._asdict() for name, source in rollouts.origin.sources.items() if name in signals},
         "columns": columns,
@@ -122,6 +123,7 @@ def origin_from(metadata: Mapping[str, Any]) -> Origin:
     sources = metadata.get("sources", {name: {} for name in metadata["signals"]})
     return Origin(
         max_new_tokens=metadata.get("max_new_tokens"),
+        stop=tuple(metadata.get("stop", ())),
         sources={name: SignalSource(**source) for name, source in sources.items()},
     )
 

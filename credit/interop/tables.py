@@ -112,12 +112,16 @@ def _parquet_table(path: Path) -> DataFile:
         row_groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         require_few_bytes(sum(row_group.total_byte_size for row_group in row_groups), path)
         rows = parquet.read().to_pylist()
-    # Parquet gives every dict in a column the keys of all the others, which a chat template would write out.
+    return DataFile(path, without_parquet_nulls(rows))
+
+
+def without_parquet_nulls(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Parquet gives every dict in a column the keys of all the others, which a chat template would write out."""
     for row in rows:
         for name, cell in row.items():
             if name in TEMPLATE_COLUMNS or is_chat(cell):
                 row[name] = _without_null_keys(cell)
-    return DataFile(path, rows)
+    return rows
 
 
 def _without_null_keys(cell: Any) -> Any:

@@ -1,11 +1,14 @@
 """Models with peft adapters: a `PeftModel`, or a transformers model after `add_adapter`."""
 
 import copy
+import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
 from credit.core.errors import require
+from credit.models.precision import round_stochastically
 
 
 def has_adapters(model: Any) -> bool:
@@ -36,11 +39,34 @@ def merged_copy(model: Any) -> Any:
     inner = unwrapped(copied)
     _untie_adapted_embeddings(inner)
     if copied is not inner:
-        return copied.merge_and_unload()
+        return merge_in_place(copied)
+    _merge_bf16_layers(inner)
     _merge_children(inner)
     del inner.peft_config
     inner._hf_peft_config_loaded = False  # or transformers would save the adapter alone
     return inner
+
+
+def merge_in_place(model: Any) -> Any:
+    """The transformers model inside a `PeftModel`, with the adapters merged into it."""
+    _merge_bf16_layers(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return model.merge_and_unload()
+
+
+def _merge_bf16_layers(model: Any) -> None:
+    """What LoRA learns is mostly smaller than bf16's spacing, and rounding to the nearest value would erase it."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    generator = torch.Generator().manual_seed(0)
+    for layer in model.modules():
+        weight = getattr(layer.get_base_layer(), "weight", None) if isinstance(layer, BaseTunerLayer) else None
+        if weight is not None and weight.dtype == torch.bfloat16:
+            in_bf16 = weight.data
+            weight.data = in_bf16.float()
+            layer.merge()
+            weight.data = in_bf16.copy_(round_stochastically(weight.data, generator))
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
@@ -72,7 +98,8 @@ def _merge_children(parent: nn.Module) -> None:
             merged = child.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
             setattr(parent, name, merged)
         elif _is_adapter_layer(child):
-            child.merge()
+            if not child.merged:
+                child.merge()
             setattr(parent, name, child.get_base_layer())
         else:
             _merge_children(child)

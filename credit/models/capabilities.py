@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from credit.core.errors import require
-from credit.kernels.head import vocabulary_blocks
+from credit.kernels.head import vocabulary_blocks, whole_logits
 from credit.models.adapters import unwrapped
 from credit.models.packing import MicroBatch
+from credit.models.precision import is_half, rounds_coarsely
 
 UNLIMITED = 2**31
 
@@ -40,7 +41,8 @@ def accepts(model: Any, argument: str) -> bool:
 
 def agree(a: Tensor, b: Tensor) -> bool:
     """Whether two ways of computing the same logits differ by rounding alone."""
-    tolerance = 1e-4 if a.dtype in (torch.float32, torch.float64) else 4e-2
+    exact_tolerance = 1e-3 if a.is_cuda else 1e-4  # a GPU's kernels differ more from one shape to another
+    tolerance = 4e-2 if rounds_coarsely(a) else exact_tolerance
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
@@ -50,7 +52,7 @@ def require_causal(model: Any) -> None:
     ids = probe_ids(model)
     first, second = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[:, 0]
     require(
-        agree(first, second) or not first.isfinite().all(),
+        agree(first.to(model.dtype), second.to(model.dtype)) or not first.isfinite().all(),
         f"{type(model).__name__} lets a token see later ones. Give a causal LM, such as GPT-2 or Llama.",
     )
 
@@ -73,6 +75,14 @@ class LinearHead:
             bias = None if self.layer.bias is None else self.layer.bias[vocab_slice]
             block_logits.append(nn.functional.linear(hidden, self.layer.weight[vocab_slice], bias))
         return self.scale_and_cap(torch.cat(block_logits, -1))
+
+    def precise_logits(self, hidden: Tensor) -> Tensor:
+        """As `logits`, but never rounded to half precision, which would set a sampler apart from the trainer."""
+        weight = self.layer.weight
+        if not is_half(weight):
+            return self.logits(hidden)
+        logits = whole_logits(hidden.to(weight.dtype).flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
+        return self.scale_and_cap(logits if self.layer.bias is None else logits + self.layer.bias.detach())
 
     def scale_and_cap(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
@@ -138,10 +148,32 @@ def pack_limit(model: Any) -> int:
     )
     plain = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
     try:
-        packed = model(**tree.model_inputs(model.dtype)).logits[0]
+        inputs = tree.model_inputs(model.dtype)
+        packed = model(**inputs).logits[0]
+        hidden_by_rounding = rounds_coarsely(model.get_input_embeddings().weight) and not _obeys_tree(model, inputs)
     except Exception:  # a model that cannot take the mask may fail in any way
         return 0
-    return limit if agree(packed, torch.cat([plain[0], plain[1, 1:]])) else 0
+    expected = torch.cat([plain[0], plain[1, 1:]])
+    return limit if agree(packed.to(model.dtype), expected.to(model.dtype)) and not hidden_by_rounding else 0
+
+
+def _obeys_tree(model: Any, inputs: dict[str, Any]) -> bool:
+    """Two exact tests, for where rounding could pass for a wrong mask. Slots 1 to 3 are one branch, and 4 to 6 another.
+
+    No gradient may flow from one branch to the other, and the position ids must have an effect.
+    """
+    embedded: list[Tensor] = []
+
+    def track(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[0].clone()
+
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(track):
+        logits = model(**inputs).logits
+        (gradient,) = torch.autograd.grad(logits[0, 4:].amax(-1).sum(), embedded[0])
+    slots = torch.arange(7, device=model.device)[None]
+    misplaced = model(**inputs | {"position_ids": slots}).logits
+    return not gradient[0, 1:4].any() and not torch.equal(logits, misplaced)
 
 
 def probe_ids(model: Any) -> Tensor:

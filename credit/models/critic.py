@@ -28,7 +28,8 @@ class Critic:
         ids = probe_ids(policy.model)
         with torch.no_grad():
             hidden = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
-        self.head = nn.Linear(hidden.shape[-1], 1, device=hidden.device, dtype=hidden.dtype)
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        self.head = nn.Linear(hidden.shape[-1], 1, device=hidden.device, dtype=dtype)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         self._trained = nn.ModuleDict({"head": self.head})
@@ -45,6 +46,10 @@ class Critic:
     @torch.no_grad()
     def read(self, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
         values = torch.zeros(rollouts.response_ids.shape, device=rollouts.device)
-        for batch in self.network.micro_batches(rollouts, rollouts.action_mask):
-            values[batch.rows, batch.positions] = self.values(self.network.hidden_states(batch)).float()
+
+        def fill() -> None:
+            for batch in self.network.micro_batches(rollouts, rollouts.action_mask):
+                values[batch.rows, batch.positions] = self.values(self.network.hidden_states(batch)).float()
+
+        self.network.retrying(fill, rollouts)
         return {"values": values}

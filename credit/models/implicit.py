@@ -10,6 +10,7 @@ from credit.core.rollouts import Rollouts
 from credit.models.checkpointing import gradient_checkpointing
 from credit.models.network import ExtraOutputs, Network
 from credit.models.optimizer import Optimizer, trainable_weights
+from credit.models.precision import MasterWeights
 
 
 class ImplicitRewardModel:
@@ -29,6 +30,7 @@ class ImplicitRewardModel:
         gradient_checkpointing: bool = False,
         extra_outputs: ExtraOutputs | None = None,
         masks: nn.Module | None = None,
+        master_weights: MasterWeights | None = None,
     ) -> None:
         self.network = network
         self._checkpointing = gradient_checkpointing
@@ -36,7 +38,8 @@ class ImplicitRewardModel:
         param_groups = {"policy": trainable_weights(network.model)}
         if masks:
             param_groups["masks"] = trainable_weights(masks)
-        self.optimizer = Optimizer(param_groups, dict.fromkeys(param_groups, lr), weight_decay, max_grad_norm)
+        lrs = dict.fromkeys(param_groups, lr)
+        self.optimizer = Optimizer(param_groups, lrs, weight_decay, max_grad_norm, master_weights=master_weights)
 
     def read(self, rollouts: Rollouts, temperature: float = 1.0) -> dict[str, Tensor]:
         return self.network.compute_logprobs(rollouts, temperature, self._extra_outputs)
@@ -54,8 +57,13 @@ class ImplicitRewardModel:
         loss = loss_of(leaves)
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         slopes = dict(zip(leaves, gradients, strict=True))
-        has_slope = torch.stack(gradients).any(0)
+        self.network.retrying(partial(self._backward, rollouts, slopes), rollouts)
+        losses = {"loss": float(loss.detach())}
+        return losses | self.optimizer.step(losses).grad_norms
 
+    def _backward(self, rollouts: Rollouts, slopes: Mapping[str, Tensor]) -> None:
+        self.optimizer.zero_grad()
+        has_slope = torch.stack(list(slopes.values())).any(0)
         for batch in self.network.micro_batches(rollouts, rollouts.action_mask & has_slope):
             with gradient_checkpointing(self.network.model, enabled=self._checkpointing):
                 head_inputs = self.network.head_inputs(batch)
@@ -66,8 +74,6 @@ class ImplicitRewardModel:
                 for name, values in self._extra_outputs(batch, head_inputs).items():
                     total = total + (values * batch.pick(slopes[name])).sum()
             total.backward()
-        losses = {"loss": float(loss.detach())}
-        return losses | self.optimizer.step(losses).grad_norms
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.optimizer.state_dict()

@@ -89,7 +89,7 @@ class CachedDecoder:
             inputs["position_ids"] = positions
         output = self.model(input_ids=ids, attention_mask=mask, **inputs, **self.options)
         self.cache = output[self.cache_name]
-        self.logits = self.head.logits(output[0][:, -1]) if self.head else output.logits[:, -1]
+        self.logits = self.head.precise_logits(output[0][:, -1]) if self.head else output.logits[:, -1]
 
 
 class PlainDecoder:

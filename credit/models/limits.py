@@ -20,7 +20,8 @@ def require_prompts_fit(
         elif len(ids) + max_new_tokens > context:
             fault = (
                 f"is too long: its {len(ids)} tokens and max_new_tokens={max_new_tokens} exceed the "
-                f"model's context of {describe_context(model)}. Shorten or remove it, or lower max_new_tokens."
+                f"model's context of {describe_context(model)}. Shorten or remove it, or lower max_new_tokens. "
+                "In training, max_prompt_tokens drops such prompts."
             )
         elif min(ids) < 0 or max(ids) >= vocabulary:
             fault = f"has ids outside the model's {vocabulary}. Use the model's own tokenizer."

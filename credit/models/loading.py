@@ -5,8 +5,9 @@ Transformers is imported on first use.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,71 @@ from credit.core.errors import require, wrap_errors
 # In an adapter folder that a run wrote: a few values of each weight of the model that it was trained on.
 BASE_RECORD = "token_credit.json"
 _RECORD_VERSION = 1
+_REMEDY = "Give the hub name or the folder of a causal LM."
+_HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "subfolder", "local_files_only")
+
+
+class _LanguageModel:
+    """As `AutoModelForCausalLM`, which does not know those that also read images."""
+
+    @staticmethod
+    def from_pretrained(name: str, **options: Any) -> Any:
+        return _auto_class(_read_config(name, hub_options(options))).from_pretrained(name, **options)
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load_causal_lm(source: str | os.PathLike[str], dtype: Any) -> Any:
-    from transformers import AutoModelForCausalLM
+def load_causal_lm(source: str | os.PathLike[str], dtype: Any, **model_kwargs: Any) -> Any:
+    """`model_kwargs` go to `from_pretrained`."""
+    return _load(source, _LanguageModel, "model", _REMEDY, dtype=dtype, **model_kwargs)
 
-    return _load(source, AutoModelForCausalLM, "model", "Give the hub name or the folder of a causal LM.", dtype=dtype)
+
+def empty_model(source: str | os.PathLike[str], *, classifier: bool = False, **model_kwargs: Any) -> Any:
+    """The model on the meta device, with the shapes of its weights and no values. Only its config is read."""
+    from peft import PeftConfig, get_peft_model
+    from transformers import AutoModelForSequenceClassification
+
+    name = model_in(source)
+    with wrap_errors(f"Cannot read the config of the model {name!r}", _REMEDY):
+        base = _base_of_adapter(name)
+        config = _read_config(base or name, model_kwargs)
+        auto_class = AutoModelForSequenceClassification if classifier else _auto_class(config)
+        with torch.device("meta"):
+            model = auto_class.from_config(config, trust_remote_code=model_kwargs.get("trust_remote_code", False))
+            if base is None:
+                return model
+            adapter_config = PeftConfig.from_pretrained(name)
+            adapter_config.inference_mode = False
+            return get_peft_model(model, adapter_config)
+
+
+def quantization_config(kind: str, compute_dtype: torch.dtype) -> Any:
+    """4bit is QLoRA's: NF4, with its scales quantised too (arXiv 2305.14314)."""
+    from transformers import BitsAndBytesConfig
+
+    require(find_spec("bitsandbytes"), f"quantization={kind} needs that package: pip install bitsandbytes")
+    if kind == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype,
+    )
+
+
+def hub_options(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say which files to read, and so apply to the config and the tokenizer too."""
+    return {key: model_kwargs[key] for key in _HUB_OPTIONS if key in model_kwargs}
+
+
+def also_reads_images(config: Any) -> bool:
+    """As Qwen3-VL and Mistral 3 do. Only their language model is run here."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
 def load_classifier(source: str | os.PathLike[str], remedy: str) -> Any:
@@ -36,17 +92,22 @@ def load_classifier(source: str | os.PathLike[str], remedy: str) -> Any:
 
 
 def model_in(source: str | os.PathLike[str]) -> str:
-    """A run folder stands for the model in it."""
+    """A run folder stands for the model in it, or if it wrote no merged one, for its adapter."""
     path = os.path.expanduser(source)
     if os.path.isfile(os.path.join(path, "model", "config.json")):
         return os.path.join(path, "model")
+    if os.path.isfile(os.path.join(path, "adapter", "adapter_config.json")):
+        return os.path.join(path, "adapter")
     is_run = os.path.isfile(os.path.join(path, "config.yaml")) and os.path.isfile(os.path.join(path, "metrics.jsonl"))
     require(not is_run, f"{source} has no final model yet. Finish it: --resume.")
     return path
 
 
 def write_base_record(model: Any, folder: Path) -> None:
-    record = {"format_version": _RECORD_VERSION, "base_weights": _sample_by_name(model)}
+    record: dict[str, Any] = {"format_version": _RECORD_VERSION, "base_weights": _sample_by_name(model)}
+    quantization: Any = getattr(model.config, "quantization_config", None)
+    if hasattr(quantization, "load_in_4bit"):
+        record["bitsandbytes"] = quantization.to_dict()
     (folder / BASE_RECORD).write_text(json.dumps(record), encoding="utf-8")
 
 
@@ -65,7 +126,7 @@ def quietly(folder: str | os.PathLike[str]) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_tokenizer(tokenizer: Any) -> Any:
+def load_tokenizer(tokenizer: Any, **options: Any) -> Any:
     """By any name that a model has; an object stays as it is. An adapter without one has its base model's."""
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
@@ -76,8 +137,8 @@ def load_tokenizer(tokenizer: Any) -> Any:
     with wrap_errors(f"Cannot load a tokenizer from {name!r}", "Give a hub name or a folder as tokenizer."):
         base = _base_of_adapter(name)
         if base is not None and not has_file(name, "tokenizer_config.json"):
-            return load_tokenizer(base)
-        return AutoTokenizer.from_pretrained(name)
+            return load_tokenizer(base, **options)
+        return AutoTokenizer.from_pretrained(name, **options)
 
 
 def _load(source: str | os.PathLike[str], auto_class: Any, what: str, remedy: str, **options: Any) -> Any:
@@ -92,6 +153,20 @@ def _load(source: str | os.PathLike[str], auto_class: Any, what: str, remedy: st
             model, untrained = _load_adapter(name, base, auto_class, options)
     require(not untrained, f"{name} has no trained weights for {sorted(untrained)[:3]}, so they are random. {remedy}")
     return model
+
+
+def _read_config(name: str, options: Mapping[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(name, **options)
+
+
+def _auto_class(config: Any) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and also_reads_images(config):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def _base_of_adapter(name: str) -> str | None:
@@ -122,21 +197,30 @@ def _load_adapter(name: str, base: str, auto_class: Any, options: dict[str, Any]
     for key, weight in stored.items():
         if key.endswith(("score.weight", "classifier.weight")):  # the base's config cannot know a new head's size
             options = options | {"num_labels": len(weight)}
+    record = _read_base_record(name)
+    if "bitsandbytes" in record:  # the adapter has learnt to correct these very weights
+        from transformers import BitsAndBytesConfig
+
+        options = {"quantization_config": BitsAndBytesConfig.from_dict(record["bitsandbytes"]), **options}
     remedy = "Correct base_model_name_or_path in its adapter_config.json."
     with wrap_errors(f"Cannot load {base!r}, on which the adapter {name} was trained", remedy), quietly(base):
         model, loading = auto_class.from_pretrained(base, output_loading_info=True, **options)
-    _require_recorded_base(model, name, base)
+    _require_recorded_base(model, record.get("base_weights", {}), name, base)
     untrained = {key for key in loading["missing_keys"] if not any(other.endswith(key) for other in stored)}
     return PeftModel.from_pretrained(model, name, is_trainable=True), untrained
 
 
-def _require_recorded_base(model: Any, adapter: str, base: str) -> None:
+def _read_base_record(adapter: str) -> dict[str, Any]:
+    """Empty for an adapter that another trainer wrote."""
     path = Path(adapter, BASE_RECORD)
     if not path.is_file():
-        return
+        return {}
     record = json.loads(path.read_text(encoding="utf-8"))
     require(record["format_version"] <= _RECORD_VERSION, f"Upgrade token-credit to read {adapter}.")
-    recorded = record["base_weights"]
+    return record
+
+
+def _require_recorded_base(model: Any, recorded: Mapping[str, list[float]], adapter: str, base: str) -> None:
     for name, values in _sample_by_name(model, frozen_only=False).items():
         # To within the rounding of a half-precision copy.
         same = name not in recorded or torch.allclose(torch.tensor(values), torch.tensor(recorded[name]), 2**-7, 1e-7)
@@ -151,6 +235,6 @@ def _sample_by_name(model: Any, *, frozen_only: bool = True) -> dict[str, list[f
     """The first values of each weight, under the name that it has without adapters."""
     sample = {}
     for name, weight in model.named_parameters():
-        if not (frozen_only and weight.requires_grad):
+        if weight.is_floating_point() and not (frozen_only and weight.requires_grad):
             sample[name.replace(".base_layer", "")] = weight.detach().flatten()[:4].float().tolist()
     return sample

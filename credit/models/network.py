@@ -3,26 +3,44 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from credit.core.errors import CreditError
+from credit.core.errors import CreditError, warn_once
 from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
 from credit.models import capabilities
 from credit.models.adapters import unwrapped
 from credit.models.kv_cache import CachedDecoder, Decoder, PlainDecoder, cache_works
+from credit.models.out_of_memory import retry_smaller
 from credit.models.packing import MicroBatch, micro_batches
+from credit.models.precision import Precision, is_half
 from credit.models.speedups import Speedup
 from credit.models.tiny_llama import TinyLlamaDecoder, is_tiny_llama
 
 # (micro-batch, its head inputs) -> further values for its N tokens, by name
 ExtraOutputs = Callable[[MicroBatch, Tensor], Mapping[str, Tensor]]
+T = TypeVar("T")
+
+
+def default_micro_batch_tokens(device: torch.device) -> int:
+    return 16_384 if device.type == "cuda" else 1024
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape, in some 0.4 seconds, and nearly every pass here has one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 class Network:
@@ -31,24 +49,25 @@ class Network:
     Attributes:
         precision: "bf16" runs the model under autocast; "fp32" runs it in the dtype of its weights.
         micro_batch_tokens: the most tokens in one forward pass when scoring or training.
+        cache_tokens: the most tokens that the KV cache may come to hold.
         disabled: speed-ups to do without.
     """
 
     def __init__(
         self,
         model: Any,
-        precision: Literal["fp32", "bf16"] = "fp32",
+        precision: Precision = "fp32",
         micro_batch_tokens: int | None = None,
         disabled: Collection[Speedup] = (),
     ) -> None:
         self.model = model.eval()
         self.precision = precision
         self.disabled = disabled
-        self.micro_batch_tokens = micro_batch_tokens or (16_384 if model.device.type == "cuda" else 1024)
-        # Tried here, outside autocast, whose rounding would hide a wrong shortcut. So would half-precision weights
-        # hide a wrong attention mask.
+        self.micro_batch_tokens = micro_batch_tokens or default_micro_batch_tokens(model.device)
+        self.cache_tokens = capabilities.UNLIMITED
+        # Tried here, outside autocast, whose rounding would hide a wrong shortcut.
         self.head = None if "fused_head" in disabled else capabilities.linear_head(model)
-        self._mask_limit = capabilities.pack_limit(model) if model.dtype.itemsize >= 4 else 0
+        self._mask_limit = capabilities.pack_limit(model)
         self._pack_limit = 0 if "packing" in disabled else self._mask_limit
         self._cache_works = cache_works(model, self.head)
         self._tiny = precision == "fp32" and "reserved_cache" not in disabled and is_tiny_llama(model)
@@ -66,6 +85,34 @@ class Network:
             "layout": "prefix trees where cheaper" if self._pack_limit else "padded rows",
             "decoding": "cached" if self._cache_works else "uncached",
         }
+
+    def warn_of_slow_paths(self) -> None:
+        """Of those that the model forces, and not those that the user chose."""
+        name = type(unwrapped(self.model)).__name__
+        if not self.head and "fused_head" not in self.disabled:
+            warn_once(f"The head of {name} is not one plain linear layer, so all its logits are held at once.")
+        if not self._pack_limit and "packing" not in self.disabled:
+            attention = self.model.config._attn_implementation
+            warn_once(
+                f"{name}, with {attention} attention, takes no tree mask, so each response reads its prompt anew."
+            )
+
+    def retrying(self, work: Callable[[], T], rollouts: Rollouts) -> T:
+        """`work()`, which reads `rollouts`. If memory runs out, it is done again in micro-batches of half the size."""
+
+        def shrink() -> str | None:
+            lengths = rollouts.prompt_lengths + rollouts.response_lengths
+            tokens = min(self.micro_batch_tokens, len(lengths) * int(lengths.max()))
+            if tokens <= lengths.max():
+                return None
+            self.micro_batch_tokens = tokens // 2
+            return f"micro_batch_tokens={self.micro_batch_tokens}"
+
+        remedy = (
+            "with the longest response alone in a micro-batch. Set gradient_checkpointing=true, lower max_new_tokens "
+            "or max_prompt_tokens, or use LoRA. --dry-run shows what takes the memory."
+        )
+        return retry_smaller(work, shrink, remedy)
 
     def decoder(self, prompts: Sequence[list[int]], max_new_tokens: int, *, branching: bool = False) -> Decoder:
         """A decoder with one row for each prompt, having read each distinct prompt once.
@@ -88,16 +135,25 @@ class Network:
                 self.model.eval(), self.head, ids, lengths, ready_masks=ready_masks, reserve=reserve
             )
         else:
+            name = type(unwrapped(self.model)).__name__
+            warn_once(
+                f"{name} fails our check of its KV cache, so each new token rereads its whole text. That is slow."
+            )
             decoder = PlainDecoder(self.model.eval(), ids, lengths)
         if share_prefill:
             decoder.select(ids.new_tensor(row_of_prompt))
         return decoder
 
-    @torch.no_grad()
     def compute_logprobs(
         self, rollouts: Rollouts, temperature: float, extra_outputs: ExtraOutputs | None = None
     ) -> dict[str, Tensor]:
         """`logprobs` and `entropy` of the responses, and whatever `extra_outputs` gives; each [B, T]."""
+        return self.retrying(partial(self._compute_logprobs, rollouts, temperature, extra_outputs), rollouts)
+
+    @torch.no_grad()
+    def _compute_logprobs(
+        self, rollouts: Rollouts, temperature: float, extra_outputs: ExtraOutputs | None
+    ) -> dict[str, Tensor]:
         zeros = partial(torch.zeros, rollouts.response_ids.shape, device=rollouts.device)
         outputs: dict[str, Tensor] = defaultdict(zeros, logprobs=zeros(), entropy=zeros())
         for batch in self.micro_batches(rollouts, rollouts.action_mask):
@@ -119,10 +175,16 @@ class Network:
             raise CreditError(f"The head of {name} is not one linear layer. Supply the signals hidden and logits.")
         mask = rollouts.action_mask
         action_numbers = mask.flatten().cumsum(0).view_as(mask) - 1
-        hidden = head.layer.weight.new_zeros(int(mask.sum()), head.layer.in_features)
-        for batch in self.micro_batches(rollouts, mask):
-            hidden[batch.pick(action_numbers)] = self.hidden_states(batch).to(hidden.dtype)
-        return hidden, head.logits
+        weight = head.layer.weight
+        dtype = torch.float32 if is_half(weight) else weight.dtype
+        hidden = weight.new_zeros(int(mask.sum()), head.layer.in_features, dtype=dtype)
+
+        def fill() -> None:
+            for batch in self.micro_batches(rollouts, mask):
+                hidden[batch.pick(action_numbers)] = self.hidden_states(batch).to(dtype)
+
+        self.retrying(fill, rollouts)
+        return hidden, head.precise_logits
 
     def micro_batches(self, rollouts: Rollouts, wanted: Tensor) -> Iterator[MicroBatch]:
         hidden_size = self.model.get_input_embeddings().weight.shape[1]
@@ -160,8 +222,15 @@ class Network:
                 head_inputs, tokens=tokens, token_loss=token_loss, temperature=temperature, **self._head_arguments()
             )
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.model.device.type, torch.bfloat16) if self.precision == "bf16" else nullcontext()
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around every pass of the model."""
+        in_bf16 = self.precision == "bf16"
+        with (
+            without_cudnn_attention(),
+            torch.autocast(self.model.device.type, torch.bfloat16) if in_bf16 else nullcontext(),
+        ):
+            yield
 
     def _head_arguments(self) -> dict[str, Any]:
         assert self.head

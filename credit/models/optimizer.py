@@ -1,4 +1,4 @@
-"""AdamW with gradient clipping, a guard against non-finite updates, and state that is only tensors."""
+"""AdamW with fp32 master weights, gradient clipping, a guard against non-finite updates, and state sharded by rank."""
 
 import logging
 import math
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from credit.core.errors import require
+from credit.distributed import DistContext, balance
+from credit.models.precision import MasterWeights, is_half
 
 logger = logging.getLogger("credit")
 _MAX_SKIPS_IN_A_ROW = 5
@@ -32,6 +34,10 @@ class Optimizer:
     Args:
         param_groups: for each model, such as "policy" and "critic", its trainable weights by name.
         lrs: each model's learning rate.
+        master_weights: where those of half-precision weights start. By default they start as the weights themselves.
+        dist: the ranks over which gradients are summed.
+        shard: give each weight's master and Adam state to one rank, its owner, which updates it for all (ZeRO stage 1,
+            arXiv 1910.02054).
 
     Attributes:
         updates: how many steps it has begun or skipped in this process.
@@ -43,16 +49,36 @@ class Optimizer:
         lrs: Mapping[str, float],
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 1.0,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        master_weights: MasterWeights | None = None,
+        dist: DistContext | None = None,
+        shard: bool = False,
     ) -> None:
         self.param_groups = param_groups
         self.updates = 0
+        self._lrs = lrs
         self._max_grad_norm = max_grad_norm
-        groups: list[dict[str, Any]] = [
-            {"params": list(weights.values()), "lr": lrs[group]} for group, weights in param_groups.items()
-        ]
-        self._adam = torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
-        self._adam.zero_grad()
+        self._dist = dist or DistContext()
         self._skips_in_a_row = 0
+
+        self._weights = self.named_weights()
+        self._owners: dict[str, int] = {}
+        if shard and self._dist.world_size > 1:
+            sizes = [weight.numel() for weight in self._weights.values()]
+            self._owners = dict(zip(self._weights, balance(sizes, self._dist.world_size), strict=True))
+        self._masters = {key: self._make_master(key, master_weights or {}) for key in self._weights}
+
+        groups: list[dict[str, Any]] = []
+        for group, weights in param_groups.items():
+            keys = [f"{group}/{name}" for name in weights]
+            groups.append({"params": [self._masters[key] for key in keys if self._owns(key)], "lr": lrs[group]})
+        self._adam = torch.optim.AdamW(groups, betas=betas, weight_decay=weight_decay, fused=True)
+        self.zero_grad()
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._owners)
 
     def named_weights(self) -> dict[str, nn.Parameter]:
         """Every weight, under the name GROUP/NAME."""
@@ -62,8 +88,27 @@ class Optimizer:
                 named[f"{group}/{name}"] = weight
         return named
 
+    def owner_of(self, state_key: str) -> int | None:
+        """The one rank that holds this tensor of `state_dict`; None if all do."""
+        kind, _, key = state_key.partition("/")
+        return self._owners.get(key) if kind in ("weights", *_ADAM_STATE) else None
+
+    def scale_lr(self, factor: float) -> None:
+        """Set each model's learning rate to `factor` times the one that it was given."""
+        for adam_group, group in zip(self._adam.param_groups, self.param_groups, strict=True):
+            adam_group["lr"] = factor * self._lrs[group]
+
+    def zero_grad(self) -> None:
+        for key, weight in self._weights.items():
+            weight.grad = self._masters[key].grad = None
+
     def step(self, losses: Mapping[str, float]) -> StepResult:
-        """Clip and step, unless one of `losses` or a gradient norm is not finite. Clears the gradients."""
+        """Sum the ranks' gradients, clip and step, unless one of `losses` or a gradient norm is not finite."""
+        with self._dist.fail_together():
+            for weight in self._weights.values():
+                if weight.grad is None:  # skipped work means a zero gradient, on which Adam still takes its step
+                    weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+        self._dist.all_reduce_grads(self._weights.values())
         norms = {group: _grad_norm(weights.values()) for group, weights in self.param_groups.items()}
         grad_norms = {}
         for group, norm in norms.items():
@@ -78,35 +123,78 @@ class Optimizer:
             if self._max_grad_norm and norms[group] > self._max_grad_norm:
                 nn.utils.clip_grads_with_norm_(weights.values(), self._max_grad_norm, norms[group])
         self.updates += 1
-        self._adam.step()
-        self._adam.zero_grad()
+        self._update_weights()
+        self.zero_grad()
         self._skips_in_a_row = 0
         return StepResult(grad_norms, skipped=False)
 
     def state_dict(self) -> dict[str, Tensor]:
+        """This rank's part of it."""
         state = {}
-        for key, weight in self.named_weights().items():
-            state[f"weights/{key}"] = weight.detach()
-            for name, value in self._adam.state.get(weight, {}).items():
+        for key in filter(self._owns, self._weights):
+            master = self._masters[key]
+            state[f"weights/{key}"] = master.detach()
+            for name, value in self._adam.state.get(master, {}).items():
                 state[f"{name}/{key}"] = value
         return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for key, weight in self.named_weights().items():
-            stored = state.get(f"weights/{key}")
-            require(
-                stored is not None and stored.shape == weight.shape,
-                f"The checkpoint does not fit this model at {key}. Resume with the model that the run began with.",
-            )
-        for key, weight in self.named_weights().items():
-            weight.detach().copy_(state[f"weights/{key}"])
+        """`state` need hold only this rank's part."""
+        owned = {key: self._masters[key] for key in self._weights if self._owns(key)}
+        with self._dist.fail_together():
+            for key, master in owned.items():
+                stored = state.get(f"weights/{key}")
+                require(
+                    stored is not None and stored.shape == master.shape,
+                    f"The checkpoint does not fit this model at {key}. Resume with the model that the run began with.",
+                )
+        for key, master in owned.items():
+            master.detach().copy_(state[f"weights/{key}"])
             if f"step/{key}" in state:
-                self._adam.state[weight] = {
-                    name: state[f"{name}/{key}"].to(weight.device, copy=True) for name in _ADAM_STATE
+                self._adam.state[master] = {
+                    name: state[f"{name}/{key}"].to(master.device, copy=True) for name in _ADAM_STATE
                 }
+        self._publish_weights()
+
+    def finish(self) -> None:
+        """Free Adam's state, and give every rank all the master weights, which the trained model then has."""
+        self._adam.state.clear()
+        for key, owner in self._owners.items():
+            master = self._masters[key]
+            if master is not self._weights[key]:
+                master.data = master.data.float()
+                self._dist.broadcast_tensor(master.data, owner)
+
+    def _owns(self, key: str) -> bool:
+        return self._owners.get(key, self._dist.rank) == self._dist.rank
+
+    def _make_master(self, key: str, master_weights: MasterWeights) -> nn.Parameter:
+        """A full-precision weight is its own. On the ranks that do not own it, a master takes no memory."""
+        weight = self._weights[key]
+        if not is_half(weight):
+            return weight
+        weight.grad_dtype = torch.float32  # or the sum over micro-batches would round
+        master = master_weights[weight] if weight in master_weights else nn.Parameter(weight.detach())
+        master.data = master.data.float() if self._owns(key) else weight.data
+        return master
+
+    def _update_weights(self) -> None:
+        for key in filter(self._owns, self._weights):
+            self._masters[key].grad = self._weights[key].grad
+        with self._dist.fail_together():  # its first step allocates its state
+            self._adam.step()
+        self._publish_weights()
+
+    def _publish_weights(self) -> None:
+        """Round each master into the weight that the model computes with, and send that to the other ranks."""
+        for key, weight in self._weights.items():
+            if self._owns(key) and self._masters[key] is not weight:
+                weight.detach().copy_(self._masters[key].detach())
+            if self.is_sharded:
+                self._dist.broadcast_tensor(weight.detach(), self._owners[key])
 
     def _skip(self, cause: str) -> None:
-        self._adam.zero_grad()
+        self.zero_grad()
         self._skips_in_a_row += 1
         require(
             self._skips_in_a_row < _MAX_SKIPS_IN_A_ROW,
@@ -117,9 +205,4 @@ class Optimizer:
 
 
 def _grad_norm(weights: Iterable[nn.Parameter]) -> Tensor:
-    grads = []
-    for weight in weights:
-        if weight.grad is None:  # skipped work means a zero gradient, on which Adam still takes its step
-            weight.grad = torch.zeros_like(weight)
-        grads.append(weight.grad)
-    return nn.utils.get_total_norm(grads)
+    return nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])

@@ -1,5 +1,6 @@
 """Lays a batch out for forward passes: prefix trees where they save work, padded rows elsewhere, cut by token count."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,8 @@ from credit.core.rollouts import Rollouts
 
 # What one more forward and backward pass costs, in tokens: padding beyond this is worth a new micro-batch.
 _PASS_OVERHEAD = {"cpu": 128, "cuda": 4096}
+# CUDA's attention pads a ready-made mask of any other width, and each layer keeps its own copy.
+_MASK_ALIGNMENT = {"cuda": 16}
 
 
 @dataclass(frozen=True)
@@ -115,11 +118,12 @@ def micro_batches(
     to_device = partial(Tensor.to, device=rollouts.device, non_blocking=True)
     for batch_rows in _split_rows(rows, max_tokens, pack_limit, _PASS_OVERHEAD.get(rollouts.device.type, 128)):
         members = sequences[torch.tensor([member for row in batch_rows for member in row.members])]
-        layout = _lay_out(batch_rows, members)
+        is_packed = len(members.rows) > len(batch_rows)
+        alignment = _MASK_ALIGNMENT.get(rollouts.device.type, 1) if is_packed else 1
+        layout = _lay_out(batch_rows, members, width=math.ceil(batch_rows[0].size / alignment) * alignment)
         member_of_token, positions = wanted[members.rows].nonzero(as_tuple=True)
         # A token is predicted from the slot of the token before it.
         sources = layout.slots[member_of_token, members.prompt_lengths[member_of_token] + positions - 1]
-        is_packed = len(members.rows) > len(batch_rows)
         yield MicroBatch(
             input_ids=to_device(layout.input_ids),
             position_ids=to_device(layout.position_ids),
@@ -186,7 +190,7 @@ def _split_rows(rows: list[_Row], max_tokens: int, pack_limit: int, pass_overhea
     return batches
 
 
-def _lay_out(rows: list[_Row], sequences: _Sequences) -> _Layout:
+def _lay_out(rows: list[_Row], sequences: _Sequences, width: int) -> _Layout:
     """Give each token a slot. A token that a sequence shares with the one before it takes no new slot.
 
     The sequences a b c, a b d and a e, which share 0, 2 and 1 tokens, make this row:
@@ -198,7 +202,6 @@ def _lay_out(rows: list[_Row], sequences: _Sequences) -> _Layout:
 
     and their tokens' `slots` are (0, 1, 2), (0, 1, 3) and (0, 4).
     """
-    width = rows[0].size
     longest = int(sequences.lengths.max())
     depth = torch.arange(longest).expand(len(sequences.tokens), -1)
     shared = sequences.shared[:, None]

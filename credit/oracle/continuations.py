@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.stop_strings import StopStrings
 
 
 class Continuations(NamedTuple):
@@ -32,6 +33,7 @@ def continue_prefixes(
     uniform: Tensor,
     *,
     temperature: float,
+    stop_strings: StopStrings,
     max_rows: int,
 ) -> Iterator[tuple[slice, Continuations]]:
     """Continue each of C prefixes of one prompt K times. Yields runs of the C * K samples, in that order.
@@ -56,6 +58,7 @@ def continue_prefixes(
             prefix_lengths[prefix_of_sample],
             uniform[samples % samples_per_prefix],
             temperature=temperature,
+            stop_strings=stop_strings,
             max_rows=max_rows,
         )
         if continuations is None:
@@ -73,6 +76,7 @@ def _decode(
     uniform: Tensor,
     *,
     temperature: float,
+    stop_strings: StopStrings,
     max_rows: int,
 ) -> Continuations | None:
     """Grow a prefix tree of N samples, a level at a time. None if a level has more than `max_rows` nodes.
@@ -109,6 +113,8 @@ def _decode(
 
         # A node that has ended becomes a response, and its samples are done.
         node_ended = torch.isin(tokens, stop_ids) | (position + 1 == max_new_tokens)
+        if stop_strings:
+            node_ended |= stop_strings.lengths(node_texts, checked=position) > 0
         sample_ended = node_ended[sample_nodes]
         response_of_node = len(responses) + _numbered(node_ended)
         response_of_sample[running[sample_ended]] = response_of_node[sample_nodes[sample_ended]]

@@ -16,6 +16,7 @@ from credit.models.limits import require_prompts_fit
 from credit.oracle.continuations import continue_prefixes
 from credit.rewards.reward import Reward
 from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.stop_strings import StopStrings
 from credit.text.prompts import examples_of
 
 _WEIGHTS_TIMES_ROWS = 2**29  # lets a tiny model decode thousands of texts at once
@@ -72,7 +73,9 @@ def _continue_responses(
     groups = rollouts.groups.cpu()
     wanted = wanted.cpu()
     rescore = reward.rescorer(rollouts)
-    max_rows = max(sampler.batch_size, _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
+    stop_strings = StopStrings(rollouts.origin.stop, sampler.tokenizer)
+    rows_that_fit = sampler.rows_at_once(int(rollouts.prompt_lengths.max()) + max_new_tokens)
+    max_rows = max(rows_that_fit, _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
     rewards = torch.zeros(*ids.shape, samples, dtype=torch.float64)
     costs = Costs()
 
@@ -96,7 +99,14 @@ def _continue_responses(
 
         scores = torch.zeros(len(prefixes) * samples, dtype=torch.float64)
         for run, continuations in continue_prefixes(
-            sampler, prompt, prefixes, prefix_lengths, uniform, temperature=rollouts.temperature, max_rows=max_rows
+            sampler,
+            prompt,
+            prefixes,
+            prefix_lengths,
+            uniform,
+            temperature=rollouts.temperature,
+            stop_strings=stop_strings,
+            max_rows=max_rows,
         ):
             distinct_scores = scores.new_tensor(rescore(first_row, continuations.responses))
             scores[run] = distinct_scores[continuations.response_of_sample]

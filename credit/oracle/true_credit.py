@@ -37,12 +37,13 @@ def true_credit(
 ) -> TrueCredit:
     """The stage `oracle` explains the methods."""
     limit = None if EPISODE_START in rollouts.columns else length_limit(rollouts, max_new_tokens)
-    weighted_automaton = reward.automaton()
+    weighted_automaton = None if rollouts.origin.stop else reward.automaton()
     if method == "monte_carlo" or (method == "auto" and weighted_automaton is None):
         return _sampled_credit(sampler, reward, rollouts, samples, seed, limit)
     if weighted_automaton is None:
         raise CreditError(
-            f"oracle(method={method}) needs the reward of a built-in task, alone. Use method=monte_carlo."
+            f"oracle(method={method}) needs the reward of a built-in task, alone and without stop strings. "
+            "Use method=monte_carlo."
         )
     if not reward.has_environment:
         require_no_gaps(rollouts)

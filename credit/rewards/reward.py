@@ -26,6 +26,7 @@ from credit.rewards import functions
 from credit.rewards.automaton import Automaton, AutomatonReward
 from credit.rewards.functions import ARGUMENTS, PROMPT_TEXTS, DiscardedLogs, RewardLogs
 from credit.rewards.reward_model import RewardModel
+from credit.rewards.verl_signature import VerlReward, has_verl_signature
 from credit.text.annotations import as_annotations
 from credit.text.encoding import readable
 from credit.text.prompts import Example, examples_of
@@ -110,6 +111,8 @@ class Reward:
         for name, function in self.functions.items():
             if function is not self.env_runner:
                 functions.match_parameters(name, function, offered)
+            if isinstance(function, VerlReward):
+                function.check(columns)
 
     def score(self, rollouts: Rollouts, examples: Sequence[Example]) -> Scored:
         """`examples` has the data of each response, and the column `completion` its text."""
@@ -315,18 +318,22 @@ class _Responses:
         return prompts, continuations
 
 
+def names_model(source: Any) -> bool:
+    """Whether a reward is a model that has yet to be loaded."""
+    return isinstance(source, str | Path) and ".py:" not in str(source) and not str(source).endswith(".py")
+
+
 def _load(source: Any, label: str | None, device: torch.device | None) -> Callable[..., Any]:
     if isinstance(source, str | Path):
         name = str(source)
-        is_file = ".py:" in name or name.endswith(".py")
-        source = load_object(name) if is_file else RewardModel(name, label=label, device=device)
+        source = RewardModel(name, label=label, device=device) if names_model(name) else load_object(name)
     if isinstance(source, torch.nn.Module):
         source = RewardModel(source, label=label)
     require(
         callable(source),
         f"A reward is a function, file.py:name, or a reward model or its name; not a {type(source).__name__}.",
     )
-    return source
+    return VerlReward(source) if has_verl_signature(source) else source
 
 
 def _logged_columns(logs: RewardLogs, rollouts: Rollouts) -> dict[str, Any]:

@@ -10,8 +10,11 @@ from torch import Tensor
 from credit.core.costs import Costs
 from credit.core.ops import length_mask
 from credit.models.network import Network
-from credit.sampling.generate import Choose, Decoded, decode, draw_uniform, require_finite, seeded_generator
+from credit.models.out_of_memory import retry_smaller
+from credit.models.precision import is_quantized, rounds_coarsely
+from credit.sampling.generate import Choose, Decoded, decode, draw_uniform, require_finite, seeded_generator, with_top_p
 from credit.sampling.sampler import Samples, SamplingParams
+from credit.sampling.stop_strings import StopStrings
 from credit.sampling.tree import Branching
 
 
@@ -39,8 +42,13 @@ class BuiltinSampler:
     def matches_trainer(self) -> bool:
         """In lower precision, decoding and a whole-sequence pass round differently."""
         network = self.network
-        full_precision = network.precision == "fp32" and network.model.dtype in (torch.float32, torch.float64)
+        weight = network.model.get_input_embeddings().weight
+        full_precision = network.precision == "fp32" and not rounds_coarsely(weight) and not is_quantized(network.model)
         return full_precision and "recorded_signals" not in network.disabled
+
+    def rows_at_once(self, length: int) -> int:
+        """How many texts that may grow to `length` tokens are decoded together."""
+        return max(1, min(self.batch_size, self.network.cache_tokens // length))
 
     def sync_weights(self) -> None:
         """There is nothing to copy, since it reads the weights that are trained."""
@@ -81,26 +89,48 @@ class BuiltinSampler:
             nodes=nodes,
         )
 
-    @torch.no_grad()
     def _decode_in_batches(
         self, prompt_ids: list[list[int]], params: SamplingParams, tree: Branching, uniform: Tensor | None
     ) -> Decoded:
         roots = [prompt for prompt in prompt_ids for _ in range(tree.widths[0])]
         leaves_per_root = tree.strides[0]
-        roots_per_batch = max(1, self.batch_size // leaves_per_root)
-        batches = []
-        for start in range(0, len(roots), roots_per_batch):
-            with self.network.autocast():
-                decoded = decode(
-                    self.network.decoder(roots[start : start + roots_per_batch], params.max_new_tokens),
-                    self.choose,
-                    uniform,
-                    first_response=start * leaves_per_root,
-                    stop_ids=self.stop_ids,
-                    max_new_tokens=params.max_new_tokens,
-                    temperature=params.temperature,
-                    tree=tree,
-                    drop_finished="drop_finished" not in self.network.disabled,
-                )
-            batches.append(decoded)
+        length = max(map(len, roots)) + params.max_new_tokens
+        batches: list[Decoded] = []
+        start = 0
+
+        def next_roots() -> list[list[int]]:
+            return roots[start : start + max(1, self.rows_at_once(length) // leaves_per_root)]
+
+        def decode_next() -> Decoded:
+            return self._decode(next_roots(), start * leaves_per_root, params, tree, uniform)
+
+        def shrink() -> str | None:
+            rows = len(next_roots()) // 2 * leaves_per_root
+            if rows == 0:
+                return None
+            self.network.cache_tokens = rows * length
+            return f"sample_batch={rows}"
+
+        remedy = "while decoding one response or tree. Lower max_new_tokens or max_prompt_tokens."
+        while start < len(roots):
+            batches.append(retry_smaller(decode_next, shrink, remedy))
+            start += len(batches[-1].tokens) // leaves_per_root
         return Decoded(*(torch.cat(tensors) for tensors in zip(*batches, strict=True)))
+
+    @torch.no_grad()
+    def _decode(
+        self, roots: list[list[int]], first: int, params: SamplingParams, tree: Branching, uniform: Tensor | None
+    ) -> Decoded:
+        with self.network.autocast():
+            return decode(
+                self.network.decoder(roots, params.max_new_tokens),
+                with_top_p(self.choose, params.top_p),
+                uniform,
+                first_response=first,
+                stop_ids=self.stop_ids,
+                stop_strings=StopStrings(params.stop, self.tokenizer),
+                max_new_tokens=params.max_new_tokens,
+                temperature=params.temperature,
+                tree=tree,
+                drop_finished="drop_finished" not in self.network.disabled,
+            )

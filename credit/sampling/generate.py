@@ -8,6 +8,7 @@ from torch import Tensor
 
 from credit.core.errors import require
 from credit.models.kv_cache import Decoder
+from credit.sampling.stop_strings import StopStrings
 from credit.sampling.tree import Branching
 
 # Steps between looks at which rows have ended. Each look makes the host wait for a GPU.
@@ -52,6 +53,20 @@ def sample_token(logits: Tensor, uniform: Tensor | None, temperature: float) -> 
     return tokens[:, 0], token_logprobs, entropy
 
 
+def with_top_p(choose: Choose, top_p: float) -> Choose:
+    """Sample among the fewest likeliest tokens whose probabilities, at the temperature, sum to `top_p`."""
+
+    def choose_in_nucleus(
+        logits: Tensor, uniform: Tensor | None, temperature: float, position: int, rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        sorted_probs, order = (logits.float() / temperature).softmax(-1).sort(descending=True, stable=True)
+        mass_before = sorted_probs.cumsum(-1).sub_(sorted_probs)
+        outside = torch.empty_like(logits, dtype=torch.bool).scatter_(1, order, mass_before >= top_p)
+        return choose(logits.masked_fill(outside, -torch.inf), uniform, temperature, position, rows)
+
+    return choose if top_p == 1 else choose_in_nucleus
+
+
 def draw_uniform(
     num_prompts: int, group_size: int, tokens: int, shard: range, generator: torch.Generator | None
 ) -> Tensor:
@@ -76,12 +91,13 @@ def decode(
     *,
     first_response: int,
     stop_ids: Tensor,
+    stop_strings: StopStrings,
     max_new_tokens: int,
     temperature: float,
     tree: Branching,
     drop_finished: bool,
 ) -> Decoded:
-    """Extend each of the decoder's rows until it writes a stop token or reaches the limit, forking as `tree` says.
+    """Extend each of the decoder's rows until it stops or reaches the limit, forking as `tree` says.
 
     A fork copies the KV cache, so a shared prefix is decoded once. Leaves under a node that ended early have length 0.
 
@@ -100,6 +116,9 @@ def decode(
     # For each row of the decoder: the row of `tokens` that it writes, and whether it has yet to stop.
     rows = torch.arange(0, count, leaves_per_root, device=device)
     running = torch.ones_like(rows, dtype=torch.bool)
+    # For each row of `tokens`: where a stop string ended it, or 0. They have been looked for in `checked` tokens.
+    string_lengths = torch.zeros(count, dtype=torch.long, device=device)
+    checked = 0
 
     for position in range(max_new_tokens):
         if position in forks:
@@ -122,10 +141,17 @@ def decode(
         logprobs[rows, position] = chosen_logprobs
         entropy[rows, position] = step_entropy
         running &= (chosen[:, None] != stop_ids).all(-1)
-        if position + 1 == max_new_tokens:
+        length = position + 1
+        time_to_look = length % _CHECK_EVERY.get(device.type, 1) == 0
+        if stop_strings and (time_to_look or length in forks or length == max_new_tokens):
+            earlier = string_lengths[rows]
+            string_lengths[rows] = earlier.where(earlier > 0, stop_strings.lengths(tokens[rows, :length], checked))
+            running &= string_lengths[rows] == 0
+            checked = length
+        if length == max_new_tokens:
             break
 
-        if (position + 1) % _CHECK_EVERY.get(device.type, 1) == 0:
+        if time_to_look:
             keep = running.nonzero()[:, 0]
             if len(keep) == 0:
                 break
@@ -137,6 +163,7 @@ def decode(
         decoder.append(chosen)
 
     is_stop = (tokens[:, :, None] == stop_ids).any(-1)
+    is_stop |= torch.arange(1, max_new_tokens + 1, device=device) == string_lengths[:, None]
     truncated = ~is_stop.any(-1)
     lengths = (is_stop.byte().argmax(-1) + 1).masked_fill_(truncated, max_new_tokens)
     return Decoded(tokens, logprobs, entropy, lengths * started, truncated)

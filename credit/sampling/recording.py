@@ -51,9 +51,11 @@ def with_sampler_signals(
     return rollouts.with_signals(**signals)
 
 
-def with_text(rollouts: Rollouts, examples: Sequence[Example], tokenizer: Any, max_new_tokens: int) -> Rollouts:
-    """With each row's example as columns, its decoded `completion`, and the tokenizer and limit that made it."""
+def with_text(
+    rollouts: Rollouts, examples: Sequence[Example], tokenizer: Any, max_new_tokens: int, stop: Sequence[str]
+) -> Rollouts:
+    """With each row's example as columns, its decoded `completion`, and the tokenizer and limits that made it."""
     responses = rollouts.unpad(rollouts.response_ids)
     completions = responses if tokenizer is None else decode_completions(tokenizer, responses)
-    rollouts = dataclasses.replace(rollouts, origin=Origin(tokenizer, max_new_tokens=max_new_tokens))
+    rollouts = dataclasses.replace(rollouts, origin=Origin(tokenizer, max_new_tokens=max_new_tokens, stop=tuple(stop)))
     return rollouts.with_columns(**as_columns(examples), completion=completions)

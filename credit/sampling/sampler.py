@@ -15,6 +15,8 @@ class SamplingParams:
 
     Attributes:
         group_size: responses per prompt.
+        top_p: below 1, for evaluation only: the log-probabilities are then not the policy's.
+        stop: strings that end a response, beside the stop tokens.
         greedy: take the likeliest token instead of sampling.
         seed: None draws from torch's global generator.
         branching, branch_tokens: sample each group as a tree, with this many children per level and tokens per node.
@@ -23,6 +25,8 @@ class SamplingParams:
     group_size: int
     max_new_tokens: int
     temperature: float = 1.0
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
     greedy: bool = False
     seed: int | None = None
     branching: Sequence[int] = ()

@@ -168,7 +168,9 @@ def _canonical_value(key: str, given: Any, plan: Plan) -> Any:
     if key in ("task", "objective"):
         return str(getattr(plan, key))
     value = plan.settings()[key]
-    return ",".join(map(str, value)) if isinstance(value, list | dict) else value
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
+    return ",".join(map(str, value)) if isinstance(value, list) else value
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:

@@ -27,7 +27,15 @@ from credit.training.train import train
 TRIALS = "trials.jsonl"
 BEST = "best.yaml"
 # Not steps: another number of them would make later trials unlike the finished ones.
-_RESUMABLE_CHANGES = {"trials", "device", "micro_batch_tokens", "sample_batch", "progress", "reward_timeout"}
+_RESUMABLE_CHANGES = {
+    "trials",
+    "device",
+    "micro_batch_tokens",
+    "sample_batch",
+    "memory_limit",
+    "progress",
+    "reward_timeout",
+}
 logger = logging.getLogger("credit")
 
 
@@ -75,10 +83,9 @@ def search(
             point = propose(history, search_config, plan.config.seed)
             weights = dict(zip(search_config.signals, on_simplex(point), strict=True))
             path = folder.path / f"trial-{trial:03d}"
-            trial_settings = given | {"estimator": _estimator_with(plan, weights)}
-            score = train(out=path, resume=True, allow_changes=allow_changes, **trial_settings).evaluations[-1][
-                "reward"
-            ]
+            trial_settings: dict[str, Any] = given | {"estimator": _estimator_with(plan, weights)}
+            run = train(out=path, resume=True, allow_changes=allow_changes, **trial_settings)
+            score = run.evaluations[-1]["reward"]
             require(score is not None, f"No held-out response in {path} was scored. Fix the reward.")
             history.append({"trial": trial, "weights": weights, "score": score, "point": point})
             folder.rewrite_log(TRIALS, history)

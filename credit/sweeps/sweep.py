@@ -25,7 +25,19 @@ from credit.training.provenance import Provenance, data_digests
 from credit.training.run_folder import METRICS, RESUMABLE_CHANGES, RunFolder
 
 logger = logging.getLogger("credit")
-_DATA_KEYS = ("data", "eval_data", "held_out", "prompt_column", "eval_every", "eval_prompts", "target", "environment")
+_DATA_KEYS = (
+    "data",
+    "eval_data",
+    "held_out",
+    "prompt_column",
+    "eval_every",
+    "eval_prompts",
+    "target",
+    "environment",
+    "system_prompt",
+    "chat_template_kwargs",
+    "keep_best",
+)
 
 
 def sweep(

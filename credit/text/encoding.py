@@ -7,13 +7,14 @@ the chat template. docs/training.md lists the rules.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from credit.core.columns import SYSTEM_PROMPT
 from credit.core.errors import require, warn_once, wrap_errors
 from credit.core.rollouts import Rollouts
 from credit.core.tokenize import encode_continuation, encode_start
 from credit.text.messages import as_plain, continued_by, is_chat, is_ids, parse_literal, shared_length
 
 Row = Mapping[str, Any]
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", SYSTEM_PROMPT)
 
 
 class EncodedPair(NamedTuple):
@@ -68,6 +69,8 @@ def render_chat(messages: Sequence[Any], row: Row, tokenizer: Any, **options: bo
     """`messages` through the chat template, with the options that `row` gives it."""
     tools = _structured(row, "tools", list)
     template_kwargs = _structured(row, "chat_template_kwargs", dict) or {}
+    if row.get(SYSTEM_PROMPT) and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": row[SYSTEM_PROMPT]}, *messages]
     # Some templates write a preamble about tools even for an empty list.
     arguments = {"tools": tools or None, **template_kwargs, **options}
     with wrap_errors(f"The chat template failed on {messages!r:.80}"):
@@ -75,6 +78,16 @@ def render_chat(messages: Sequence[Any], row: Row, tokenizer: Any, **options: bo
     if tools and "tools" not in str(tokenizer.chat_template):
         warn_once("The data has a column tools, but the chat template takes none, so the model is not shown them.")
     return text
+
+
+def with_template_options(row: Row, system_prompt: str | None, template_kwargs: Mapping[str, Any] | None) -> Any:
+    """The row with a run's settings for the chat template. Its own `chat_template_kwargs` win."""
+    options: dict[str, Any] = {}
+    if system_prompt:
+        options[SYSTEM_PROMPT] = system_prompt
+    if template_kwargs:
+        options["chat_template_kwargs"] = {**template_kwargs, **(_structured(row, "chat_template_kwargs", dict) or {})}
+    return {**row, **options}
 
 
 def as_messages(prompt: Any) -> Sequence[Any]:

@@ -1,9 +1,10 @@
 """Loads what a plan names and checks it, cheapest first, before any step is taken."""
 
+import dataclasses
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,27 +14,33 @@ import torch
 from credit.core.columns import ANNOTATIONS
 from credit.core.dataflow import replaces_reward
 from credit.core.digests import weight_samples, weights_digest, without_addresses
-from credit.core.errors import CreditError, require, require_known
+from credit.core.errors import require
 from credit.core.signals import Signal, require_available, resolve
 from credit.core.time_limit import can_limit_time
 from credit.distributed import DistContext, is_sharded
 from credit.envs.environment import EnvRunner
-from credit.models.checkpointing import checkpointable_layers
+from credit.models.capabilities import context_length
 from credit.models.critic import Critic
-from credit.models.loading import default_device
+from credit.models.memory import ModelSize, weight_bytes
+from credit.models.precision import MasterWeights, Precision, round_to_bf16
 from credit.policy import Policy
 from credit.rewards.reward import Reward
+from credit.rewards.reward_model import RewardModel
 from credit.roles import Host, check_chain, load_models, start_stages
 from credit.sampling.sampler import Sampler
 from credit.text.prompts import Example
 from credit.training.checkpoint_file import RunInputs
 from credit.training.config import Config
-from credit.training.data import load_examples
+from credit.training.data import examples_of_set, load_examples
+from credit.training.eval_sets import eval_sets
+from credit.training.memory_plan import MemoryPlan, Workload, memory_capacity, plan_memory
 from credit.training.plan import Plan
+from credit.training.policy_loading import choose_device, load_policy
+from credit.training.prompt_checks import EncodedPrompts, check_template_settings, encode_prompts, uses_chat
 from credit.training.provenance import Provenance, data_digests
 from credit.training.run_folder import fixed_settings
 from credit.training.seeding import seed_everything
-from credit.training.trainable import trainable
+from credit.training.trainable import choose_precision, computing, trainable
 from credit.training.unused_settings import warn_of_unused_settings
 
 logger = logging.getLogger("credit")
@@ -50,32 +57,45 @@ _RECORDED_SIGNALS = ("sampler_logprobs", "node", *_EPISODE_SIGNALS)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
-    """The loaded parts of a run.
+class SamplingSetup:
+    """The loaded parts that generating and scoring take.
 
     Attributes:
         chat: whether text prompts go through the chat template.
-        needs: the signals that the chain and the objective read.
-        models: by role, what computes those signals and what stages are given.
-        inputs: what a checkpoint leaves out.
+        models: by role, what computes signals and what stages are given.
     """
 
     plan: Plan
     dist: DistContext
     policy: Policy
     sampler: Sampler
-    critic: Critic | None
     reward: Reward
-    examples: list[Example]
     held_out: list[Example]
     chat: bool
-    needs: list[Signal]
     models: dict[str, Any]
-    inputs: RunInputs
 
     @property
     def config(self) -> Config:
         return self.plan.config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(SamplingSetup):
+    """The loaded parts of a run.
+
+    Attributes:
+        dropped_prompts: how many training prompts were too long.
+        needs: the signals that the chain and the objective read.
+        inputs: what a checkpoint leaves out.
+    """
+
+    critic: Critic | None
+    master_weights: MasterWeights
+    memory: MemoryPlan
+    examples: list[Example]
+    dropped_prompts: int
+    needs: list[Signal]
+    inputs: RunInputs
 
 
 @contextmanager
@@ -85,56 +105,144 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
     With `warn`, it warns of data and settings that do less than they seem to.
     """
     config = plan.config
-    _refuse_sharding(config.model)
+    dist = dist or DistContext()
+    refuse_sharded_weights(config.model)
     examples, held_out = load_examples(plan, warn=warn)
     roles = check_roles(plan)
     device = choose_device(config)
     reward = load_reward(plan, device)
-    if not reward.may_add_columns:  # otherwise the first batch shows which there are
-        check_roles(plan, [*examples[0], "completion", ANNOTATIONS, *reward.own_columns])
+    check_reward(plan, reward, examples, held_out)
     if warn:
         warn_of_unused_settings(plan, roles, reward, held_out)
+
+    precision = choose_precision(config, device)
+    policy = load_policy(plan, device, precision)
+    reward.cost_meter = policy.cost_meter
+    given_models = load_models(
+        given_sources(config),
+        device=device,
+        tokenizer=policy.tokenizer,
+        reference=policy,
+        dtype="auto" if precision == "bf16" else torch.float32,
+    )
+    prompts = prepare_prompts(plan, reward, examples, held_out, policy.model, policy.tokenizer, warn=warn)
+    provenance = Provenance.of(plan, data_digests(examples, held_out))
+
+    seed_everything(config.seed, 0)
+    with trainable(policy, config) as model:
+        # Before any weight is rounded.
+        fixed_weights = _fixed_weights(policy, given_models, has_reference="reference" in roles)
+        fixed_prompts = [examples, held_out] if plan.environment else [prompts.ids, prompts.held_out_ids]
+        inputs = RunInputs(
+            settings=fixed_settings(plan.settings()),
+            provenance=provenance,
+            fingerprint=_fingerprint(fixed_prompts, fixed_weights),
+            fixed_weights=weights_digest(fixed_weights),
+        )
+        for role, source in given_sources(config).items():
+            if isinstance(source, str | os.PathLike):
+                use_precision(given_models[role], precision)
+
+        other_models = [given.model for given in given_models.values()] + reward_models(reward)
+        workload = workload_of(plan, ModelSize.of(model, precision), roles, prompts, held_out, other_models)
+        memory = fit_to_memory(config, workload, policy, dist)
+        with computing(policy, model, config, precision, memory) as master_weights:
+            critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
+            models = {"policy": policy, "reward": reward, "critic": critic, **given_models}
+            yield Setup(
+                plan=plan,
+                dist=dist,
+                policy=policy,
+                sampler=policy.builtin_sampler(),
+                critic=critic,
+                master_weights=master_weights,
+                memory=memory,
+                reward=reward,
+                examples=prompts.examples,
+                dropped_prompts=len(examples) - len(prompts.examples),
+                held_out=held_out,
+                chat=uses_chat(config, policy.tokenizer),
+                needs=resolve([*plan.chain.needs, *plan.objective.needs]),
+                models=start_stages(plan.chain, roles, models, vars(config)),
+                inputs=inputs,
+            )
+
+
+def check_reward(plan: Plan, reward: Reward, examples: list[Example], held_out: list[Example]) -> None:
+    """That the data has the columns that the reward reads, and that together they give those that the chain reads."""
+    if not reward.may_add_columns:  # otherwise the first batch shows which there are
+        check_roles(plan, [*examples[0], "completion", ANNOTATIONS, *reward.own_columns])
     reward.check(examples[0])
     if held_out:
         reward.check(held_out[0])
 
-    policy = load_policy(plan, device)
-    reward.cost_meter = policy.cost_meter
-    given_models = load_models(_given_models(config), device=device, tokenizer=policy.tokenizer, reference=policy)
-    chat = uses_chat(config, policy)
-    if reward.env_runner:
-        reward.env_runner.chat = chat
-        prompts: list[Any] = [examples, held_out]
-    else:
-        prompts = [policy.encode(split, config.max_new_tokens, chat) for split in (examples, held_out)]
 
-    provenance = Provenance.of(plan, data_digests(examples, held_out))
+def prepare_prompts(
+    plan: Plan,
+    reward: Reward,
+    examples: list[Example],
+    held_out: list[Example],
+    model: Any,
+    tokenizer: Any,
+    *,
+    warn: bool,
+) -> EncodedPrompts:
+    """An environment writes its own prompts, so those have no ids yet."""
+    config = plan.config
+    if not reward.env_runner:
+        return encode_prompts(config, examples, held_out, model, tokenizer, warn=warn)
+    reward.env_runner.chat = uses_chat(config, tokenizer)
+    require(not config.max_prompt_tokens, "An environment writes its own prompts, so drop max_prompt_tokens.")
+    require(
+        all(eval_set.max_new_tokens == config.max_new_tokens for eval_set in eval_sets(config)),
+        "Episodes are evaluated with the max_new_tokens that they are trained with. Drop the evaluation's own.",
+    )
+    check_template_settings(config, [*examples, *held_out], tokenizer, warn=warn)
+    # Observations are taken to be as long as the actions.
+    longest = min(context_length(model), 2 * reward.env_runner.max_actions)
+    return EncodedPrompts(examples, [], [], longest_trained=longest, longest_evaluated=longest)
 
-    seed_everything(config.seed, 0)
-    with trainable(policy, config):
-        critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
-        fixed_weights = _fixed_weights(policy, given_models, has_reference="reference" in roles)
-        inputs = RunInputs(
-            settings=fixed_settings(plan.settings()),
-            provenance=provenance,
-            fingerprint=_fingerprint(prompts, fixed_weights),
-            fixed_weights=weights_digest(fixed_weights),
-        )
-        models = {"policy": policy, "reward": reward, "critic": critic, **given_models}
-        yield Setup(
-            plan=plan,
-            dist=dist or DistContext(),
-            policy=policy,
-            sampler=policy.builtin_sampler(),
-            critic=critic,
-            reward=reward,
-            examples=examples,
-            held_out=held_out,
-            chat=chat,
-            needs=resolve([*plan.chain.needs, *plan.objective.needs]),
-            models=start_stages(plan.chain, roles, models, vars(config)),
-            inputs=inputs,
-        )
+
+def workload_of(
+    plan: Plan,
+    size: ModelSize,
+    roles: Collection[str],
+    prompts: EncodedPrompts,
+    held_out: list[Example],
+    other_models: Sequence[Any],
+) -> Workload:
+    config = plan.config
+    evaluated = [len(examples_of_set(held_out, each)) * each.config.eval_samples for each in eval_sets(config)]
+    return Workload(
+        model=size,
+        roles=roles,
+        other_model_bytes=sum(map(weight_bytes, other_models)),
+        fused_head="fused_head" not in config.disable,
+        responses=config.prompts_per_step * config.group_size if prompts.examples else 0,
+        length=prompts.longest_trained,
+        evaluated_responses=max(evaluated, default=0),
+        evaluated_length=prompts.longest_evaluated,
+    )
+
+
+def fit_to_memory(config: Config, workload: Workload, policy: Policy, dist: DistContext) -> MemoryPlan:
+    """A CPU can swap, so there only a `memory_limit` makes a plan that is too large an error."""
+    device = policy.device
+    workload = dataclasses.replace(workload, fused_head=workload.fused_head and policy.network.head is not None)
+    memory = plan_memory(config, workload, device, dist.world_size, memory_capacity(config, device))
+    memory.check(strict=device.type == "cuda" or config.memory_limit is not None)
+    return memory
+
+
+def reward_models(reward: Reward) -> list[Any]:
+    return [function.model for function in reward.functions.values() if isinstance(function, RewardModel)]
+
+
+def use_precision(policy: Policy, precision: Precision) -> None:
+    """For a model that was loaded here, and is only read."""
+    if precision == "bf16":
+        round_to_bf16(policy.model)
+        policy.network.precision = precision
 
 
 def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str]:
@@ -154,7 +262,7 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str]:
     )
     require(not (plan.environment and plan.config.branching), "Episodes cannot be sampled as trees. Drop branching.")
 
-    given = _given_models(plan.config)
+    given = given_sources(plan.config)
     roles = check_chain(
         _TRAINER,
         chain,
@@ -168,40 +276,10 @@ def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str]:
     return roles
 
 
-def choose_device(config: Config) -> torch.device:
-    if config.device is None:
-        return getattr(config.model, "device", None) or default_device()
-    devices = ["cpu"]
-    if torch.cuda.device_count():
-        devices += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    require_known("or absent device", [config.device], devices)
-    return torch.device(config.device)
-
-
-def uses_chat(config: Config, policy: Policy) -> bool:
-    if config.chat == "auto":
-        return bool(getattr(policy.tokenizer, "chat_template", None))
-    return bool(config.chat)
-
-
-def load_policy(plan: Plan, device: torch.device) -> Policy:
+def load_reward(plan: Plan, device: torch.device, sources: Sequence[Any] | None = None) -> Reward:
+    """`sources` stand in for the plan's own."""
     config = plan.config
-    model = plan.task.model() if config.model is None else config.model
-    require(config.tokenizer is None or not isinstance(model, Policy), "A Policy has its tokenizer. Drop tokenizer=.")
-    policy = model if isinstance(model, Policy) else Policy.load(model, config.tokenizer, device=device)
-    if policy.model.dtype.itemsize < 4:
-        logger.warning("Converting the weights from %s to fp32, or small updates would round away.", policy.model.dtype)
-        policy.model.float()
-    policy.model.to(device)
-    policy.sample_batch = config.sample_batch
-    if config.gradient_checkpointing and not checkpointable_layers(policy.model):
-        raise CreditError(f"{type(policy.model).__name__} marks no layers for gradient_checkpointing. Turn it off.")
-    return policy
-
-
-def load_reward(plan: Plan, device: torch.device) -> Reward:
-    config = plan.config
-    sources = [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
+    sources = resolved_reward_sources(plan) if sources is None else sources
     env_runner = None
     if plan.environment:
         env_runner = EnvRunner(
@@ -210,6 +288,7 @@ def load_reward(plan: Plan, device: torch.device) -> Reward:
             max_new_tokens=config.max_new_tokens,
             chat=config.chat is True,
             timeout=config.environment_timeout,
+            stop=config.stop,
         )
     reward = Reward(sources, config.reward_weights, config.reward_label, device, env_runner)
     reward.trainer_state.max_steps = config.steps
@@ -220,6 +299,11 @@ def load_reward(plan: Plan, device: torch.device) -> Reward:
     )
     reward.timeout = config.reward_timeout
     return reward
+
+
+def resolved_reward_sources(plan: Plan) -> list[Any]:
+    """With the task's own rewards in place of their names."""
+    return [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
 
 
 def reward_sources(plan: Plan) -> Sequence[Any]:
@@ -238,7 +322,7 @@ def unscored(completions: Sequence[Any]) -> list[None]:
     return [None] * len(completions)
 
 
-def _given_models(config: Config) -> dict[str, Any]:
+def given_sources(config: Config) -> dict[str, Any]:
     return {role: getattr(config, role) for role in _ROLES_IN_CONFIG if getattr(config, role) is not None}
 
 
@@ -260,7 +344,7 @@ def _fingerprint(prompts: Sequence[Any], fixed_weights: Sequence[torch.Tensor]) 
     return digest.hexdigest()
 
 
-def _refuse_sharding(model: Any) -> None:
+def refuse_sharded_weights(model: Any) -> None:
     asked = any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
     require(
         not (asked or (isinstance(model, torch.nn.Module) and is_sharded(model))),

@@ -23,11 +23,11 @@ class Checkpoints:
     def resume(self) -> tuple[int, list[str]]:
         """Load the run folder's checkpoint. Returns its step, 0 if there is none, and what has changed since."""
         setup = self._setup
-        step, state, changes = self._recorder.load_checkpoint(setup.inputs)
+        step, state, changes = self._recorder.load_checkpoint(setup.inputs, self._optimizer.owner_of)
         require(
             step <= setup.config.steps, f"{self._recorder.path} is at step {step} already. Raise steps to continue."
         )
-        if state:
+        if step > 0:
             self._optimizer.load_state_dict(state)
             setup.plan.chain.load_state_dict(state, setup.policy.device)
             self._source.load_state_dict(under_prefix(state, _SOURCE_PREFIX))
@@ -35,10 +35,14 @@ class Checkpoints:
         return step, changes
 
     def write(self, step: int) -> None:
-        """Rank 0 needs no other rank for this, so it can save when they have died."""
-        if not self._setup.dist.is_main:
+        """Unless the optimiser is sharded, rank 0 needs no other rank for this, so it can save when they have died."""
+        dist = self._setup.dist
+        state = self._optimizer.state_dict()
+        if self._optimizer.is_sharded:
+            state = dist.gather_tensors(state)
+        if not dist.is_main:
             return
-        state = self._optimizer.state_dict() | self._setup.plan.chain.state_dict()
+        state |= self._setup.plan.chain.state_dict()
         for name, value in self._source.state_dict().items():
             state[_SOURCE_PREFIX + name] = value
         self._recorder.save_checkpoint(step, state, self._setup.inputs)

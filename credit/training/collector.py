@@ -15,7 +15,7 @@ from credit.core.signals import Signal, compute_signals, resolve, with_computed
 from credit.policy import Generated
 from credit.sampling.sampler import SamplingParams
 from credit.text.prompts import Example
-from credit.training.build import Setup
+from credit.training.build import SamplingSetup
 from credit.training.seeding import seed_everything
 
 
@@ -34,7 +34,7 @@ class Round(NamedTuple):
 
 
 class Collector:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: SamplingSetup) -> None:
         self._setup = setup
         self._dist = setup.dist
 
@@ -45,6 +45,7 @@ class Collector:
             group_size=config.group_size,
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
+            stop=config.stop,
             branching=config.branching,
             branch_tokens=config.branch_tokens,
         )
@@ -61,8 +62,8 @@ class Collector:
                 return setup.policy.generate_episodes(setup.reward.env_runner, examples, params, shard)
             return setup.policy.generate_responses(setup.sampler, examples, params, shard, chat=setup.chat)
 
-    def score(self, generated: Generated | None) -> Round:
-        """Score what this rank generated, and gather all the ranks' rollouts."""
+    def score(self, generated: Generated | None, params: SamplingParams) -> Round:
+        """Score what this rank generated with `params`, and gather all the ranks' rollouts."""
         setup = self._setup
         share = None
         metrics: dict[str, float] = {}
@@ -75,15 +76,16 @@ class Collector:
                 costs = generated.costs + Costs(reward_calls=len(share))
 
         runner = setup.reward.env_runner
-        max_actions = runner.max_actions if runner else setup.config.max_new_tokens
-        origin = Origin(setup.policy.tokenizer, max_new_tokens=max_actions)
+        max_actions = runner.max_actions if runner else params.max_new_tokens
+        origin = Origin(setup.policy.tokenizer, max_new_tokens=max_actions, stop=tuple(params.stop))
         rollouts = self._dist.gather_rollouts(share, origin, setup.policy.device)
         num_prompts = 0 if share is None else len(share.groups.unique())
         return Round(rollouts, self._mean_over_ranks(metrics, weight=num_prompts), costs)
 
     def collect(self, examples: Sequence[Example], **changes: Any) -> Rollouts:
         """Generate and score, outside a training step. `changes` are those of `params`."""
-        return self.score(self.generate(examples, self.params(**changes))).rollouts
+        params = self.params(**changes)
+        return self.score(self.generate(examples, params), params).rollouts
 
     def compute_signals(self, rollouts: Rollouts, needs: Sequence[str | Signal]) -> tuple[Rollouts, Costs]:
         """The batch with every needed signal, and what computing them cost this rank."""

@@ -1,8 +1,10 @@
 """The settings of a run. This imports nothing heavy, so that `credit train --help` comes at once."""
 
 import dataclasses
+import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,13 +27,21 @@ class Config:
     )
     model: Any = setting(None, "the policy: a hub name, a folder, a run, an adapter or an object")
     tokenizer: Any = setting(None, "a hub name, a folder or an object; none is the model's own")
-    data: Any = setting(None, "the training prompts: files or a folder, or in Python a list, Dataset or DataFrame")
-    eval_data: Any = setting(None, "held-out prompts, in the same forms; several files, or a dict, are measured apart")
+    model_kwargs: dict[str, Any] | None = setting(None, "for from_pretrained, such as {attn_implementation: eager}")
+    data: Any = setting(
+        None, "the training prompts: files, a folder, a hub name, or in Python a list, Dataset or DataFrame"
+    )
+    eval_data: Any = setting(None, "held-out prompts, in the same forms; several files, or a dict, are named sets")
     held_out: int = setting(0, "how many prompts of data to set aside for evaluation instead")
     prompt_column: str = setting("prompt", "the column that holds the prompts")
     chat: bool | Literal["auto"] = setting(
         False, "put text prompts through the chat template; auto does so if there is one"
     )
+    system_prompt: str | None = setting(None, "a system message for the chat prompts that have none")
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, "for the chat template, such as {enable_thinking: false}"
+    )
+    max_prompt_tokens: int | None = setting(None, "drop longer training prompts, and say how many", positive=True)
 
     reward: Any = setting(
         None, "a function, file.py:name or a reward model; several are summed", section="Reward and environment"
@@ -67,44 +77,73 @@ class Config:
     group_size: int = setting(8, "responses per prompt; TRL's num_generations", positive=True)
     max_new_tokens: int = setting(64, "the most tokens per response, or per turn of an episode", positive=True)
     temperature: float = setting(1.0, "for sampling, and for the log-probabilities that are trained", positive=True)
+    stop: tuple[str, ...] = setting((), 'a string that ends a response or a turn, or several, as ["</answer>", "Q:"]')
     dynamic_sampling: int = setting(0, "the most rounds of generation in which to replace zero-variance groups (DAPO)")
     branching: tuple[int, ...] = setting((), "sample each group as a tree, with this many children per level")
     branch_tokens: int | None = setting(None, "tokens per node of that tree; none divides max_new_tokens evenly")
 
     epochs: int = setting(1, "passes over each batch", positive=True, section="Optimisation")
     minibatches: int = setting(1, "optimiser steps per pass", positive=True)
-    lr: float = setting(1e-6, "AdamW's learning rate, which is constant")
+    lr: float = setting(1e-6, "AdamW's learning rate, at its highest")
+    lr_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "after the warm-up: constant, or a linear or cosine decay to 0 over the remaining steps"
+    )
+    warmup_steps: int = setting(0, "steps over which the learning rate rises from 0")
+    adam_betas: tuple[float, ...] = setting((0.9, 0.999), "AdamW's two decay rates")
     weight_decay: float = setting(0.0, "AdamW's weight decay")
     max_grad_norm: float | None = setting(
         1.0, "clip gradients to this norm, the policy's and the critic's separately", positive=True
     )
     lora_rank: int = setting(0, "train LoRA adapters on every linear layer but the head; 0 trains all weights")
     lora_alpha: float | None = setting(None, "LoRA's alpha; none is 2 x lora_rank", positive=True)
+    quantization: Literal["4bit", "8bit"] | None = setting(
+        None, "4bit (QLoRA) or 8bit frozen weights under LoRA, through bitsandbytes"
+    )
     freeze_embeddings: bool = setting(False, "do not train the embeddings or the LM head")
 
     device: str | None = setting(None, "cpu, cuda or cuda:N; none is CUDA if present", section="Speed and memory")
     precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "fp32, or bf16 autocast; auto is bf16 on a GPU that has it"
+        "auto", "fp32; or bf16, with fp32 master weights for what trains; auto is bf16 on a GPU that has it"
     )
     micro_batch_tokens: int | None = setting(
-        None, "the most tokens per forward pass; none is 16,384 on CUDA and 1,024 elsewhere", positive=True
+        None, "the most tokens per forward pass, if they fit; none is 16,384 on CUDA and 1,024 elsewhere", positive=True
     )
-    sample_batch: int = setting(512, "the most responses decoded at once", positive=True)
+    sample_batch: int = setting(512, "the most responses decoded at once, if they fit", positive=True)
+    memory_limit: float | None = setting(
+        None, "the GiB that each process plans for; none is what is free", positive=True
+    )
+    shard_optimizer: bool = setting(
+        True, "under a launcher, divide the master weights and AdamW's state among the ranks"
+    )
     gradient_checkpointing: bool = setting(False, "save memory by computing activations again in the backward pass")
     disable: tuple[Speedup, ...] = setting((), "speed-ups to turn off, such as packing or fused_head")
 
     eval_every: int = setting(0, "steps between evaluations, which always run first and last", section="Evaluation")
-    eval_prompts: int = setting(64, "evaluate on the first so many prompts of each held-out set")
+    eval_prompts: int | Literal["all"] = setting(
+        64, "evaluate on the first so many held-out prompts, or all; for named sets the default is all"
+    )
     eval_samples: int = setting(4, "sampled responses per held-out prompt, beside one greedy one", positive=True)
+    eval_temperature: float | None = setting(None, "for those samples; none is temperature", positive=True)
+    eval_top_p: float = setting(1.0, "nucleus sampling for those samples", positive=True, maximum=1)
+    eval_max_new_tokens: int | None = setting(None, "in evaluation; none is max_new_tokens", positive=True)
     pass_threshold: float = setting(0.5, "a reward above it counts as correct in accuracy and pass@k", signed=True)
     target: float | None = setting(None, "stop once the held-out reward reaches it", signed=True)
 
     save_every: int = setting(50, "steps between checkpoints; 0 saves only the last", section="Saving and logging")
-    rollouts_every: int = setting(1, "steps between saved rollouts, the first and last included; 0 saves none")
+    keep_every: int = setting(0, "steps between the models that are kept in checkpoints/step-NNNNNN; 0 keeps none")
+    keep_best: bool | str = setting(
+        False, "keep in checkpoints/best the model with the highest of this held-out metric; true is reward"
+    )
+    save_merged: bool = setting(True, "under LoRA, write a merged model beside the adapter")
+    rollouts_every: int = setting(
+        1, "steps between saved rollouts, the first and last included; 0 saves none, nor those of evaluations"
+    )
     progress: bool = setting(True, "show progress bars")
     log_with: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "also send metrics to tensorboard or wandb")
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", _stop_strings(self.stop))
         coerce_fields(self, "Bad setting")
         for field in dataclasses.fields(self):
             _check_value(field, getattr(self, field.name))
@@ -114,10 +153,31 @@ class Config:
         )
         require(not self.held_out or self.eval_data is None, "Give held_out or eval_data, not both.")
         require(self.lora_rank or self.lora_alpha is None, "lora_alpha does nothing without lora_rank. Set that too.")
+        require(
+            len(self.adam_betas) == 2 and all(0 <= beta < 1 for beta in self.adam_betas),
+            f"Bad setting: adam_betas must be two numbers from 0 to below 1, as in 0.9,0.95; not {self.adam_betas}.",
+        )
+        require(all(self.stop), "Bad setting: a stop string is empty, which would end every response at once.")
+        require(
+            not {"dtype", "torch_dtype", "device_map"} & set(self.model_kwargs or ()),
+            "model_kwargs cannot set the dtype or the device. Use precision and device.",
+        )
 
     @property
     def effective_critic_lr(self) -> float:
         return 3 * self.lr if self.critic_lr is None else self.critic_lr
+
+    def lr_factor(self, step: int) -> float:
+        """What multiplies the learning rates in a step, counted from 1. As in transformers, a warm-up starts at 0."""
+        steps_done = step - 1
+        if steps_done < self.warmup_steps:
+            return steps_done / self.warmup_steps
+        progress = (steps_done - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
+        if self.lr_schedule == "linear":
+            return 1 - progress
+        if self.lr_schedule == "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        return 1.0
 
     def is_due(self, every: int, step: int) -> bool:
         """At the last step; and at every `every` steps, unless that is 0."""
@@ -125,6 +185,26 @@ class Config:
 
 
 CONFIG_KEYS = [field.name for field in dataclasses.fields(Config)]
+# Added after the first release. A user's task or objective may have had such a setting before, and keeps it.
+LATER_KEYS = {
+    *("model_kwargs", "system_prompt", "chat_template_kwargs", "max_prompt_tokens", "stop", "reward_timeout"),
+    *("lr_schedule", "warmup_steps", "adam_betas", "quantization", "memory_limit", "shard_optimizer"),
+    *("eval_temperature", "eval_top_p", "eval_max_new_tokens", "keep_every", "keep_best", "save_merged"),
+}
+
+
+def _stop_strings(text: str) -> list[str]:
+    """One string, or a list in JSON. Commas and spaces may be part of a string, so they separate nothing."""
+    with suppress(ValueError):
+        strings = json.loads(text)
+        if isinstance(strings, list):
+            return strings
+    require(
+        "," not in text and "\\n" not in text,
+        f"Bad setting: stop={text} could be read in two ways. Write a list in JSON, such as "
+        """stop='["</answer>", "\\n\\n"]'.""",
+    )
+    return [text]
 
 
 def _check_value(field: dataclasses.Field[Any], value: Any) -> None:

@@ -3,16 +3,18 @@
 import logging
 import os
 import random
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from credit.core.columns import EVAL_SET
 from credit.core.errors import require
+from credit.interop.hub import read_dataset
 from credit.interop.parquet import encode_column
 from credit.interop.tables import read_rows
-from credit.text.prompts import Example, as_examples, as_starts, find_column
-from credit.training.data_files import files_in
+from credit.text.encoding import with_template_options
+from credit.text.prompts import Example, as_examples, as_starts
+from credit.training.data_files import files_in, names_dataset
+from credit.training.eval_sets import EvalSet, eval_sets
 from credit.training.plan import Plan
 
 logger = logging.getLogger("credit")
@@ -21,12 +23,15 @@ Convert = Callable[[Any, str, str], list[Example]]
 # What an environment starts from when there is no data.
 _TRAINING_SEEDS = range(64, 4160)
 _HELD_OUT_SEEDS = range(64)
+# Of a dataset on the hub, if none is named.
+_TRAINING_SPLITS = ("train",)
+_HELD_OUT_SPLITS = ("test", "validation")
 
 
 def load_examples(
     plan: Plan, convert: Convert | None = None, *, warn: bool = False
 ) -> tuple[list[Example], list[Example]]:
-    """The examples to train on, and those to evaluate on. Of several held-out sets, the column `eval_set` names each.
+    """The examples to train on, and those to evaluate on. Of named held-out sets, the column `eval_set` names each.
 
     Args:
         convert: by default `as_examples`, or `as_starts` for an environment.
@@ -34,27 +39,66 @@ def load_examples(
     """
     config = plan.config
     convert = convert or (as_starts if plan.environment else as_examples)
-    data, eval_data = _sources(plan)
-    examples = _load(plan, convert, data, "the data")
-    eval_sets = {name: _load(plan, convert, source, name) for name, source in _named_sets(plan, eval_data).items()}
+    data, task_eval_data = _sources(plan)
+    examples = _load(plan, convert, data, "the data", config.prompt_column, _TRAINING_SPLITS)
+    set_aside = None
     if config.held_out:
         examples, set_aside = _set_aside(examples, config.held_out)
-        eval_sets = {"held_out": set_aside}
+    is_the_users = config.eval_data is not None or config.held_out > 0
+    held_out = load_held_out(plan, convert, task_eval_data, set_aside, examples if warn and is_the_users else None)
 
-    for key, is_set in {"eval_every": config.eval_every > 0, "target": config.target is not None}.items():
-        require(eval_sets or not is_set, f"{key} needs held-out prompts: set eval_data=FILE or held_out=N.")
-    require(config.eval_prompts or config.target is None, "target needs held-out prompts. Raise eval_prompts above 0.")
-    if config.rollouts_every:  # a column that cannot be saved is refused now, and not after the first step
-        for name in examples[0]:
-            encode_column(name, [example[name] for example in examples])
-    if warn and config.eval_prompts and (config.eval_data is not None or config.held_out):
-        for name, rows in eval_sets.items():
-            _warn_about_set(name, rows, examples, config.eval_prompts)
-    return examples, _pooled({name: rows[: config.eval_prompts] for name, rows in eval_sets.items()})
+    has_sets = is_the_users or task_eval_data is not None
+    wanted = {"eval_every": config.eval_every > 0, "target": config.target is not None, "keep_best": config.keep_best}
+    for key, is_set in wanted.items():
+        require(has_sets or not is_set, f"{key} needs held-out prompts: set eval_data=FILE or held_out=N.")
+        require(
+            held_out or not is_set or key == "eval_every", f"{key} needs held-out prompts. Raise eval_prompts above 0."
+        )
+    if config.rollouts_every:
+        _require_savable(examples)
+    return examples, held_out
+
+
+def load_held_out(
+    plan: Plan,
+    convert: Convert,
+    default_data: Any = None,
+    set_aside: list[Example] | None = None,
+    warn_against: list[Example] | None = None,
+) -> list[Example]:
+    """The prompts of all the evaluation sets.
+
+    Args:
+        default_data: for a run whose settings name no set.
+        set_aside: the examples that `held_out` took from the training data.
+        warn_against: the training examples, if there are to be warnings.
+    """
+    rows_by_set = {}
+    for eval_set in eval_sets(plan.config):
+        data = default_data if eval_set.data is None else eval_set.data
+        label = eval_set.name or ("eval_data" if set_aside is None else "held_out")
+        if set_aside is not None:
+            rows = set_aside
+        elif data is not None:
+            rows = _load(plan, convert, data, label, eval_set.config.prompt_column, _HELD_OUT_SPLITS)
+        else:
+            continue
+        limit = len(rows) if eval_set.config.eval_prompts == "all" else int(eval_set.config.eval_prompts)
+        if warn_against is not None and limit:
+            _warn_about_set(label, rows, warn_against, limit)
+        named = {} if eval_set.name is None else {EVAL_SET: eval_set.name}
+        rows_by_set[label] = [row | named for row in rows[:limit]]
+        if plan.config.rollouts_every:
+            _require_savable(rows_by_set[label])
+    return _with_same_columns([row for rows in rows_by_set.values() for row in rows])
+
+
+def examples_of_set(held_out: list[Example], eval_set: EvalSet) -> list[Example]:
+    return [row for row in held_out if eval_set.name is None or row[EVAL_SET] == eval_set.name]
 
 
 def _sources(plan: Plan) -> tuple[Any, Any]:
-    """The data and the held-out data or None, from the settings or else the task."""
+    """The data, from the settings or else the task; and the task's own held-out data or None."""
     config = plan.config
     eval_data: Any = None
     if config.data is not None:
@@ -64,42 +108,29 @@ def _sources(plan: Plan) -> tuple[Any, Any]:
         eval_data = None if config.held_out else _HELD_OUT_SEEDS
     else:
         data, eval_data = plan.task.data()
-    return data, eval_data if config.eval_data is None else config.eval_data
+    return data, eval_data
 
 
-def _named_sets(plan: Plan, eval_data: Any) -> dict[str, Any]:
-    """Several files are named after themselves."""
-    if eval_data is None:
-        return {}
-    if isinstance(eval_data, Mapping):
-        require(
-            not find_column(plan.config.prompt_column, eval_data),
-            "eval_data is a dict of columns. Give a list of rows, a Dataset or a DataFrame; a dict names several sets.",
-        )
-        return {str(name): source for name, source in eval_data.items()}
-    files = files_in(eval_data)
-    if len(files) < 2:
-        return {"eval_data": eval_data}
-    names = [Path(file).name.partition(".")[0] for file in files]
-    if len(set(names)) < len(names):  # as with aime/test.parquet and math/test.parquet
-        names = [os.fspath(file) for file in files]
-    require(len(set(names)) == len(names), "eval_data names a file twice. Drop one.")
-    return dict(zip(names, files, strict=True))
-
-
-def _load(plan: Plan, convert: Convert, data: Any, name: str) -> list[Example]:
+def _load(
+    plan: Plan, convert: Convert, data: Any, name: str, prompt_column: str, default_splits: Sequence[str]
+) -> list[Example]:
     """`name` is what messages call the data, unless it is in files."""
-    prompt_column = plan.config.prompt_column
-    tables = [(os.fspath(file), read_rows(file, prompt_column)) for file in files_in(data)] or [(name, data)]
-    parts = [plan.task.prepare(convert(rows, prompt_column, source)) for source, rows in tables]
-    return parts[0] if len(parts) == 1 else _with_same_columns([example for part in parts for example in part])
+    config = plan.config
+    tables: list[tuple[str, Any]] = []
+    for file in files_in(data):
+        rows = read_dataset(file, default_splits) if names_dataset(file) else read_rows(file, prompt_column)
+        tables.append((os.fspath(file), rows))
+    parts = [plan.task.prepare(convert(rows, prompt_column, source)) for source, rows in tables or [(name, data)]]
+    examples = parts[0] if len(parts) == 1 else _with_same_columns([example for part in parts for example in part])
+    if not (config.system_prompt or config.chat_template_kwargs):
+        return examples
+    return [with_template_options(row, config.system_prompt, config.chat_template_kwargs) for row in examples]
 
 
-def _pooled(eval_sets: Mapping[str, list[Example]]) -> list[Example]:
-    if len(eval_sets) < 2:
-        return next(iter(eval_sets.values()), [])
-    rows = [example | {EVAL_SET: name} for name, examples in eval_sets.items() for example in examples]
-    return _with_same_columns(rows)
+def _require_savable(examples: list[Example]) -> None:
+    """A column that cannot be saved is refused now, and not after the first step."""
+    for name in examples[0] if examples else ():
+        encode_column(name, [example[name] for example in examples])
 
 
 def _with_same_columns(examples: list[Example]) -> list[Example]:
@@ -111,7 +142,7 @@ def _warn_about_set(name: str, held_out: list[Example], examples: list[Example],
     if len(held_out) > limit:
         logger.warning(
             f"Only the first {limit} of the {len(held_out)} prompts in {name} are evaluated. For all of them, set "
-            f"eval_prompts={len(held_out)}."
+            "eval_prompts=all."
         )
     training_prompts = {repr(example["prompt"]) for example in examples}
     evaluated = held_out[:limit]

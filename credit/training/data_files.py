@@ -1,17 +1,49 @@
 """Tells whether the setting `data` or `eval_data` names files or holds the prompts themselves."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
+
+from credit.core.errors import wrap_errors
 from credit.interop.tables import has_table_suffix
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def names_files(data: Any) -> bool:
-    """Whether it is a file or a folder, several of them, or a dict that gives them names."""
+    """Whether it is a file, a folder or a hub name; several of them; or a dict that gives them names."""
     if isinstance(data, Mapping):
-        return bool(data) and all(files_in(source) for source in data.values())
+        sources = [source.get("data") if isinstance(source, Mapping) else source for source in data.values()]
+        return bool(sources) and all(map(files_in, sources))
     return bool(files_in(data))
+
+
+def has_named_sets(eval_data: Any) -> bool:
+    return isinstance(eval_data, Mapping) or len(files_in(eval_data)) > 1
+
+
+def parse_named_sets(eval_data: Any) -> Any:
+    """A dict that was typed on the command line."""
+    if not isinstance(eval_data, str) or not eval_data.startswith("{"):
+        return eval_data
+    with wrap_errors("Cannot read eval_data", "Write it as {aime: aime.jsonl, math: math.jsonl}."):
+        return yaml.safe_load(eval_data)
+
+
+def names_dataset(source: Any) -> bool:
+    """Whether it is OWNER/NAME on the hub or, with :SPLIT or :CONFIG:SPLIT, that or a folder laid out as there."""
+    if not isinstance(source, str) or os.path.exists(os.path.expanduser(source)):
+        return False
+    name, *parts = source.split(":")
+    if len(parts) > 2:
+        return False
+    if os.path.isdir(os.path.expanduser(name)):
+        return True
+    is_mistyped_path = has_table_suffix(name) or os.path.isdir(os.path.dirname(name))
+    return bool(_HUB_NAME.fullmatch(name)) and not is_mistyped_path
 
 
 def files_in(data: Any) -> list[Any]:

@@ -1,16 +1,17 @@
-"""Evaluation on held-out prompts: when it runs, and what it measures. docs/training.md explains each number."""
+"""When a run evaluates on its held-out prompts, and what it keeps of that."""
 
 import math
 from typing import Any
 
-import torch
-
-from credit.core.columns import EVAL_SET
-from credit.core.ops import group_index
-from credit.core.rollouts import Rollouts
+from credit.core.errors import require_known
 from credit.core.stopping import interruptible
+from credit.text.prompts import Example
 from credit.training.build import Setup
-from credit.training.collector import Collector, Round
+from credit.training.collector import Collector
+from credit.training.config import Config
+from credit.training.data import examples_of_set
+from credit.training.eval_metrics import DATA_SOURCE, evaluate_sets, held_out_reward, metric_names
+from credit.training.eval_sets import eval_sets
 from credit.training.recorder import Recorder
 from credit.training.run import steps_to_reach
 from credit.training.run_folder import EVALUATIONS, METRICS
@@ -21,6 +22,7 @@ class Evaluator:
     """Evaluates at the start, at the end and every `eval_every` steps. Near a `target`, it also checks for that."""
 
     def __init__(self, setup: Setup, collector: Collector, recorder: Recorder) -> None:
+        check_keep_best(setup.config, setup.held_out)
         self._setup = setup
         self._config = setup.config
         self._collector = collector
@@ -31,58 +33,36 @@ class Evaluator:
     def reached_target(self) -> bool:
         return steps_to_reach(self._config.target, self._history) is not None
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int) -> dict[str, float] | None:
         """Start or resume after `step`. A killed run may have saved that step without evaluating it."""
         self._history = self._recorder.read_log(EVALUATIONS)
         metrics = self._recorder.read_log(METRICS)
         training_reward = metrics[step - 1]["reward"] if 0 < step <= len(metrics) else None
-        self.evaluate_if_due(step, training_reward)
+        return self.evaluate_if_due(step, training_reward)
 
-    def evaluate_if_due(self, step: int, training_reward: float | None) -> None:
-        """`training_reward` is the mean reward of that step's batch."""
-        if not self._setup.held_out or any(row["step"] == step for row in self._history):
-            return
-        scheduled = step == 0 or self._config.is_due(self._config.eval_every, step)
+    def evaluate_if_due(
+        self, step: int, training_reward: float | None, *, is_last: bool = False
+    ) -> dict[str, float] | None:
+        """The results, if it evaluated. `training_reward` is the mean reward of that step's batch."""
+        setup = self._setup
+        if not setup.held_out or any(row["step"] == step for row in self._history):
+            return None
+        scheduled = step == 0 or is_last or self._config.is_due(self._config.eval_every, step)
         if not scheduled and not self._is_near_target(step, training_reward):
-            return
+            return None
         seed_everything(self._config.seed, step)
-        self._setup.reward.trainer_state.global_step = step
+        setup.reward.trainer_state.global_step = step
         with interruptible():
-            results = self._evaluate() if scheduled else {"reward": _mean_reward(self._sample().rollouts)}
+            if scheduled:
+                results, responses = evaluate_sets(setup, self._collector)
+                self._recorder.save_responses(step, responses)
+            else:
+                results = {"reward": held_out_reward(setup, self._collector)}
+        if scheduled:
+            self._recorder.keep_if_best(step, results, setup.policy)
         self._history.append({"step": step, **results})
         self._recorder.log_evaluation(step, results)
-
-    def _evaluate(self) -> dict[str, float]:
-        """Over all held-out prompts; and if they come in several sets, over each, as NAME/reward and so on."""
-        greedy = self._collect(group_size=1, greedy=True).rollouts
-        sampled, reward_metrics, _ = self._sample()
-        results = self._measure(greedy, sampled) | reward_metrics
-        for name in dict.fromkeys(sampled.columns.get(EVAL_SET, ())):
-            set_results = self._measure(_of_set(greedy, name), _of_set(sampled, name))
-            results |= {f"{name}/{key}": value for key, value in set_results.items()}
         return results
-
-    def _measure(self, greedy: Rollouts, sampled: Rollouts) -> dict[str, float]:
-        threshold = self._config.pass_threshold
-        num_samples = self._config.eval_samples
-        results = {
-            "reward": _mean_reward(sampled),
-            "greedy_reward": _mean_reward(greedy),
-            "greedy_accuracy": pass_at_k(greedy, 1, threshold),
-            "unscored": int(greedy.rewards.isnan().sum() + sampled.rewards.isnan().sum()),
-        }
-        powers_of_two = {2**power for power in range(num_samples.bit_length())}
-        for k in sorted(powers_of_two | {num_samples}):
-            results[f"pass@{k}"] = pass_at_k(sampled, k, threshold)
-        return results
-
-    def _sample(self) -> Round:
-        """With the same noise every time, so that evaluations differ by the weights alone."""
-        return self._collect(group_size=self._config.eval_samples, seed=self._config.seed)
-
-    def _collect(self, **changes: Any) -> Round:
-        params = self._collector.params(branching=(), branch_tokens=None, **changes)
-        return self._collector.score(self._collector.generate(self._setup.held_out, params))
 
     def _is_near_target(self, step: int, training_reward: float | None) -> bool:
         """At a milestone, if the training reward has come half of the way from the first held-out reward."""
@@ -95,24 +75,20 @@ class Evaluator:
         return not training_reward < half_way  # NaN counts as near, as None does
 
 
-def pass_at_k(rollouts: Rollouts, k: int, threshold: float) -> float:
-    """The probability that one of k responses scores above `threshold` (arXiv 2107.03374).
-
-    It is 1 - C(n - c, k) / C(n, k), where c of a prompt's n scored responses pass. Prompts with n < k are left out.
-    """
-    groups = group_index(rollouts.groups)
-    num_scored = torch.zeros_like(groups).index_add_(0, groups, (~rollouts.rewards.isnan()).long()).tolist()
-    num_passed = torch.zeros_like(groups).index_add_(0, groups, (rollouts.rewards > threshold).long()).tolist()
-    probs = [1 - math.comb(n - c, k) / math.comb(n, k) for n, c in zip(num_scored, num_passed, strict=True) if n >= k]
-    return sum(probs) / len(probs) if probs else math.nan
-
-
-def _of_set(rollouts: Rollouts, name: str) -> Rollouts:
-    return rollouts[[row for row, set_name in enumerate(rollouts.columns[EVAL_SET]) if set_name == name]]
-
-
-def _mean_reward(rollouts: Rollouts) -> float:
-    return float(rollouts.rewards.nanmean())
+def check_keep_best(config: Config, held_out: list[Example]) -> None:
+    """That an evaluation will give the metric. Which ones a reward logs shows only at the first."""
+    metric = config.keep_best
+    if not isinstance(metric, str) or "reward/" in metric:
+        return
+    sets = eval_sets(config)
+    names = metric_names(min(eval_set.config.eval_samples for eval_set in sets))
+    for eval_set in sets:
+        prefix = "" if eval_set.name is None else f"{eval_set.name}/"
+        sources = {f"{row[DATA_SOURCE]}/" for row in examples_of_set(held_out, eval_set) if row.get(DATA_SOURCE)}
+        names += [
+            prefix + source + name for source in {"", *sources} for name in metric_names(eval_set.config.eval_samples)
+        ]
+    require_known("held-out metric for keep_best:", [metric], set(names))
 
 
 def _is_milestone(step: int) -> bool:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -21,6 +22,7 @@ from credit.models.critic import Critic
 from credit.models.network import Network
 from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
+from credit.models.precision import MasterWeights
 from credit.training.config import Config
 
 _LOSSES = ("loss", "value_loss")
@@ -87,6 +89,7 @@ class Learner:
         objective: Objective,
         config: Config,
         dist: DistContext | None = None,
+        master_weights: MasterWeights | None = None,
     ) -> None:
         self.network = network
         self.critic = critic
@@ -97,7 +100,16 @@ class Learner:
         if critic:
             param_groups["critic"] = critic.named_parameters()
         lrs = {"policy": config.lr, "critic": config.effective_critic_lr}
-        self.optimizer = Optimizer(param_groups, lrs, config.weight_decay, config.max_grad_norm)
+        self.optimizer = Optimizer(
+            param_groups,
+            lrs,
+            config.weight_decay,
+            config.max_grad_norm,
+            betas=(config.adam_betas[0], config.adam_betas[1]),
+            master_weights=master_weights,
+            dist=self.dist,
+            shard=config.shard_optimizer,
+        )
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -123,7 +135,6 @@ class Learner:
                 with interruptible() if is_first_update else nullcontext():
                     rank_metrics = self.backward(minibatch_credit)
                 metrics = self.dist.all_reduce_sum({name: float(value) for name, value in rank_metrics.items()})
-                self.dist.all_reduce_grads(self.optimizer.named_weights().values())
                 result = self.optimizer.step({name: metrics[name] for name in _LOSSES if name in metrics})
                 skipped_updates += result.skipped
                 for name, value in (metrics | result.grad_norms).items():
@@ -131,12 +142,16 @@ class Learner:
         return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped_updates}
 
     def backward(self, credit: Credit) -> dict[str, Tensor]:
-        """Add this rank's part of one optimiser step's gradient to the weights' `.grad`, a micro-batch at a time.
+        """Put this rank's part of one optimiser step's gradient in the weights' `.grad`, a micro-batch at a time.
 
         Returns this rank's part of each metric: summed over the ranks, they are the step's.
         """
-        minibatch = self._prepare(credit)
-        rollouts = minibatch.credit.rollouts
+        return self.network.retrying(partial(self._backward, self._prepare(credit)), credit.rollouts)
+
+    def _backward(self, minibatch: _Minibatch) -> dict[str, Tensor]:
+        self.optimizer.zero_grad()  # of an attempt that ran out of memory
+        credit = minibatch.credit
+        rollouts = credit.rollouts
         critic = self.critic if credit.value_targets is not None else None
         # A critic on the policy's trunk shares its forward pass, which then covers the tokens of both.
         shared_critic = critic if critic and critic.shared else None
@@ -160,6 +175,7 @@ class Learner:
             loss.backward()
 
         if critic and not critic.shared:
+            critic.network.micro_batch_tokens = min(critic.network.micro_batch_tokens, self.network.micro_batch_tokens)
             for batch in critic.network.micro_batches(rollouts, minibatch.value_mask & on_this_rank):
                 with gradient_checkpointing(critic.network.model, enabled=self.config.gradient_checkpointing):
                     hidden = critic.network.hidden_states(batch)

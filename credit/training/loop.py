@@ -2,15 +2,20 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from functools import partial
+from typing import Literal
 
 import torch
 from tqdm.auto import tqdm
 
 from credit.core.costs import Costs
+from credit.core.credit import Credit
 from credit.core.stopping import deferred_stops, interruptible
+from credit.models.out_of_memory import explained
 from credit.training.batch_source import BatchSource
 from credit.training.build import Setup
+from credit.training.callbacks import Callbacks, Event
 from credit.training.checkpoints import Checkpoints
 from credit.training.collector import Collector, Round
 from credit.training.evaluation import Evaluator
@@ -20,49 +25,69 @@ from credit.training.recorder import Recorder
 from credit.training.saver import Saver
 from credit.training.seeding import seed_everything
 
+_OUT_OF_MEMORY = (
+    "where the work cannot be halved. Lower sample_batch for episodes and for stages that sample; otherwise use LoRA "
+    "or more processes. --dry-run shows what takes the memory."
+)
+
 
 class Trainer:
     """Under a launcher, every rank runs this same code."""
 
-    def __init__(self, setup: Setup, source: BatchSource, recorder: Recorder) -> None:
+    def __init__(
+        self, setup: Setup, source: BatchSource, recorder: Recorder, callbacks: Callbacks | None = None
+    ) -> None:
         self.setup = setup
         self.config = setup.config
         self.source = source
         self.recorder = recorder
+        self.callbacks = callbacks or Callbacks((), setup.dist)
         self.collector = Collector(setup)
-        self.learner = Learner(setup.policy.network, setup.critic, setup.plan.objective, setup.config, setup.dist)
+        self.learner = Learner(
+            setup.policy.network, setup.critic, setup.plan.objective, setup.config, setup.dist, setup.master_weights
+        )
         self.evaluator = Evaluator(setup, self.collector, recorder)
         self.checkpoints = Checkpoints(setup, self.learner.optimizer, source, recorder)
 
     def run(self) -> None:
-        """Train from the checkpoint, if there is one, until the last step or the target.
+        """Train from the checkpoint, if there is one, until the last step, the target or a callback's stop.
 
         Ctrl-C and SIGTERM take effect only in `interruptible` blocks, where the last finished step can be saved.
         """
         config = self.config
+        dist = self.setup.dist
         step, changes = self.checkpoints.resume()
         saver = Saver(self.checkpoints.write, self.learner.optimizer, self.recorder.path, saved_step=step)
         self.setup.sampler.sync_weights()
 
-        show_progress = config.progress and self.setup.dist.is_main
-        with deferred_stops():
-            self.recorder.begin(self.setup, step, changes)
-            self.evaluator.begin(step)
+        show_progress = config.progress and dist.is_main
+        with deferred_stops(), explained(_OUT_OF_MEMORY):
+            with dist.fail_together():
+                self.recorder.begin(self.setup, step, changes)
+                self._announce("evaluation", step, self.evaluator.begin(step))
             with tqdm(initial=step, total=config.steps, unit="step", disable=not show_progress) as bar:
-                while step < config.steps and not self.evaluator.reached_target:
-                    with saver.on_failure(step):
-                        metrics = self.step(step + 1)
+                while step < config.steps and not self.evaluator.reached_target and not self.callbacks.stop_requested:
+                    with saver.on_failure(step), dist.fail_together():
+                        metrics, credit = self.step(step + 1)
                     step += 1
+                    with saver.on_failure(step), dist.fail_together():
+                        self.recorder.keep_if_due(step, self.setup.policy)
                     if config.is_due(config.save_every, step):
-                        saver.save(step)
-                    with saver.on_failure(step):
+                        with dist.fail_together():
+                            saver.save(step)
+                    with saver.on_failure(step), dist.fail_together():
                         bar.set_postfix(reward=metrics["reward"], tied=metrics["tied_groups"], refresh=False)
                         bar.update()
-                        self.evaluator.evaluate_if_due(step, training_reward=metrics["reward"])
-            saver.save(step)
+                        self._announce("step", step, metrics, credit)
+                        is_last = self.callbacks.stop_requested
+                        results = self.evaluator.evaluate_if_due(step, metrics["reward"], is_last=is_last)
+                        self._announce("evaluation", step, results)
+            with dist.fail_together():
+                saver.save(step)
+            self.learner.optimizer.finish()
 
-    def step(self, step: int) -> dict[str, float]:
-        """Take one step, counted from 1, and return its metrics."""
+    def step(self, step: int) -> tuple[dict[str, float], Credit]:
+        """Take one step, counted from 1. Returns its metrics, and the credit that it trained on."""
         setup = self.setup
         chain = setup.plan.chain
         dist = setup.dist
@@ -76,9 +101,10 @@ class Trainer:
             rounds: list[Round] = []
             while prompts := self.source.choose_prompts(step, rounds):
                 # 2. Generate a group of responses per prompt. Each rank takes its share of the prompts.
-                generated = self.collector.generate(prompts.examples, self.collector.params(seed=prompts.seed))
+                params = self.collector.params(seed=prompts.seed)
+                generated = self.collector.generate(prompts.examples, params)
                 # 3. Score them. From here on, every rank holds all the responses.
-                rounds.append(self.collector.score(generated))
+                rounds.append(self.collector.score(generated, params))
             batch = self.source.make_batch(step, rounds)
 
             # 4. Compute the signals that were not recorded while sampling: reference log-probabilities, values, ...
@@ -89,6 +115,8 @@ class Trainer:
             self.recorder.record_credit(step, credit)
 
         # 6. Update the policy and the critic; then the stages and the source, if they learn; then the sampler.
+        lr_factor = self.config.lr_factor(step)
+        self.learner.optimizer.scale_lr(lr_factor)
         with dist.synced_rng():
             update_metrics = self.learner.update(credit)
             _, stage_update_costs = measure_costs(partial(chain.update, credit))
@@ -100,8 +128,19 @@ class Trainer:
         rank_costs = round_costs + signal_costs + estimate_costs + stage_update_costs
         costs = Costs(**dist.all_reduce_sum(dataclasses.asdict(rank_costs)))
         metrics = batch_metrics(credit, chain) | batch.metrics | update_metrics | cost_metrics(costs, rollouts)
+        metrics["lr"] = lr_factor * self.config.lr
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)
         metrics["seconds"] = time.perf_counter() - started
         self.recorder.log_step(step, metrics)
-        return metrics
+        return metrics, credit
+
+    def _announce(
+        self,
+        kind: Literal["step", "evaluation"],
+        step: int,
+        metrics: Mapping[str, float] | None,
+        credit: Credit | None = None,
+    ) -> None:
+        if metrics is not None:
+            self.callbacks.call(Event(kind, step, dict(metrics), credit, self.setup.policy, self.recorder.path))

@@ -15,14 +15,24 @@ from credit.core.registry import Named
 from credit.interop.batch_size import MAX_CELLS
 from credit.sampling.tree import Branching
 from credit.tasks import Task
-from credit.training.config import CONFIG_KEYS, Config
+from credit.training.config import CONFIG_KEYS, LATER_KEYS, Config
 from credit.training.config_file import given_settings
-from credit.training.data_files import names_files
+from credit.training.data_files import has_named_sets, names_files, parse_named_sets
 
 NamedT = TypeVar("NamedT", bound=Named)
 # In stored settings, an object that came from Python is only named, as in "<my_reward>".
 _OBJECT_MARK = "<"
-_MAY_BE_OBJECTS = ("model", "tokenizer", "data", "eval_data", "reward", "dpo", "dpo_reference", "environment")
+_MAY_BE_OBJECTS = (
+    "model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "reward",
+    "dpo",
+    "dpo_reference",
+    "environment",
+    "model_kwargs",
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,10 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
         )
         raise unknown("setting", key, [*CONFIG_KEYS, *task.settings(), *objective.settings()])
 
+    if "eval_data" in settings:
+        settings["eval_data"] = parse_named_sets(settings["eval_data"])
+        if has_named_sets(settings["eval_data"]):
+            settings.setdefault("eval_prompts", "all")
     config = Config(**{**task.presets(), **settings})
     _check_batch_shape(config)
     if objective.aggregation == "constant" and objective.max_length is None:
@@ -107,7 +121,10 @@ def _recipe_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
 def _refuse_stored_objects(settings: Mapping[str, Any]) -> None:
     for key in _MAY_BE_OBJECTS:
         value = settings.get(key)
-        for item in value if key == "reward" and isinstance(value, list) else [value]:
+        items = value if key == "reward" and isinstance(value, list) else [value]
+        if key == "model_kwargs" and isinstance(value, Mapping):
+            items = list(value.values())
+        for item in items:
             if isinstance(item, str) and item.startswith(_OBJECT_MARK):
                 raise CreditError(
                     f"{key} was {item}, an object that a file cannot hold. Pass it again: credit.train(..., {key}=...)."
@@ -116,7 +133,7 @@ def _refuse_stored_objects(settings: Mapping[str, Any]) -> None:
 
 def _with_its_settings(named: NamedT, settings: dict[str, Any]) -> NamedT:
     """A task or an objective with its own keys, which are removed from `settings`. So each can be swept alone."""
-    clashes = sorted(named.settings().keys() & set(CONFIG_KEYS))
+    clashes = sorted(named.settings().keys() & set(CONFIG_KEYS) - LATER_KEYS)
     require(not clashes, f"{named.name} has the settings {clashes}, which are the trainer's too. Rename them.")
     its_settings = {key: settings.pop(key) for key in named.settings() if key in settings}
     return named.build(named, **its_settings)
@@ -145,7 +162,7 @@ def _stored_name(given: Any, built: Named) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value) and names_files(value):
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -1,7 +1,7 @@
 """`Recorder`: all that the trainer writes to its run folder and its trackers, and reads back from the folder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,20 @@ from torch import Tensor
 from credit.core.columns import ANNOTATIONS
 from credit.core.credit import Credit
 from credit.core.digests import weights_digest
+from credit.core.errors import require_known
+from credit.core.rollouts import Rollouts
 from credit.distributed import DistContext
 from credit.policy import Policy
 from credit.training.build import Setup
 from credit.training.checkpoint_file import Checkpoint, RunInputs
+from credit.training.config_file import read_settings
+from credit.training.kept_models import KeptModels
+from credit.training.memory_plan import GIB
 from credit.training.plan import Plan
 from credit.training.run import Run
-from credit.training.run_folder import EVALUATIONS, METRICS, RunFolder
-from credit.training.trackers import Trackers
+from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, RunFolder
+from credit.training.trackers import Trackers, new_wandb_id
+from credit.training.trainable import merges_adapters
 
 logger = logging.getLogger("credit")
 
@@ -45,18 +51,25 @@ class Recorder:
             "device": str(network.model.device),
             "precision": network.precision,
             **network.backends(),
+            "planned_gib": round(setup.memory.peak / GIB, 2),
+            "tokens_per_micro_batch": setup.memory.micro_batch_tokens,
         }
+        if setup.dropped_prompts:
+            about["dropped_prompts"] = setup.dropped_prompts
         if self._dist.world_size > 1:
             about["processes"] = self._dist.world_size
         logger.info("; ".join(f"{key}: {value}" for key, value in about.items()))
+        earlier = self._folder.about()
+        if "wandb" in self._plan.config.log_with or "wandb_id" in earlier:
+            about["wandb_id"] = earlier.get("wandb_id") or new_wandb_id()
         if step > 0:
-            earlier = self._folder.about()
+            changes = [*changes, *self._schedule_changes()]
             self._warn_if_world_size_changed(earlier.get("processes", 1))
             about["starting_weights"] = earlier.get("starting_weights")
         else:
             about["starting_weights"] = weights_digest(network.model.parameters())
         self._folder.begin(self._plan.settings(), about, step, setup.inputs.provenance, changes)
-        self._trackers.start(self.path, self._plan.settings(), step)
+        self._trackers.start(self.path, self._plan.settings(), step, about.get("wandb_id"))
 
     def record_credit(self, step: int, credit: Credit) -> None:
         """Save the step's rollouts with their credit, if that is due."""
@@ -80,6 +93,22 @@ class Recorder:
             self._trackers.log(step, {f"eval/{name}": value for name, value in results.items()})
             logger.info("Held out, step %d: %s", step, ", ".join(f"{k} {v:.3g}" for k, v in results.items()))
 
+    def save_responses(self, step: int, responses: Mapping[str, Rollouts]) -> None:
+        if self._folder is not None and self._plan.config.rollouts_every:
+            self._folder.save_responses(step, responses)
+
+    def keep_if_due(self, step: int, policy: Policy) -> None:
+        every = self._plan.config.keep_every
+        if self._folder is not None and every and step % every == 0:
+            KeptModels(self.path).keep(step, policy)
+
+    def keep_if_best(self, step: int, results: Mapping[str, float], policy: Policy) -> None:
+        keep_best = self._plan.config.keep_best
+        if self._folder is not None and keep_best:
+            metric = keep_best if isinstance(keep_best, str) else "reward"
+            require_known("held-out metric for keep_best:", [metric], results)
+            KeptModels(self.path).keep_if_best(step, metric, results[metric], policy)
+
     def save_checkpoint(self, step: int, state: Mapping[str, Tensor], inputs: RunInputs) -> None:
         if self._folder is not None:
             self._folder.save_checkpoint(step, state, inputs)
@@ -92,15 +121,27 @@ class Recorder:
         """Write the final model and the report."""
         with self._dist.fail_together():
             if self._folder is not None:
-                self._folder.save_model(policy)
+                self._folder.save_model(policy, merge=merges_adapters(self._plan.config, policy.model))
                 Run(self.path, policy).write_report()
 
     def read_log(self, name: str) -> list[dict[str, Any]]:
         return self._dist.run_on_main(lambda: RunFolder(self.path).read_log(name))
 
-    def load_checkpoint(self, inputs: RunInputs) -> Checkpoint:
-        folder = RunFolder(self.path, allow_changes=self._allow_changes)
-        return self._dist.run_on_main(lambda: folder.load_checkpoint(inputs))
+    def load_checkpoint(self, inputs: RunInputs, owner_of: Callable[[str], int | None]) -> Checkpoint:
+        """Each rank gets the tensors that it owns, and those that have no owner."""
+        checkpoint = Checkpoint(step=0, state={}, changes=[])
+        with self._dist.fail_together():
+            if self._dist.is_main:
+                checkpoint = RunFolder(self.path, allow_changes=self._allow_changes).load_checkpoint(inputs)
+        step, changes = self._dist.broadcast((checkpoint.step, checkpoint.changes))
+        return Checkpoint(step, self._dist.scatter_tensors(checkpoint.state, owner_of), changes)
+
+    def _schedule_changes(self) -> list[str]:
+        config = self._plan.config
+        steps_before = read_settings(self.path / CONFIG).get("steps")
+        if config.lr_schedule == "constant" or steps_before == config.steps:
+            return []
+        return [f"steps was {steps_before} and is now {config.steps}, which moves the decay of the learning rate"]
 
     def _warn_if_world_size_changed(self, before: int | None) -> None:
         if before != self._dist.world_size:

@@ -63,14 +63,20 @@ class Run:
         if self._policy is None:
             # The first release left a run's model in place while the run was being extended.
             unfinished = not (self.folder / REPORT).exists() and len(self.metrics) < (self.settings["steps"] or 0)
-            has_model = (self.folder / "model").exists() and not unfinished
+            has_model = self._saved_model.exists() and not unfinished
             require(has_model, f"{self.folder} has no final model yet. Finish it: --resume.")
-            self._policy = Policy.load(self.folder / "model")
+            self._policy = Policy.load(self._saved_model)
         return self._policy
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
         self._policy = policy
+
+    @property
+    def _saved_model(self) -> Path:
+        """The adapter, if no merged model was written."""
+        merged = self.folder / "model"
+        return merged if merged.exists() else self.folder / "adapter"
 
     @property
     def responses_to_target(self) -> float | None:
@@ -99,7 +105,7 @@ class Run:
         if rollouts.origin.max_new_tokens is None:  # the first release did not save it with the batch
             origin = dataclasses.replace(rollouts.origin, max_new_tokens=self.settings.get("max_new_tokens"))
             rollouts = dataclasses.replace(rollouts, origin=origin)
-        saved_model = self.folder / "model"
+        saved_model = self._saved_model
         if self._policy is not None:
             rollouts = rollouts.with_tokenizer(self._policy.tokenizer)
         elif (saved_model / "tokenizer_config.json").exists():

@@ -1,5 +1,6 @@
 """The run folder: config, logs, rollouts, the checkpoint and the final model. See docs/formats.md."""
 
+import dataclasses
 import json
 import logging
 import math
@@ -12,6 +13,7 @@ from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 from torch import Tensor
@@ -20,13 +22,16 @@ from credit.core.credit import Credit
 from credit.core.digests import without_addresses
 from credit.core.errors import require, wrap_errors
 from credit.core.files import LOCK, atomic, lock_dir, remove
+from credit.core.rollouts import Rollouts
 from credit.interop.export import with_credit
 from credit.interop.tables import read_text
 from credit.models import saving
 from credit.models.adapters import has_adapters
 from credit.policy import Policy
 from credit.training.checkpoint_file import ALLOW_CHANGES, Checkpoint, RunInputs, read_checkpoint, write_checkpoint
+from credit.training.config import LATER_KEYS, Config
 from credit.training.config_file import FORMAT_VERSION, read_settings
+from credit.training.kept_models import KEPT, KeptModels
 from credit.training.provenance import Provenance, describe_changes
 from credit.version import __version__
 
@@ -34,6 +39,7 @@ CONFIG = "config.yaml"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 EVALUATIONS = "eval.jsonl"
+RESPONSES = "eval"
 REPORT = "report.html"  # written last, so it also marks a run as finished
 # These change how long or where a run goes on, or what it records, but not what it learns.
 RESUMABLE_CHANGES = {
@@ -49,9 +55,15 @@ RESUMABLE_CHANGES = {
     "progress",
     "log_with",
     "reward_timeout",
+    "memory_limit",
+    "shard_optimizer",
+    "keep_every",
+    "keep_best",
+    "save_merged",
 }
 # While a finished run is extended, its model and adapter wait under this prefix, since they are not the latest.
 _EARLIER = "earlier-"
+_FINAL_FOLDERS = ("model", "adapter", f"{_EARLIER}model", f"{_EARLIER}adapter")
 _ROLLOUTS_FILE = re.compile(r"step-(?P<step>[0-9]{6}|[1-9][0-9]{6,})\.parquet")
 logger = logging.getLogger("credit")
 
@@ -118,7 +130,7 @@ class RunFolder:
         """A run has started once it has logged a step; a search, once a trial has its own folder."""
         if self.read_log(METRICS) or any(self.path.glob(f"*/{CONFIG}")):
             return
-        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, "rollouts", "tensorboard", "wandb"):
+        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, RESPONSES, KEPT, "rollouts", "tensorboard", "wandb"):
             remove(self.path / entry)
 
     def begin(
@@ -151,6 +163,10 @@ class RunFolder:
         for saved_step in self.saved_steps():
             if saved_step > step:
                 self.rollouts_file(saved_step).unlink()
+        for responses in self.path.glob(f"{RESPONSES}/step-[0-9][0-9][0-9][0-9][0-9][0-9]"):
+            if int(responses.name.removeprefix("step-")) > step:
+                remove(responses)
+        KeptModels(self.path).begin(step)
 
     def about(self) -> dict[str, Any]:
         """What the run recorded beside its settings when it last began; nothing if it has not begun."""
@@ -185,6 +201,11 @@ class RunFolder:
     def save_rollouts(self, step: int, credit: Credit) -> None:
         with_credit(credit).save(self.rollouts_file(step))
 
+    def save_responses(self, step: int, responses: Mapping[str, Rollouts]) -> None:
+        """Those of an evaluation, by the name of their set."""
+        for name, rollouts in responses.items():
+            rollouts.save(self.path / RESPONSES / f"step-{step:06d}" / f"{quote(name, safe=' ')}.parquet")
+
     def rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.parquet"
 
@@ -207,7 +228,11 @@ class RunFolder:
             with self._replacing("adapter") as draft:
                 saving.save_adapter(policy.model, policy.tokenizer, draft)
 
-    def save_model(self, policy: Policy) -> None:
+    def save_model(self, policy: Policy, *, merge: bool = True) -> None:
+        """Without `merge`, a model with adapters is left to `save_adapter`."""
+        if has_adapters(policy.model) and not merge:
+            remove(self.path / f"{_EARLIER}model")
+            return
         with self._replacing("model") as draft:
             saving.save_model(policy.model, policy.tokenizer, draft)
 
@@ -235,6 +260,8 @@ class RunFolder:
         if isinstance(stored.get("estimator"), str):
             stored["estimator"] = without_addresses(stored["estimator"])
         # A key that the stored run lacks was added by a later release, with a default that changes nothing.
+        defaults = json.loads(json.dumps(dataclasses.asdict(Config())))
+        stored = {key: defaults[key] for key in sorted(LATER_KEYS) if key in settings and key not in free} | stored
         changed = describe_changes(stored, dict.fromkeys(stored) | dict(settings))
         require(
             not changed or self.allow_changes,
@@ -248,7 +275,7 @@ class RunFolder:
             return
         steps_done = len(self.read_log(METRICS))
         save_every = read_settings(self.path / CONFIG).get("save_every")
-        had_finished = any((self.path / name).exists() for name in ("model", f"{_EARLIER}model"))
+        had_finished = any((self.path / name).exists() for name in _FINAL_FOLDERS)
         had_checkpoint = had_finished or (isinstance(save_every, int) and 0 < save_every < steps_done)
         require(
             not (steps_done and had_checkpoint),

@@ -33,7 +33,10 @@ class Saver:
             yield
         except BaseException:
             if self._optimizer.updates == updates_before:
-                self.save(finished_step)
+                try:
+                    self.save(finished_step)
+                except Exception as error:  # as when another rank has died with its part of the state
+                    logger.warning("Could not save step %d: %s", finished_step, error)
             if self._saved_step:
                 logger.warning("Saved step %d. Resume with --resume --out %s", self._saved_step, self._folder)
             raise

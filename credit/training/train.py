@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from credit.core.errors import require
 from credit.distributed import DistContext, init_distributed
 from credit.training.batch_source import ShuffledPrompts
 from credit.training.build import Setup, set_up
+from credit.training.callbacks import Callback, Callbacks
 from credit.training.config_file import given_settings
 from credit.training.loop import Trainer
 from credit.training.plan import Plan, make_plan
@@ -31,6 +32,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     allow_changes: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
     """Train a model, in place if it is given as an object. Under a launcher, every process makes the same call.
@@ -40,12 +42,14 @@ def train(
         out: the run folder, which must be new or empty; by default a new one under `runs/`.
         resume: continue from the checkpoint in `out`, if it holds a run. Its settings need not be given again.
         allow_changes: resume although the data or settings have changed. The run's config records what has.
+        callbacks: functions that are given a `credit.Event` after each step and each evaluation.
         settings: any key of docs/settings.md, such as `model`, `task`, `estimator` or `steps`.
     """
     dist = init_distributed()
     # Only rank 0 need see the file system that holds the config and the run folder.
     source_settings = dist.run_on_main(lambda: given_settings(locate_run(source, out, resume, settings), {}))
     plan = make_plan(None, source_settings | settings)
+    hooks = Callbacks(callbacks, dist)
     trackers = Trackers(plan.config.log_with if dist.is_main else ())
 
     with _claim_folder(dist, plan, out, resume=resume, allow_changes=allow_changes) as path:
@@ -53,9 +57,9 @@ def train(
         with set_up(plan, dist, warn=dist.is_main) as setup, torch.enable_grad(), closing(trackers):
             _require_same_start(setup)
             source_of_batches = ShuffledPrompts(setup.examples, plan.config, warn=dist.is_main)
-            Trainer(setup, source_of_batches, recorder).run()
+            Trainer(setup, source_of_batches, recorder, hooks).run()
             recorder.save_adapter(setup.policy)
-        recorder.finish(setup.policy)  # by now LoRA's adapters are merged
+        recorder.finish(setup.policy)  # by now the weights are out of bf16, and LoRA's adapters merged
         run = dist.run_on_main(lambda: Run(path))
     run.policy = setup.policy
 

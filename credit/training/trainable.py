@@ -1,41 +1,119 @@
-"""Makes a policy ready to train, with LoRA or frozen embeddings, and gives it back as it was but for its weights."""
+"""Makes a policy ready to train, and gives it back as it was but for its weights."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, Literal
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
-from credit.core.errors import require
-from credit.models.adapters import has_adapters, unwrapped
-from credit.models.network import Network
+from credit.core.errors import require, warn_once
+from credit.kernels import head as kernels
+from credit.kernels.self_check import find_fault
+from credit.models.adapters import has_adapters, merge_in_place, unwrapped
+from credit.models.capabilities import vocab_size
+from credit.models.loading import also_reads_images
+from credit.models.network import Network, without_cudnn_attention
+from credit.models.precision import MasterWeights, Precision, bf16_weights, is_half, is_quantized, needs_autocast
 from credit.policy import Policy
 from credit.training.config import Config
+from credit.training.memory_plan import MemoryPlan
+
+logger = logging.getLogger("credit")
+
+
+def choose_precision(config: Config, device: torch.device) -> Precision:
+    if config.precision != "auto":
+        return config.precision
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16" if has_bf16 else "fp32"
+
+
+def merges_adapters(config: Config, model: Any) -> bool:
+    """Quantised weights could not hold what the adapters have learnt."""
+    return config.save_merged and not is_quantized(model)
 
 
 @contextmanager
-def trainable(policy: Policy, config: Config) -> Iterator[None]:
-    """On leaving, the user's model has its own modules and `requires_grad` flags again."""
+def trainable(policy: Policy, config: Config) -> Iterator[Any]:
+    """Yields the model with its adapters, and with only those weights unfrozen that are to train.
+
+    On leaving, the user's model has its own `requires_grad` flags again. Adapters that were added are merged into it,
+    unless `merges_adapters` says no; on failure they are dropped.
+    """
     model = policy.model
+    was_in_bf16 = model.dtype == torch.bfloat16
+    with flags_restored(model):
+        trained = choose_weights(model, config)
+        try:
+            yield trained
+        except BaseException:
+            drop_added_adapters(model, trained)
+            raise
+        finally:
+            if not has_adapters(trained):
+                _widen_if_mixed(model)
+            if was_in_bf16 and needs_autocast(model):
+                policy.network.precision = "bf16"
+        if trained is not model and merges_adapters(config, model):
+            merge_in_place(trained)
+        elif trained is not model:
+            policy.network = Network(trained)
+
+
+@contextmanager
+def computing(
+    policy: Policy, model: Any, config: Config, precision: Precision, memory: MemoryPlan
+) -> Iterator[MasterWeights]:
+    """Within it, the policy runs `model` in the run's precision and batch sizes."""
     original = policy.network
-    original_flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    with ExitStack() as stack:
+        stack.enter_context(without_cudnn_attention())  # also for passes that the backward pass repeats
+        master_weights = stack.enter_context(bf16_weights(model)) if precision == "bf16" else {}
+        network = Network(model, precision, memory.micro_batch_tokens, config.disable)
+        network.cache_tokens = memory.cache_tokens
+        network.warn_of_slow_paths()
+        _check_kernels(network)
+        policy.network = network
+        try:
+            yield master_weights
+        finally:
+            policy.network = original
+
+
+@contextmanager
+def flags_restored(model: Any) -> Iterator[None]:
+    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    try:
+        yield
+    finally:
+        for weight, requires_grad in flags:
+            weight.requires_grad_(requires_grad)
+
+
+def choose_weights(model: Any, config: Config) -> Any:
+    """Add LoRA's adapters and freeze what is not to train, in place. Returns the model to run."""
     if has_adapters(model):
         _require_adapters_train(model, config)
-    try:
-        with _with_lora(model, config) if config.lora_rank else nullcontext(model) as trained:
-            if config.freeze_embeddings:
-                _freeze_embeddings(trained)
-            require(
-                any(weight.requires_grad for weight in trained.parameters()),
-                "Every weight is frozen. Unfreeze some, or use LoRA.",
-            )
-            precision = _choose_precision(config, policy.device)
-            policy.network = Network(trained, precision, config.micro_batch_tokens, config.disable)
-            yield
-    finally:
-        for weight, requires_grad in original_flags:
-            weight.requires_grad_(requires_grad)
-        policy.network = Network(model, original.precision, original.micro_batch_tokens, original.disabled)
+    else:
+        is_frozen = is_quantized(model) or config.quantization
+        require(config.lora_rank or not is_frozen, "Quantised weights cannot train. Set lora_rank, as in QLoRA.")
+    trained = _with_lora(model, config) if config.lora_rank else model
+    if config.freeze_embeddings:
+        _freeze_embeddings(trained)
+    if also_reads_images(model.config):
+        _freeze_all_but_language_model(unwrapped(trained))
+    require(
+        any(weight.requires_grad for weight in trained.parameters()),
+        "Every weight is frozen. Unfreeze some, or use LoRA.",
+    )
+    return trained
+
+
+def drop_added_adapters(model: Any, trained: Any) -> None:
+    """`trained` is what `choose_weights` made of `model`."""
+    if trained is not model:
+        trained.unload()
 
 
 def _require_adapters_train(model: Any, config: Config) -> None:
@@ -47,13 +125,6 @@ def _require_adapters_train(model: Any, config: Config) -> None:
     require(not config.lora_rank, "This model has adapters already, and they will train. Drop lora_rank.")
 
 
-def _choose_precision(config: Config, device: torch.device) -> Literal["fp32", "bf16"]:
-    if config.precision != "auto":
-        return config.precision
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bf16" if has_bf16 else "fp32"
-
-
 def _freeze_embeddings(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
@@ -61,9 +132,16 @@ def _freeze_embeddings(model: Any) -> None:
     unwrapped(model).get_output_embeddings().requires_grad_(False)
 
 
-@contextmanager
-def _with_lora(model: Any, config: Config) -> Iterator[Any]:
-    """Adapters on every linear layer but the head: merged into the model on success, and dropped on failure."""
+def _freeze_all_but_language_model(model: Any) -> None:
+    """The rest gets no gradient from text, and weight decay would wear it away."""
+    used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for weight in model.parameters():
+        if weight not in used:
+            weight.requires_grad_(False)
+
+
+def _with_lora(model: Any, config: Config) -> Any:
+    """Adapters on every linear layer but the head."""
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
@@ -74,10 +152,32 @@ def _with_lora(model: Any, config: Config) -> Iterator[Any]:
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    adapted = get_peft_model(model, settings)
-    try:
-        yield adapted
-    except BaseException:
-        adapted.unload()
-        raise
-    adapted.merge_and_unload()
+    return get_peft_model(model, settings)
+
+
+def _widen_if_mixed(model: Any) -> None:
+    """The weights that trained are in fp32 now, and without autocast the others must match."""
+    weights = list(model.parameters())
+    if any(weight.requires_grad and not is_half(weight) for weight in weights):
+        for weight in filter(is_half, weights):
+            weight.data = weight.data.float()
+
+
+def _check_kernels(network: Network) -> None:
+    """Where Triton is to run, it is tried first. If it fails, the PyTorch twin takes over."""
+    weight = network.model.get_input_embeddings().weight
+    if kernels.backend(weight) != "triton":
+        if weight.is_cuda and weight.dtype != torch.float64:
+            warn_once("Triton is not in use, so the head runs in plain PyTorch, which is slower.")
+        return
+    softcap = network.head.softcap if network.head else None
+    fault = find_fault(vocab_size(network.model), weight.dtype, weight.device, softcap)
+    if fault is None:
+        return
+    kernels.disable_triton()
+    fault_without_triton = find_fault(vocab_size(network.model), weight.dtype, weight.device, softcap)
+    require(
+        fault_without_triton is None,
+        f"The head is wrong on {weight.device} even without Triton: {fault_without_triton}. Set disable=fused_head.",
+    )
+    logger.warning("The Triton head failed its check: %s. The slower PyTorch one runs instead.", fault)

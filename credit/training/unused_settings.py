@@ -20,7 +20,10 @@ def warn_of_unused_settings(plan: Plan, roles: Collection[str], reward: Reward, 
     if not plan.environment:
         unused |= dict.fromkeys(("max_turns", "environment_timeout"), "there is no environment")
     if not held_out:
-        unused |= dict.fromkeys(("eval_samples", "pass_threshold"), "no prompts are held out")
+        unused |= dict.fromkeys(
+            ("eval_samples", "eval_temperature", "eval_top_p", "eval_max_new_tokens", "pass_threshold"),
+            "no prompts are held out",
+        )
     if not any(isinstance(function, RewardModel) for function in reward.functions.values()):
         unused["reward_label"] = "no reward is a classifier"
 
@@ -28,6 +31,8 @@ def warn_of_unused_settings(plan: Plan, roles: Collection[str], reward: Reward, 
     for key, reason in unused.items():
         if getattr(config, key) != defaults[key]:
             logger.warning("%s=%s has no effect, since %s.", key, getattr(config, key), reason)
+    if config.warmup_steps >= config.steps:
+        logger.warning("warmup_steps=%d outlasts the run, so the learning rate never reaches lr.", config.warmup_steps)
     if config.dynamic_sampling == 1:
         logger.warning("dynamic_sampling=1 has no effect, since the first round counts. Set it to 2 or more.")
     if plan.objective.same_on_policy and config.epochs * config.minibatches == 1:

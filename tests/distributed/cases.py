@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import sys
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 import credit
+from credit.models.optimizer import Optimizer
 from tests.helpers import PROMPTS, Counting, python, share_of_even_ids, tiny_model, tiny_tokenizer
 
 
@@ -58,9 +61,60 @@ OURS = {
     "episodes": {"estimator": "poad", "environment": Counting, "max_turns": 3, "max_new_tokens": 3},
     "lora": {"lora_rank": 2},
     "current_weights": {"objective": "archer", "minibatches": 2, "kl_coef": 0.1, "data": [*PROMPTS, "n o"]},
+    "unsharded": {"shard_optimizer": False},
     "redrawing": {"reward": one_mixed_group, "dynamic_sampling": 3, "kl_coef": 0.1},
 }
 TRL = ["tempo", "ktae(threshold=0.5)", "entropy_forks", "thr(threshold=0.5)", "red | group_returns(gamma=0)", "prime"]
+
+
+def held_by_this_rank(model, folder, **changes):
+    """How many bytes of master weights and Adam's state it holds at its last step, and was sent on resuming."""
+    sizes = {}
+    real_load = Optimizer.load_state_dict
+    real_finish = Optimizer.finish
+
+    def load(optimizer, state):
+        sizes["received"] = sum(tensor.nbytes for tensor in state.values())
+        real_load(optimizer, state)
+
+    def finish(optimizer):
+        masters = [master for master in optimizer._masters.values() if master.dtype == torch.float32]
+        moments = [tensor for state in optimizer._adam.state.values() for tensor in state.values()]
+        sizes["held"] = sum(tensor.nbytes for tensor in masters + moments)
+        real_finish(optimizer)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Optimizer, "load_state_dict", load)
+        patch.setattr(Optimizer, "finish", finish)
+        train_ours(model, folder, precision="bf16", steps=1, **changes)
+        if os.environ.get("RANK", "0") == "0":
+            shutil.copytree(folder, f"{folder}-after-one")
+        run = train_ours(model, folder, precision="bf16", resume=True, **changes)
+    return sizes | {"weights": weights_of(run.policy.model).tolist()}
+
+
+def stopped_on_rank(rank, where):
+    """Settings under which that rank alone gets SIGTERM, in the reward or after the update of the second step."""
+
+    def send(now):
+        if now and os.environ["RANK"] == str(rank):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def reward(completion_ids, trainer_state):
+        send(where == "reward" and trainer_state.global_step == 1)
+        return share_of_even_ids(completion_ids)
+
+    updates = []
+
+    class Signalling(credit.Modifier):
+        def apply(self, rollouts, so_far):
+            return so_far.advantages
+
+        def update(self, credit):
+            updates.append(1)
+            send(where == "update" and len(updates) == 2)
+
+    return {"reward": reward, "estimator": "grpo" | Signalling(), "steps": 4}
 
 
 def train_ours(model, out, **changes):
@@ -112,6 +166,11 @@ def main(which, model, folder):
         for name in ("resumed", "handed_over"):
             train_ours(model, folder / name, estimator=Drifting, steps=1)
         train_ours(model, folder / "resumed", estimator=Drifting, resume=True)
+        ends["sharded"] = held_by_this_rank(model, folder / "sharded")
+        ends["whole"] = held_by_this_rank(model, folder / "whole", shard_optimizer=False)
+        for rank, where in ((0, "reward"), (1, "reward"), (0, "update"), (1, "update")):
+            with pytest.raises((SystemExit, credit.CreditError)):
+                train_ours(model, folder / f"stopped-{rank}-{where}", **stopped_on_rank(rank, where))
         unlike = credit.Policy(tiny_model("llama"), tiny_tokenizer())
         unlike.model.lm_head.weight.data += int(os.environ["RANK"])
         refused = {

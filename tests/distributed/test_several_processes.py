@@ -43,6 +43,33 @@ def test_two_processes_train_resume_and_fail_as_one_does(model_folder, tmp_path,
         assert "had 2 processes and now has 1" in caplog.text
         torch.testing.assert_close(moments(both / "handed_over"), moments(both / "stateful"), atol=2e-7, rtol=2e-4)
 
+    with subtests.test("each rank holds half of the state, and gets only that on resuming"):
+        for ends in (first, second):
+            assert ends["sharded"]["weights"] == first["whole"]["weights"]
+            for size in ("held", "received"):
+                assert ends["sharded"][size] / ends["whole"][size] == pytest.approx(0.5, abs=0.02)
+        for name in ("sharded", "whole"):
+            train_ours(
+                model_folder,
+                both / f"{name}-after-one",
+                precision="bf16",
+                resume=True,
+                shard_optimizer=name == "sharded",
+            )
+        alone = [saved_weights(both / f"{name}-after-one/model") for name in ("sharded", "whole")]
+        torch.testing.assert_close(*alone, rtol=0, atol=0)
+        # In bf16 each micro-batch's gradient is rounded, and one process cuts a batch differently from two.
+        in_two, before = saved_weights(both / "sharded/model"), saved_weights(model_folder)
+        for name, weight in in_two.items():
+            assert (alone[0][name] - weight).norm() < 0.05 * (weight - before[name]).norm()
+
+    with subtests.test("a signal to one rank saves the shards of both"):
+        for rank in (0, 1):
+            for where, steps in {"reward": 1, "update": 2}.items():
+                state = load_file(both / f"stopped-{rank}-{where}/checkpoint.safetensors")
+                assert state.keys() == load_file(both / "unsharded/checkpoint.safetensors").keys()
+                assert {int(value) for name, value in state.items() if name.startswith("step/")} == {steps}
+
     with subtests.test("failures reach every process"):
         for name, message in {
             "failed": "the grader is down",

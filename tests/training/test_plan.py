@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import credit
 from credit import Task
 from credit.training.plan import make_plan
 
@@ -21,3 +22,12 @@ def test_a_users_own_task_called_arithmetic_keeps_that_name(monkeypatch):
     plan = make_plan("arithmetic", {})
     assert plan.task == Mine()
     assert plan.settings()["task"] == "arithmetic"
+
+
+def test_a_task_keeps_a_setting_whose_name_the_trainer_took_later():
+    @dataclass(frozen=True)
+    class Briefed(credit.Task):
+        system_prompt: str = "Be brief."
+
+    plan = make_plan(None, {"task": Briefed(), "system_prompt": "Be long."})
+    assert (plan.task.system_prompt, plan.config.system_prompt) == ("Be long.", None)

@@ -1,0 +1,44 @@
+"""Ends a response at the token that completes a given string. That token stays, as a stop token would."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from credit.core.errors import require
+
+
+class StopStrings:
+    """False if there are none."""
+
+    def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
+        require(not strings or tokenizer is not None, "stop strings need a tokenizer. Pass tokenizer=.")
+        require(all(strings), "A stop string is empty, which would end every response at once. Remove it.")
+        self._strings = tuple(strings)
+        self._tokenizer = tokenizer
+        # A token holds at least a byte. One more goes before, since decoding may drop a first token's space.
+        self._window = 1 + max((len(string.encode()) for string in strings), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self._strings)
+
+    def ends(self, ids: Sequence[int]) -> bool:
+        """For a response that had not ended before its last token."""
+        return bool(self._strings) and self._occurs_in(ids[-self._window :])
+
+    def lengths(self, tokens: Tensor, checked: int) -> Tensor:
+        """[R]: the length at which each row of `tokens` ([R, t]) ends, or 0. None had in its first `checked`."""
+        start = max(0, checked - self._window)
+        lengths = []
+        for ids in tokens[:, start:].tolist():
+            lengths.append(start + self._first_end(ids) if self._occurs_in(ids) else 0)
+        return torch.tensor(lengths, dtype=torch.long, device=tokens.device)
+
+    def _first_end(self, ids: list[int]) -> int:
+        return bisect_left(range(len(ids) + 1), True, key=lambda length: self._occurs_in(ids[:length]))
+
+    def _occurs_in(self, ids: Sequence[int]) -> bool:
+        text = self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return any(string in text for string in self._strings)

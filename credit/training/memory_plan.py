@@ -1,0 +1,203 @@
+"""`MemoryPlan`: what each process of a run will hold at its peak, and the batch sizes that fit. See docs/memory.md."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from credit.core.errors import require
+from credit.models.memory import FP32_BYTES, ModelSize
+from credit.models.network import default_micro_batch_tokens
+from credit.training.config import Config
+
+logger = logging.getLogger("credit")
+GIB = 2**30
+# On a CPU, Python and its libraries; on a GPU, the contexts and workspaces of CUDA, cuBLAS and NCCL.
+_OVERHEAD = {"cpu": int(0.55 * GIB), "cuda": int(1.5 * GIB)}
+_USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and for what the plan misses
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a run asks of each process. Lengths count a prompt and its response, at their longest.
+
+    Attributes:
+        roles: those of the models that it reads.
+        other_model_bytes: of the reward models, and of the models that were given by role.
+        responses, length: in a training step, over all ranks; 0 responses if nothing trains.
+        evaluated_responses, evaluated_length: the same for the largest evaluation.
+    """
+
+    model: ModelSize
+    roles: Collection[str] = ()
+    other_model_bytes: int = 0
+    fused_head: bool = True
+    responses: int
+    length: int
+    evaluated_responses: int = 0
+    evaluated_length: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """All in bytes, for one process. `always`, `generating` and `updating` list what is held, by name.
+
+    Attributes:
+        capacity: the memory that the process has.
+        decoded_rows: how many of the longest texts are decoded at once.
+    """
+
+    always: Mapping[str, int]
+    generating: Mapping[str, int]
+    updating: Mapping[str, int]
+    capacity: int
+    micro_batch_tokens: int
+    cache_tokens: int
+    decoded_rows: int
+    remedies: tuple[str, ...]
+
+    @property
+    def peak(self) -> int:
+        return sum(self.always.values()) + max(sum(self.generating.values()), sum(self.updating.values()))
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.capacity
+
+    @property
+    def shortfall(self) -> str:
+        return (
+            f"At its longest responses this run needs about {self.peak / GIB:.1f} GiB in each process, and has "
+            f"{self.capacity / GIB:.1f}. To need less: {'; '.join(self.remedies)}."
+        )
+
+    def check(self, *, strict: bool) -> None:
+        """Warn if the longest responses may not fit. If `strict`, refuse a run that cannot fit with any."""
+        least = sum(self.always.values()) + self.updating.get("gradients", 0)
+        require(not strict or least <= self.capacity, self.shortfall)
+        if not self.fits:
+            logger.warning(self.shortfall)
+
+    def __str__(self) -> str:
+        lines = []
+        phases = {"always": self.always, "generating": self.generating, "updating": self.updating}
+        for phase, parts in phases.items():
+            lines += [f"  {phase:<12}{name:<38}{size / GIB:7.2f}" for name, size in parts.items() if size]
+        lines.append(f"  {'peak':<12}{f'of {self.capacity / GIB:.1f}':<38}{self.peak / GIB:7.2f}")
+        lines.append(f"  At most {self.micro_batch_tokens:,} tokens per micro-batch.")
+        lines.append(f"  At most {self.decoded_rows:,} of the longest responses decoded at once.")
+        return "\n".join(lines)
+
+
+def plan_memory(config: Config, work: Workload, device: torch.device, world_size: int, capacity: int) -> MemoryPlan:
+    """`micro_batch_tokens` and `sample_batch` are halved until they fit, so they seldom move with `capacity`."""
+    always = _always_held(config, work, device, world_size)
+    room = int(_USABLE_SHARE * capacity) - sum(always.values())
+    responses = math.ceil(work.responses / config.group_size / world_size) * config.group_size
+
+    def updating(tokens: int) -> dict[str, int]:
+        if not work.responses:
+            return {}
+        tokens = max(work.length, min(tokens, responses * work.length))  # no response is split
+        return _held_while_updating(config, work, device, tokens)
+
+    decoded_length = max(work.length, work.evaluated_length, 1)
+    most_responses = max(responses, math.ceil(work.evaluated_responses / world_size), 1)
+
+    def generating(rows: int) -> dict[str, int]:
+        rows = min(rows, most_responses)
+        return {
+            "KV cache": work.model.cache_bytes(rows * decoded_length),
+            "logits and attention": work.model.decoding_bytes(rows, decoded_length),
+        }
+
+    token_limit = config.micro_batch_tokens or default_micro_batch_tokens(device)
+    micro_batch_tokens = _halved_to_fit(token_limit, updating, room, least=work.length)
+    rows = _halved_to_fit(config.sample_batch, generating, room, least=1)
+    return MemoryPlan(
+        always=always,
+        generating=generating(rows),
+        updating=updating(micro_batch_tokens),
+        capacity=capacity,
+        micro_batch_tokens=micro_batch_tokens,
+        cache_tokens=max(rows * decoded_length, _tokens_in(room // 2, work.model)),
+        decoded_rows=min(rows, most_responses),
+        remedies=_remedies(config, work),
+    )
+
+
+def memory_capacity(config: Config, device: torch.device) -> int:
+    """What is free, with what this process holds already; at most `memory_limit`."""
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        capacity = free + torch.cuda.memory_reserved(device)
+    else:
+        processes_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        memory = psutil.virtual_memory()
+        capacity = min(memory.total, memory.available + psutil.Process().memory_info().rss) // processes_here
+    return min(capacity, int(config.memory_limit * GIB)) if config.memory_limit else capacity
+
+
+def _always_held(config: Config, work: Workload, device: torch.device, world_size: int) -> dict[str, int]:
+    model = work.model
+    num_trained = _num_trained_models(config, work)
+    shards = world_size if config.shard_optimizer else 1
+    held = {
+        "libraries": _OVERHEAD.get(device.type, 0),
+        "policy": model.frozen_bytes + model.trained_bytes + (model.rounded_bytes if device.type == "cpu" else 0),
+        "master weights and AdamW's state": num_trained * model.optimizer_bytes // shards,
+        "reward models and given models": work.other_model_bytes,
+    }
+    # These are copies of the policy that share its frozen weights.
+    if "reference" in work.roles:
+        held["reference"] = model.trained_bytes
+    if num_trained == 2:
+        held["critic"] = model.trained_bytes
+    if "prm" in work.roles:
+        held["implicit reward model, with its state"] = model.trained_bytes + model.optimizer_bytes
+    return held
+
+
+def _held_while_updating(config: Config, work: Workload, device: torch.device, tokens: int) -> dict[str, int]:
+    model = work.model
+    response_tokens = math.ceil(tokens / work.length) * config.max_new_tokens
+    return {
+        "gradients": _num_trained_models(config, work) * model.trained * FP32_BYTES,
+        "activations": model.activation_bytes(tokens, work.length, checkpointing=config.gradient_checkpointing),
+        "head": model.head_bytes(min(tokens, response_tokens), device, fused=work.fused_head),
+    }
+
+
+def _num_trained_models(config: Config, work: Workload) -> int:
+    if not work.responses:
+        return 0
+    return 2 if "critic" in work.roles and config.critic == "separate" else 1
+
+
+def _halved_to_fit(limit: int, held: Callable[[int], Mapping[str, int]], room: int, least: int) -> int:
+    while limit > max(1, least) and sum(held(limit).values()) > room:
+        limit //= 2
+    return limit
+
+
+def _tokens_in(room: int, model: ModelSize) -> int:
+    """For decoding that the plan does not foresee, such as a stage's."""
+    return 2 ** max(0, room // model.cache_bytes(1)).bit_length() // 2
+
+
+def _remedies(config: Config, work: Workload) -> tuple[str, ...]:
+    is_whole = work.model.trained_bytes > work.model.frozen_bytes
+    applies = {
+        "precision=bf16": work.model.value_bytes > 2,
+        "gradient_checkpointing=true": not config.gradient_checkpointing,
+        "lora_rank=16": is_whole,
+        "more processes, which share the optimiser's state": is_whole and config.shard_optimizer,
+        "quantization=4bit": not is_whole and not config.quantization,
+        "critic=shared": _num_trained_models(config, work) == 2 and is_whole,
+        "a lower max_new_tokens or max_prompt_tokens": True,
+    }
+    return tuple(remedy for remedy, is_of_use in applies.items() if is_of_use)

@@ -1,0 +1,87 @@
+"""Loads a run's policy on its device, in the dtype that its precision calls for."""
+
+import logging
+from typing import Any
+
+import torch
+
+from credit.core.errors import CreditError, require, require_known
+from credit.models.checkpointing import checkpointable_layers
+from credit.models.loading import default_device, quantization_config
+from credit.models.precision import Precision, is_quantized
+from credit.policy import Policy
+from credit.training.config import Config
+from credit.training.plan import Plan
+
+logger = logging.getLogger("credit")
+
+
+def choose_device(config: Config) -> torch.device:
+    if config.device is None:
+        own_device = getattr(config.model, "device", None)
+        if own_device is not None and own_device.type == "cpu" and torch.cuda.is_available():
+            logger.warning("The model is on the CPU and will train there, though there is a GPU. Set device=cuda.")
+        return own_device or default_device()
+    devices = ["cpu"]
+    if torch.cuda.device_count():
+        devices += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    require_known("or absent device", [config.device], devices)
+    return torch.device(config.device)
+
+
+def policy_source(plan: Plan) -> Any:
+    """The name or the object, having checked that the settings for loading suit it."""
+    config = plan.config
+    model = plan.task.model() if config.model is None else config.model
+    require(config.tokenizer is None or not isinstance(model, Policy), "A Policy has its tokenizer. Drop tokenizer=.")
+    if isinstance(model, Policy | torch.nn.Module):
+        for key in ("model_kwargs", "quantization"):
+            require(not getattr(config, key), f"{key} is for loading, and this model is loaded. Give its name instead.")
+    return model
+
+
+def load_policy(plan: Plan, device: torch.device, precision: Precision) -> Policy:
+    config = plan.config
+    model = policy_source(plan)
+    if isinstance(model, Policy):
+        policy = model
+    else:
+        dtype, model_kwargs = loading_options(config, device, precision)
+        policy = Policy.load(model, config.tokenizer, device=device, dtype=dtype, model_kwargs=model_kwargs)
+
+    if not is_quantized(policy.model):
+        dtype = policy.model.dtype
+        if dtype == torch.float16 or (dtype == torch.bfloat16 and precision == "fp32"):
+            _require_bf16_for_flash_attention(policy.model.config._attn_implementation, "fp32")
+            logger.warning("Converting the weights from %s to fp32, or small updates would round away.", dtype)
+            policy.model.float()
+        policy.model.to(device)
+    policy.sample_batch = config.sample_batch
+    require_checkpointable(config, policy.model)
+    return policy
+
+
+def loading_options(config: Config, device: torch.device, precision: Precision) -> tuple[Any, dict[str, Any]]:
+    """The dtype and the other arguments of `from_pretrained`. Under bf16, an fp32 file gives the master weights."""
+    model_kwargs = dict(config.model_kwargs or {})
+    compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    attention = str(model_kwargs.get("attn_implementation"))
+    _require_bf16_for_flash_attention(attention, precision)
+    if config.quantization:
+        require("quantization_config" not in model_kwargs, "Give quantization or a quantization_config, not both.")
+        model_kwargs["quantization_config"] = quantization_config(config.quantization, compute_dtype)
+    if "quantization_config" in model_kwargs:
+        return compute_dtype, model_kwargs | {"device_map": {"": device}}
+    return "auto" if precision == "bf16" and "flash" not in attention else compute_dtype, model_kwargs
+
+
+def require_checkpointable(config: Config, model: Any) -> None:
+    if config.gradient_checkpointing and not checkpointable_layers(model):
+        raise CreditError(f"{type(model).__name__} marks no layers for gradient_checkpointing. Turn it off.")
+
+
+def _require_bf16_for_flash_attention(attention: str | None, precision: Precision) -> None:
+    require(
+        "flash" not in str(attention) or precision == "bf16",
+        f"{attention} does not run in fp32. Load the model in bf16 and set precision=bf16, or use sdpa attention.",
+    )
