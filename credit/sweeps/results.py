@@ -59,19 +59,20 @@ class Sweep:
         frames = [Run(self.folder / name).to_frame().assign(run=name) for name in self._finished()]
         require(frames, f"No run in {self.folder} has finished. Run the sweep, and see why any failed.")
         logs = pd.concat(frames, ignore_index=True)
-        return self._points().drop(columns="status").merge(logs, on="run", suffixes=("_", ""))
+        return self._joined(self._points().drop(columns="status"), logs, how="inner")
 
     def to_frame(self) -> Any:
         """One row per run: `run`, `status`, the grid's keys and, once it has finished, its results.
 
         Those are its last held-out figures, its totals of tokens, samples, calls and seconds, and each other metric's
         mean over the last tenth of its steps. A key that is also a metric, as `reward` is, gets a trailing underscore.
+        The key `lr` keeps its name, and that metric is then `scheduled_lr`.
         """
         import pandas as pd
 
         rows = [_summarise(name, Run(self.folder / name)) for name in self._finished()]
         results = pd.DataFrame(rows or {"run": [""]})  # even with no run finished, there must be a column to merge on
-        return self._points().merge(results, how="left", on="run", suffixes=("_", ""))
+        return self._joined(self._points(), results, how="left")
 
     def report(
         self,
@@ -117,6 +118,11 @@ class Sweep:
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status.values()).items())
         return f"Sweep({str(self.folder)!r}, {len(self.status)} runs: {counts})"
+
+    def _joined(self, points: Any, metrics: Any, how: str) -> Any:
+        if "lr" in points:
+            metrics = metrics.rename(columns={"lr": "scheduled_lr"})
+        return points.merge(metrics, how=how, on="run", suffixes=("_", ""))
 
     def _finished(self) -> list[str]:
         return [entry.name for entry in self._entries if self.status[entry.name] == "finished"]
