@@ -29,7 +29,7 @@ from credit.rewards.reward import Reward
 from credit.sampling.builtin import BuiltinSampler
 from credit.sampling.generate import sample_token
 from credit.sampling.recording import unscored_rollouts, with_sampler_signals, with_text
-from credit.sampling.sampler import Sampler, SamplingParams
+from credit.sampling.sampler import Engine, Sampler, SamplingParams
 from credit.text.encoding import encode_prompt
 from credit.text.prompts import Example, as_examples, as_starts, examples_of
 
@@ -49,6 +49,7 @@ class Policy:
 
     Attributes:
         sample_batch: the most responses decoded at once.
+        engine: during a run with sampler=vllm, what generates in place of the built-in sampler.
         cost_meter: is charged for what it and its frozen copies generate on a stage's behalf.
     """
 
@@ -58,6 +59,7 @@ class Policy:
         self.network = Network(model)
         self.tokenizer = tokenizer
         self.sample_batch = 512
+        self.engine: Engine | None = None
         self.cost_meter = CostMeter()
 
     @classmethod
@@ -153,7 +155,7 @@ class Policy:
             branch_tokens=branch_tokens,
             stop=[stop] if isinstance(stop, str) else stop,
         )
-        generated = self.generate_responses(self.builtin_sampler(), examples, params, range(len(examples)), chat=chat)
+        generated = self.generate_responses(self.current_sampler(), examples, params, range(len(examples)), chat=chat)
         self.cost_meter.charge(generated.costs)
         if reward is None:
             return generated.rollouts
@@ -207,6 +209,13 @@ class Policy:
 
     # What `sample` and `play` share with the trainer.
 
+    @property
+    def overrides_choose(self) -> bool:
+        return getattr(self.choose, "__func__", None) is not Policy.choose
+
+    def current_sampler(self) -> BuiltinSampler | Engine:
+        return self.engine or self.builtin_sampler()
+
     def builtin_sampler(self) -> BuiltinSampler:
         return BuiltinSampler(
             network=self.network,
@@ -214,6 +223,7 @@ class Policy:
             stop_ids=self.stop_ids,
             batch_size=self.sample_batch,
             choose=self.choose,
+            in_lockstep=self.overrides_choose,
         )
 
     def encode(self, examples: Sequence[Example], max_new_tokens: int, chat: bool) -> list[list[int]]:
@@ -241,7 +251,7 @@ class Policy:
         self, runner: EnvRunner, examples: Sequence[Example], params: SamplingParams, shard: range
     ) -> Generated:
         """As `generate_responses`, in an environment, whose rewards the rollouts hold."""
-        rollouts, costs = generate_episodes(self.builtin_sampler(), runner, examples, params, shard)
+        rollouts, costs = generate_episodes(self.current_sampler(), runner, examples, params, shard)
         return Generated(self._as_origin_of(self._with_own_logprobs(rollouts)), examples_of(rollouts), costs)
 
     # What stages use. `PolicyLike` has the shapes.
@@ -274,7 +284,7 @@ class Policy:
     ) -> tuple[Tensor, Tensor | None]:
         """Ground-truth credit; and its standard errors, if it was sampled."""
         require_rollouts_fit(self.model, rollouts)
-        sampler = self.builtin_sampler()
+        sampler = self.current_sampler()
         with self.network.autocast():
             result = true_credit(sampler, _as_reward(reward), rollouts, method, samples, seed, max_new_tokens)
         self.cost_meter.charge(result.costs)
@@ -291,7 +301,7 @@ class Policy:
     ) -> Tensor:
         """The rewards of new continuations of the text before each `wanted` token."""
         require_rollouts_fit(self.model, rollouts)
-        sampler = self.builtin_sampler()
+        sampler = self.current_sampler()
         with self.network.autocast():
             rewards, costs = continued_rewards(
                 sampler, _as_reward(reward), rollouts, wanted, samples, seed, max_new_tokens
@@ -303,6 +313,7 @@ class Policy:
         frozen = copy.copy(self)
         frozen.network = self.network.clone()
         frozen.model.requires_grad_(False)
+        frozen.engine = None  # whose weights move on
         return frozen
 
     def trainable_copy(self, lr: float, **settings: Any) -> ImplicitRewardModel:
@@ -323,9 +334,7 @@ class Policy:
 
     def _with_own_logprobs(self, rollouts: Rollouts) -> Rollouts:
         """What an overridden `choose` reports describes its sampler, and not the policy."""
-        if getattr(self.choose, "__func__", None) is Policy.choose:
-            return rollouts
-        return rollouts.with_signals(**self.read(rollouts))
+        return rollouts.with_signals(**self.read(rollouts)) if self.overrides_choose else rollouts
 
     def _as_origin_of(self, rollouts: Rollouts) -> Rollouts:
         """The rollouts, remembering this policy for as long as its weights are those that sampled them."""

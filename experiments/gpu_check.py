@@ -1,4 +1,4 @@
-"""The GPU tests, a short training run, a step of a 1.7B model and the head benchmark, with no network.
+"""The GPU tests, a short training run, a step of a 1.7B model and two benchmarks, with no network.
 
     make gpu-check        or        python -m experiments.gpu_check --out gpu.json
 
@@ -22,6 +22,7 @@ from experiments.measuring import DEVICE, ROOT, write
 
 TESTS = [
     "tests/kernels/test_head.py",
+    "tests/kernels/test_decode_attention.py",
     "tests/estimators",
     "tests/models",
     "tests/envs",
@@ -96,12 +97,22 @@ def check_benchmark(seconds: float, scratch: Path) -> dict[str, Any]:
     return result
 
 
+def check_generation(seconds: float, scratch: Path) -> dict[str, Any]:
+    file = scratch / "generation.json"
+    size = "gpu" if DEVICE == "cuda" else "small"
+    arguments = ["experiments.generation_benchmark", "--size", size, "--rounds", 1, "--out", file]
+    result = run_module(arguments, seconds, scratch)
+    result["results"] = json.loads(file.read_text()) if file.exists() else None
+    return result
+
+
 # With each one's share of the time.
 PARTS = {
-    "large_step": (check_large_step, 0.3),
-    "training": (check_training, 0.15),
-    "tests": (check_tests, 0.3),
-    "benchmark": (check_benchmark, 0.25),
+    "large_step": (check_large_step, 0.2),
+    "training": (check_training, 0.1),
+    "tests": (check_tests, 0.2),
+    "benchmark": (check_benchmark, 0.15),
+    "generation": (check_generation, 0.35),
 }
 
 

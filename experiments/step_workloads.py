@@ -1,19 +1,21 @@
 """One training step of fixed work, on our trainer and on TRL's. `step_benchmark` runs this in fresh processes.
 
 Prompts have an exact length and no first token in common, each response is made to end at a set length, and rewards
-alternate between 0 and 1, so the work does not depend on what the model samples.
+alternate between 0 and 1, so the work does not depend on what the model samples. After each step the process prints
+its seconds, and waits for a line on its standard input, so that several can take turns.
 """
 
 import argparse
 import json
+import math
+import os
 import random
 import resource
 import sys
-import tempfile
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from torch import Tensor
 import credit
 from experiments.measuring import DEVICE, now
 
+RESULT_PREFIX = "step: "
 COMMON_WORDS = "the of and to in is that it for on with as was at by this from or have an they one you had".split()  # noqa: SIM905
 # Random weights in the shape of a real model need no download, and do the same work.
 QWEN3_SHAPES = {
@@ -55,10 +58,14 @@ class Workload:
     prompt_tokens: int = 96
     new_tokens: int = 48
     ragged: bool = False  # a group's responses have lengths spread evenly up to new_tokens
+    heavy_tailed: bool = False  # or those of a log-normal, whose median is a sixth of new_tokens
+    precision: str = "bf16" if DEVICE == "cuda" else "fp32"
     sparse: bool = False  # half the groups have zero variance, and only the top fifth of tokens by entropy trains
 
     def lengths(self) -> list[int]:
         """Of each response of a step."""
+        if self.heavy_tailed:
+            return heavy_tailed_lengths(self.prompts * self.group, self.new_tokens)
         if self.ragged:
             one_group = [max(1, self.new_tokens * (index + 1) // self.group) for index in range(self.group)]
         else:
@@ -89,6 +96,30 @@ class Workload:
         return model.to(DEVICE), tokenizer
 
 
+def heavy_tailed_lengths(count: int, longest: int) -> list[int]:
+    """Evenly spaced quantiles of a log-normal with a sigma of 1, cut off at `longest`, in a fixed random order."""
+    log_length = NormalDist(math.log(longest / 6), 1)
+    quantiles = [math.exp(log_length.inv_cdf((index + 0.5) / count)) for index in range(count)]
+    lengths = [min(longest, math.ceil(quantile)) for quantile in quantiles]
+    random.Random(0).shuffle(lengths)
+    return lengths
+
+
+class Stopwatch:
+    """Times from the end of one step to the end of the next, without the wait for its turn."""
+
+    def __init__(self) -> None:
+        self._started = now()
+
+    def end_step(self) -> None:
+        checkout = Path(credit.__file__).resolve().parent.parent
+        result = {"seconds": now() - self._started, "peak_mib": round(peak_bytes() / 2**20), "checkout": str(checkout)}
+        print(f"\n{RESULT_PREFIX}{json.dumps(result)}", flush=True)
+        if not sys.stdin.readline():
+            os._exit(0)  # saving the model is no part of a step
+        self._started = now()
+
+
 def random_qwen3(shape: dict[str, int]) -> tuple[Any, Any]:
     from credit.tasks.warm_start import EOS, PAD, word_tokenizer
 
@@ -99,8 +130,8 @@ def random_qwen3(shape: dict[str, int]) -> tuple[Any, Any]:
         return transformers.Qwen3ForCausalLM(config), word_tokenizer(vocab)
 
 
-def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) -> list[float]:
-    """The seconds of each step of the real trainer, which writes its metrics and rollouts at every step."""
+def run_ours(workload: Workload, steps: int, folder: str, **settings: Any) -> None:
+    """The real trainer, which writes its metrics and rollouts at every step."""
     model, tokenizer = workload.load()
     eos_id = tokenizer.eos_token_id
     last_positions = torch.tensor(workload.lengths(), device=DEVICE) - 1
@@ -122,7 +153,7 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
     # Not by a subclass, whose samples the trainer would read again in a pass that an ordinary step does not have.
     credit.Policy.choose = choose_fixed_lengths
 
-    timestamps = []
+    stopwatch = Stopwatch()
 
     class Clock(credit.Modifier):
         """Passes advantages on. The time between its updates holds all of a step, the writing of logs included."""
@@ -131,7 +162,7 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
             return so_far.advantages
 
         def update(self, credit: credit.Credit) -> None:
-            timestamps.append(now())
+            stopwatch.end_step()
 
     credit.train(
         model=credit.Policy(model, tokenizer),
@@ -142,20 +173,20 @@ def run_ours(workload: Workload, steps: int, folder: str, disable: list[str]) ->
         prompts_per_step=workload.prompts,
         group_size=workload.group,
         max_new_tokens=workload.new_tokens,
-        disable=disable,
+        precision=workload.precision,
         out=folder,
+        **settings,
     )
-    return [later - earlier for earlier, later in pairwise(timestamps)]
 
 
-def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> list[float]:
-    """Each step's seconds, for TRL at its fastest: no reference model, dropout, gradient checkpointing or logging."""
+def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> None:
+    """TRL at its fastest: no reference model, dropout, gradient checkpointing or logging."""
     import datasets
     import trl
 
     model, tokenizer = workload.load()
     last_positions = torch.tensor(workload.lengths(), device=DEVICE) + workload.prompt_tokens - 1
-    timestamps = []
+    stopwatch = Stopwatch()
 
     def end_on_time(input_ids: Tensor, scores: Tensor) -> Tensor:
         ends = last_positions <= input_ids.shape[1]
@@ -164,7 +195,7 @@ def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> 
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            timestamps.append(now())
+            stopwatch.end_step()
 
     settings = trl.GRPOConfig(
         folder,
@@ -177,7 +208,7 @@ def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> 
         learning_rate=1e-6,
         beta=0.0,
         use_cpu=DEVICE == "cpu",
-        bf16=DEVICE == "cuda",
+        bf16=workload.precision == "bf16",
         disable_dropout=True,
         gradient_checkpointing=False,
         shuffle_dataset=False,
@@ -190,7 +221,6 @@ def run_trl(workload: Workload, steps: int, folder: str, micro_batches: int) -> 
     trainer = trl.GRPOTrainer(model, workload.reward, settings, data, processing_class=tokenizer, callbacks=[Clock()])
     model.generate = partial(model.generate, logits_processor=transformers.LogitsProcessorList([end_on_time]))
     trainer.train()
-    return [later - earlier for earlier, later in pairwise(timestamps)]
 
 
 def peak_bytes() -> int:
@@ -206,10 +236,7 @@ def main() -> None:
     job = parser.parse_args().job
     run = {"ours": run_ours, "trl": run_trl}[job.pop("side")]
     workload = Workload(**job.pop("workload"))
-    with tempfile.TemporaryDirectory() as scratch:
-        seconds = run(workload, folder=scratch, **job)
-    checkout = Path(credit.__file__).resolve().parent.parent
-    print("\n" + json.dumps({"each_step": seconds, "peak_mib": round(peak_bytes() / 2**20), "checkout": str(checkout)}))
+    run(workload, **job)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,17 @@ def tiny_model(name, **changes):
     return model.eval().to(DEVICE)
 
 
+def tiny_mixture_of_experts(**changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    config = AutoConfig.for_model(
+        "qwen3_moe", **_SHAPE | experts | changes, vocab_size=len(WORDS), initializer_range=0.1
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
+
+
 def tiny_tokenizer():
     from credit.tasks.warm_start import word_tokenizer
 

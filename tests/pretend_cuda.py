@@ -15,7 +15,8 @@ import transformers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from credit.kernels import head
+from credit.kernels import decode_attention, head
+from credit.models import slot_decoder
 from credit.training import checkpoint_file
 from tests.helpers import ROOT
 
@@ -199,6 +200,13 @@ def _unseen(function):
     return call
 
 
+def _attend_without_triton(queries, keys, values, lengths, scale):
+    slots = torch.arange(len(queries), device=keys.device).clamp(max=len(keys) - 1)
+    is_filled = torch.arange(keys.shape[2], device=keys.device) < lengths.clamp(min=1)[:, None, None, None]
+    scores = scale * queries.to(keys.dtype) @ keys[slots].mT
+    return scores.where(is_filled, -torch.inf).softmax(-1) @ values[slots]
+
+
 @contextmanager
 def pretending(free_gib=79):
     def as_cpu(device_type):
@@ -225,6 +233,8 @@ def pretending(free_gib=79):
         (torch, "Generator", Generator),
         (torch.utils.checkpoint, "_infer_device_type", lambda *_: "cpu"),
         (head, "_HAS_TRITON", False),
+        (slot_decoder, "backend", lambda tensor: "triton" if tensor.is_cuda else "torch"),
+        (decode_attention, "attend", _attend_without_triton),
     ]
     for owner, name in (
         (torch.optim.AdamW, "step"),

@@ -34,6 +34,7 @@ class Episode:
         start: the `seed` and `options` that `reset` is given.
         first_observation, prompt_ids: what `reset` returned, and its token ids.
         rewards: one per finished turn.
+        action: the tokens of the turn that is being written.
         unread: the last of its token ids, which the model has yet to read.
         ending: None while it goes on.
     """
@@ -48,7 +49,7 @@ class Episode:
         self._runner = runner
         self._encoder = encoder
         self._environment: Environment | None = None
-        self._action: list[int] = []
+        self.action: list[int] = []
         self._template_options = {"chat_template_kwargs": start["options"].get("chat_template_kwargs")}
         # Stand-ins, should reset fail.
         self.first_observation = start["options"]["prompt"]
@@ -78,20 +79,20 @@ class Episode:
     @property
     def noise_index(self) -> int:
         """Which of its random numbers the next token takes. Each turn has its own run of them."""
-        return len(self.rewards) * self._runner.max_new_tokens + len(self._action)
+        return len(self.rewards) * self._runner.max_new_tokens + len(self.action)
 
     def act(self, token: int, logprob: float = 0.0, entropy: float = 0.0) -> None:
         """Add a token that the policy wrote. A stop token or string, or the limit, ends the turn."""
         self._append(token, is_action=True, logprob=logprob, entropy=entropy)
-        self._action.append(token)
-        has_stopped = token in self._encoder.stop_ids or self._encoder.stop_strings.ends(self._action)
-        if has_stopped or len(self._action) == self._runner.max_new_tokens:
-            self.submit(self._action)
+        self.action.append(token)
+        has_stopped = token in self._encoder.stop_ids or self._encoder.stop_strings.ends(self.action)
+        if has_stopped or len(self.action) == self._runner.max_new_tokens:
+            self.submit(self.action)
 
     def submit(self, action: list[int]) -> None:
         """End the turn with this action, and take in the environment's answer."""
         assert self._environment is not None
-        self._action = []
+        self.action = []
         try:
             step = self._runner.step(self._environment, self._encoder.decode(action))
         except EpisodeError as error:

@@ -1,4 +1,4 @@
-"""Plays a batch of episodes on one KV cache. At each step every episode reads a token: its own, or an observation's."""
+"""Plays a batch of episodes: a token at a time with the built-in sampler, or a turn at a time with an engine."""
 
 import dataclasses
 import logging
@@ -21,16 +21,21 @@ from credit.models.capabilities import context_length
 from credit.models.kv_cache import extend
 from credit.models.limits import require_prompts_fit
 from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.from_requests import seed_from
 from credit.sampling.generate import draw_uniform, require_finite, seeded_generator, with_top_p
 from credit.sampling.recording import with_sampler_signals, with_text
-from credit.sampling.sampler import SamplingParams
+from credit.sampling.sampler import Engine, Request, SamplingParams
 from credit.text.prompts import Example
 
 logger = logging.getLogger("credit")
 
 
 def generate_episodes(
-    sampler: BuiltinSampler, runner: EnvRunner, examples: Sequence[Example], params: SamplingParams, shard: range
+    sampler: BuiltinSampler | Engine,
+    runner: EnvRunner,
+    examples: Sequence[Example],
+    params: SamplingParams,
+    shard: range,
 ) -> tuple[Rollouts, Costs]:
     """A group of episodes from each example whose index is in `shard`, with the environment's rewards."""
     generator = seeded_generator(params.seed)
@@ -44,8 +49,7 @@ def generate_episodes(
         with wrap_errors("The column seed must hold whole numbers"):
             seed = int(examples[index].get("seed", reset_seeds[index]))
         starts += [{"seed": seed, "options": examples[index]}] * params.group_size
-    sampler = dataclasses.replace(sampler, choose=with_top_p(sampler.choose, params.top_p))
-    rollouts, costs = run_episodes(sampler, runner, starts, uniform, params.temperature)
+    rollouts, costs = run_episodes(sampler, runner, starts, uniform, params.temperature, top_p=params.top_p)
     groups = rollouts.groups.new_tensor(shard).repeat_interleave(params.group_size)
     return dataclasses.replace(rollouts, groups=groups), costs
 
@@ -53,12 +57,13 @@ def generate_episodes(
 @torch.no_grad()
 @process_restored()
 def run_episodes(
-    sampler: BuiltinSampler,
+    sampler: BuiltinSampler | Engine,
     runner: EnvRunner,
     starts: Sequence[Mapping[str, Any]],
     uniform: Tensor | None,
     temperature: float,
     forced_actions: Sequence[Sequence[int]] | None = None,
+    top_p: float = 1.0,
 ) -> tuple[Rollouts, Costs]:
     """An episode from each start, each in a group of its own.
 
@@ -70,8 +75,11 @@ def run_episodes(
     stop_ids = set(sampler.stop_ids.tolist())
     context = context_length(sampler.network.model)
     encoder = ObservationEncoder(sampler.tokenizer, runner.chat, stop_ids, context, runner.stop)
-    # How long the observations will be is not known. They are taken to be as long as the actions.
-    batch_size = sampler.rows_at_once(min(context, 2 * runner.max_actions))
+    batch_size = len(starts)
+    if isinstance(sampler, BuiltinSampler):
+        sampler = dataclasses.replace(sampler, choose=with_top_p(sampler.choose, top_p))
+        # How long the observations will be is not known. They are taken to be as long as the actions.
+        batch_size = sampler.rows_at_once(min(context, 2 * runner.max_actions))
     episodes: list[Episode] = []
     try:
         for first in range(0, len(starts), batch_size):
@@ -80,9 +88,14 @@ def run_episodes(
                 episodes.append(Episode(runner, encoder, starts[row]))
                 _force(episodes[row], forced_actions[row])
             running = {row: episodes[row] for row in rows if episodes[row].running}
-            if running:
+            if not running:
+                continue
+            _require_episodes_fit(sampler.network.model, list(running.values()), runner.max_new_tokens)
+            if isinstance(sampler, BuiltinSampler):
                 with sampler.network.autocast():
-                    _play_to_the_end(sampler, running, uniform, temperature, runner.max_new_tokens)
+                    _play_by_tokens(sampler, running, uniform, temperature)
+            else:
+                _play_by_turns(sampler, runner, running, uniform, temperature, top_p)
     finally:
         for episode in episodes:
             episode.end("cut off")
@@ -99,14 +112,47 @@ def _force(episode: Episode, tokens: Sequence[int]) -> None:
             episode.act(token)
 
 
-def _play_to_the_end(
-    sampler: BuiltinSampler, running: dict[int, Episode], uniform: Tensor | None, temperature: float, turn_tokens: int
+def _require_episodes_fit(model: Any, episodes: Sequence[Episode], turn_tokens: int) -> None:
+    require_prompts_fit(model, [episode.prompt_ids + episode.tokens.ids for episode in episodes], max_new_tokens=1)
+    require_prompts_fit(model, [episode.prompt_ids for episode in episodes], max_new_tokens=turn_tokens)
+
+
+def _play_by_turns(
+    engine: Engine,
+    runner: EnvRunner,
+    running: dict[int, Episode],
+    uniform: Tensor | None,
+    temperature: float,
+    top_p: float,
 ) -> None:
-    """`running` holds episodes by their row in the whole batch. The decoder has one row for each, in that order."""
+    """Each turn is a new request, whose earlier turns the engine finds in its prefix cache."""
+    while running:
+        requests = []
+        for row, episode in running.items():
+            earlier_ids = episode.tokens.ids[: len(episode.tokens.ids) - len(episode.action)]
+            request = Request(
+                prompt_ids=episode.prompt_ids + earlier_ids,
+                written=tuple(episode.action),
+                max_new_tokens=runner.max_new_tokens - len(episode.action),
+                seed=None if uniform is None else seed_from(uniform[row, episode.noise_index :]),
+            )
+            requests.append(request)
+        completions = engine.complete(requests, temperature=temperature, top_p=top_p, stop=runner.stop)
+        for episode, completion in zip(running.values(), completions, strict=True):
+            for token, logprob in zip(completion.tokens, completion.logprobs, strict=True):
+                episode.act(token, logprob)
+        running = {row: episode for row, episode in running.items() if episode.running}
+
+
+def _play_by_tokens(
+    sampler: BuiltinSampler, running: dict[int, Episode], uniform: Tensor | None, temperature: float
+) -> None:
+    """At each step every episode reads a token: its own, or an observation's.
+
+    `running` holds episodes by their row in the whole batch. The decoder has one row for each, in that order.
+    """
     model = sampler.network.model
     texts_so_far = [episode.prompt_ids + episode.tokens.ids for episode in running.values()]
-    require_prompts_fit(model, texts_so_far, max_new_tokens=1)
-    require_prompts_fit(model, [episode.prompt_ids for episode in running.values()], max_new_tokens=turn_tokens)
     decoder = sampler.network.decoder(texts_so_far, context_length(model) - max(map(len, texts_so_far)))
     for episode in running.values():
         episode.unread.clear()
@@ -161,7 +207,7 @@ def _report_failures(runner: EnvRunner, episodes: Sequence[Episode]) -> None:
 
 
 def _as_rollouts(
-    sampler: BuiltinSampler, episodes: Sequence[Episode], temperature: float, runner: EnvRunner
+    sampler: BuiltinSampler | Engine, episodes: Sequence[Episode], temperature: float, runner: EnvRunner
 ) -> Rollouts:
     rollouts = Rollouts.from_lists(
         responses=[episode.tokens.ids for episode in episodes],
@@ -179,7 +225,7 @@ def _as_rollouts(
     )
     logprobs = pad_rows("logprobs", [episode.tokens.logprobs for episode in episodes], rollouts.response_lengths)
     entropy = None
-    if sampler.records_entropy:
+    if isinstance(sampler, BuiltinSampler) and sampler.records_entropy:
         entropy = pad_rows("entropy", [episode.tokens.entropy for episode in episodes], rollouts.response_lengths)
     rollouts = with_sampler_signals(rollouts, logprobs, entropy, matches_trainer=sampler.matches_trainer)
 

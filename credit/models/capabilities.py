@@ -1,6 +1,7 @@
 """What a model's own forward pass allows us to speed up. Each shortcut is tried on the model before it is used."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +60,15 @@ def require_causal(model: Any) -> None:
 
 @dataclass(frozen=True)
 class LinearHead:
-    """logits = cap(scale * layer(trunk output)): the form that the fused kernels compute."""
+    """logits = cap(scale * layer(trunk output)): the form that the fused kernels compute.
+
+    `fp32_layer` is a faster way to the layer's unrounded output, if there is one.
+    """
 
     layer: nn.Linear
     scale: float
     softcap: float | None
+    fp32_layer: Callable[[Tensor], Tensor] | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, V], whole: for the few rows of a decoding step."""
@@ -79,6 +84,8 @@ class LinearHead:
     def precise_logits(self, hidden: Tensor) -> Tensor:
         """As `logits`, but never rounded to half precision, which would set a sampler apart from the trainer."""
         weight = self.layer.weight
+        if self.fp32_layer:
+            return self.scale_and_cap(self.fp32_layer(hidden.to(weight.dtype)))
         if not is_half(weight):
             return self.logits(hidden)
         logits = whole_logits(hidden.to(weight.dtype).flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])

@@ -8,6 +8,7 @@ from torch import nn
 
 from credit.kernels.head import tile_elements
 from credit.models.adapters import unwrapped
+from credit.models.packed_weights import MAX_PACKED_WEIGHTS
 from credit.models.precision import Precision, is_quantized
 
 FP32_BYTES = 4
@@ -90,6 +91,16 @@ class ModelSize:
     @property
     def trained_bytes(self) -> int:
         return self.trained * self.value_bytes
+
+    @property
+    def all_bytes(self) -> int:
+        return self.frozen_bytes + self.trained_bytes
+
+    @property
+    def packed_bytes(self) -> int:
+        """The copies with which a CPU decodes, taken to be in fp32."""
+        weights = self.all_bytes // self.value_bytes
+        return FP32_BYTES * (weights if weights <= MAX_PACKED_WEIGHTS else self.vocab_size * self.width)
 
     @property
     def optimizer_bytes(self) -> int:

@@ -64,9 +64,9 @@ def round_to_bf16(model: Any) -> None:
 
 
 def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
-    """fp32 to bf16, up or down with the probabilities that keep the mean. `generator` is on the CPU."""
-    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32).to(values.device)
-    bits = noise.add_(values.view(torch.int32))
+    """fp32 to bf16, up or down with the probabilities that keep the mean."""
+    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32, device=generator.device)
+    bits = noise.to(values.device).add_(values.view(torch.int32))
     return bits.bitwise_and_(-(2**16)).view(torch.float32).bfloat16()  # bf16 is the upper half of fp32
 
 

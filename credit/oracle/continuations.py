@@ -1,13 +1,17 @@
 """Samples many continuations of prefixes of responses, running the model once for each distinct text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.from_requests import seed_from
+from credit.sampling.sampler import Engine, Request
 from credit.sampling.stop_strings import StopStrings
+
+_WEIGHTS_TIMES_ROWS = 2**29  # lets a tiny model decode thousands of texts at once
 
 
 class Continuations(NamedTuple):
@@ -26,15 +30,14 @@ class Continuations(NamedTuple):
 
 @torch.no_grad()
 def continue_prefixes(
-    sampler: BuiltinSampler,
+    sampler: BuiltinSampler | Engine,
     prompt: list[int],
     prefixes: Tensor,
     prefix_lengths: Tensor,
     uniform: Tensor,
     *,
     temperature: float,
-    stop_strings: StopStrings,
-    max_rows: int,
+    stop: Sequence[str],
 ) -> Iterator[tuple[slice, Continuations]]:
     """Continue each of C prefixes of one prompt K times. Yields runs of the C * K samples, in that order.
 
@@ -42,8 +45,16 @@ def continue_prefixes(
         prefixes, prefix_lengths: [C, T] and [C].
         uniform: [K, max_new_tokens]. Every prefix's k-th continuation uses row k, so that a difference between two
             prefixes' values is far less noisy than either value, and continuations that agree share their work.
-        max_rows: the most distinct texts to decode at once. It changes no result.
     """
+    if not isinstance(sampler, BuiltinSampler):
+        texts = [prefix[:length] for prefix, length in zip(prefixes.tolist(), prefix_lengths.tolist(), strict=True)]
+        yield slice(None), _request_continuations(sampler, prompt, texts, uniform, temperature=temperature, stop=stop)
+        return
+
+    # The most distinct texts to decode at once. It changes no result.
+    rows_that_fit = sampler.rows_at_once(len(prompt) + uniform.shape[1])
+    max_rows = max(rows_that_fit, _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
+    stop_strings = StopStrings(stop, sampler.tokenizer)
     samples_per_prefix = len(uniform)
     total = len(prefixes) * samples_per_prefix
     batch_size = min(total, 64 * max_rows)
@@ -66,6 +77,33 @@ def continue_prefixes(
         else:
             yield slice(first, first + len(samples)), continuations
             first += len(samples)
+
+
+def _request_continuations(
+    engine: Engine,
+    prompt: list[int],
+    prefixes: Sequence[list[int]],
+    uniform: Tensor,
+    *,
+    temperature: float,
+    stop: Sequence[str],
+) -> Continuations:
+    """All the samples of `continue_prefixes`, from an engine. Every prefix's k-th continuation has the same seed."""
+    max_new_tokens = uniform.shape[1]
+    seeds = [seed_from(row) for row in uniform]
+    requests = [
+        Request(prompt_ids=prompt, written=prefix, max_new_tokens=max_new_tokens - len(prefix), seed=seed)
+        for prefix in prefixes
+        for seed in seeds
+    ]
+    completions = engine.complete(requests, temperature=temperature, stop=stop)
+    distinct: dict[tuple[int, ...], int] = {}
+    response_of_sample = [
+        distinct.setdefault((*request.written, *completion.tokens), len(distinct))
+        for request, completion in zip(requests, completions, strict=True)
+    ]
+    generated_tokens = sum(len(completion.tokens) for completion in completions)
+    return Continuations(list(map(list, distinct)), torch.tensor(response_of_sample), generated_tokens)
 
 
 def _decode(
@@ -114,7 +152,7 @@ def _decode(
         # A node that has ended becomes a response, and its samples are done.
         node_ended = torch.isin(tokens, stop_ids) | (position + 1 == max_new_tokens)
         if stop_strings:
-            node_ended |= stop_strings.lengths(node_texts, checked=position) > 0
+            node_ended |= stop_strings.lengths(node_texts, torch.full_like(tokens, position + 1), unchecked=1) > 0
         sample_ended = node_ended[sample_nodes]
         response_of_node = len(responses) + _numbered(node_ended)
         response_of_sample[running[sample_ended]] = response_of_node[sample_nodes[sample_ended]]

@@ -16,14 +16,12 @@ from credit.models.limits import require_prompts_fit
 from credit.oracle.continuations import continue_prefixes
 from credit.rewards.reward import Reward
 from credit.sampling.builtin import BuiltinSampler
-from credit.sampling.stop_strings import StopStrings
+from credit.sampling.sampler import Engine
 from credit.text.prompts import examples_of
-
-_WEIGHTS_TIMES_ROWS = 2**29  # lets a tiny model decode thousands of texts at once
 
 
 def continued_rewards(
-    sampler: BuiltinSampler,
+    sampler: BuiltinSampler | Engine,
     reward: Reward,
     rollouts: Rollouts,
     wanted: Tensor,
@@ -61,7 +59,7 @@ def require_no_gaps(rollouts: Rollouts) -> None:
 
 
 def _continue_responses(
-    sampler: BuiltinSampler,
+    sampler: BuiltinSampler | Engine,
     reward: Reward,
     rollouts: Rollouts,
     wanted: Tensor,
@@ -73,9 +71,6 @@ def _continue_responses(
     groups = rollouts.groups.cpu()
     wanted = wanted.cpu()
     rescore = reward.rescorer(rollouts)
-    stop_strings = StopStrings(rollouts.origin.stop, sampler.tokenizer)
-    rows_that_fit = sampler.rows_at_once(int(rollouts.prompt_lengths.max()) + max_new_tokens)
-    max_rows = max(rows_that_fit, _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
     rewards = torch.zeros(*ids.shape, samples, dtype=torch.float64)
     costs = Costs()
 
@@ -105,8 +100,7 @@ def _continue_responses(
             prefix_lengths,
             uniform,
             temperature=rollouts.temperature,
-            stop_strings=stop_strings,
-            max_rows=max_rows,
+            stop=rollouts.origin.stop,
         ):
             distinct_scores = scores.new_tensor(rescore(first_row, continuations.responses))
             scores[run] = distinct_scores[continuations.response_of_sample]
@@ -116,7 +110,7 @@ def _continue_responses(
 
 
 def _continue_episodes(
-    sampler: BuiltinSampler, reward: Reward, rollouts: Rollouts, wanted: Tensor, samples: int, seed: int
+    sampler: BuiltinSampler | Engine, reward: Reward, rollouts: Rollouts, wanted: Tensor, samples: int, seed: int
 ) -> tuple[Tensor, Costs]:
     """A continuation whose environment fails counts as the episode that it came from."""
     runner = reward.env_runner_for(rollouts)

@@ -16,6 +16,7 @@ from credit.oracle.exact import enumerated_credit
 from credit.oracle.monte_carlo import continued_rewards, length_limit, require_no_gaps
 from credit.rewards.reward import Reward
 from credit.sampling.builtin import BuiltinSampler
+from credit.sampling.sampler import Engine
 
 
 class TrueCredit(NamedTuple):
@@ -27,7 +28,7 @@ class TrueCredit(NamedTuple):
 
 
 def true_credit(
-    sampler: BuiltinSampler,
+    sampler: BuiltinSampler | Engine,
     reward: Reward,
     rollouts: Rollouts,
     method: OracleMethod,
@@ -59,7 +60,7 @@ def true_credit(
 
 
 def _sampled_credit(
-    sampler: BuiltinSampler, reward: Reward, rollouts: Rollouts, samples: int, seed: int, limit: int | None
+    sampler: BuiltinSampler | Engine, reward: Reward, rollouts: Rollouts, samples: int, seed: int, limit: int | None
 ) -> TrueCredit:
     before, costs = continued_rewards(sampler, reward, rollouts, rollouts.action_mask, samples, seed, limit)
     # The value after an action is the value before the next. After the last, it is the response's own reward.

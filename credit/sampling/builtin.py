@@ -1,6 +1,7 @@
 """The built-in sampler: it decodes with the trainer's own model, side by side or as a tree."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from credit.core.costs import Costs
 from credit.core.ops import length_mask
+from credit.models.kv_cache import Decoder
 from credit.models.network import Network
 from credit.models.out_of_memory import retry_smaller
 from credit.models.precision import is_quantized, rounds_coarsely
-from credit.sampling.generate import Choose, Decoded, decode, draw_uniform, require_finite, seeded_generator, with_top_p
+from credit.models.slot_decoder import Slots, padded_row_counts
+from credit.sampling.decoding import Decoded, Decoding
+from credit.sampling.generate import Choose, draw_uniform, require_finite, seeded_generator, with_top_p
 from credit.sampling.sampler import Samples, SamplingParams
 from credit.sampling.stop_strings import StopStrings
 from credit.sampling.tree import Branching
@@ -26,6 +30,7 @@ class BuiltinSampler:
         stop_ids: the tokens that end a response, on the model's device.
         batch_size: the most responses decoded at once.
         choose: samples one token for each row.
+        in_lockstep: keep all rows at one position, for a `choose` that reads it.
     """
 
     network: Network
@@ -33,6 +38,7 @@ class BuiltinSampler:
     stop_ids: Tensor
     batch_size: int
     choose: Choose
+    in_lockstep: bool
 
     @property
     def records_entropy(self) -> bool:
@@ -52,6 +58,9 @@ class BuiltinSampler:
 
     def sync_weights(self) -> None:
         """There is nothing to copy, since it reads the weights that are trained."""
+
+    def release(self) -> None:
+        """It holds nothing between calls."""
 
     def generate(self, prompt_ids: Sequence[list[int]], params: SamplingParams, shard: range) -> Samples:
         group_size = params.group_size
@@ -95,17 +104,22 @@ class BuiltinSampler:
         roots = [prompt for prompt in prompt_ids for _ in range(tree.widths[0])]
         leaves_per_root = tree.strides[0]
         length = max(map(len, roots)) + params.max_new_tokens
+        uses_slots = self.network.uses_slots(prompt_ids, params.max_new_tokens)
+        is_continuous = uses_slots and not self.in_lockstep and not params.branching
         batches: list[Decoded] = []
         start = 0
 
-        def next_roots() -> list[list[int]]:
-            return roots[start : start + max(1, self.rows_at_once(length) // leaves_per_root)]
+        def roots_at_once() -> int:
+            return min(len(roots) - start, max(1, self.rows_at_once(length) // leaves_per_root))
 
         def decode_next() -> Decoded:
-            return self._decode(next_roots(), start * leaves_per_root, params, tree, uniform)
+            admitted = roots[start : start + roots_at_once()]
+            waiting = roots[start + len(admitted) :] if is_continuous else []
+            slots = self._slots(len(admitted) * leaves_per_root, length) if uses_slots else None
+            return self._decode(admitted, waiting, slots, start * leaves_per_root, params, tree, uniform)
 
         def shrink() -> str | None:
-            rows = len(next_roots()) // 2 * leaves_per_root
+            rows = roots_at_once() // 2 * leaves_per_root
             if rows == 0:
                 return None
             self.network.cache_tokens = rows * length
@@ -117,20 +131,38 @@ class BuiltinSampler:
             start += len(batches[-1].tokens) // leaves_per_root
         return Decoded(*(torch.cat(tensors) for tensors in zip(*batches, strict=True)))
 
+    def _slots(self, count: int, length: int) -> Slots:
+        row_counts = padded_row_counts(max(count, self.batch_size))
+        return Slots(count=count, length=length, row_counts=row_counts, prefill_tokens=self.network.micro_batch_tokens)
+
     @torch.no_grad()
     def _decode(
-        self, roots: list[list[int]], first: int, params: SamplingParams, tree: Branching, uniform: Tensor | None
+        self,
+        roots: list[list[int]],
+        waiting: list[list[int]],
+        slots: Slots | None,
+        first_response: int,
+        params: SamplingParams,
+        tree: Branching,
+        uniform: Tensor | None,
     ) -> Decoded:
-        with self.network.autocast():
-            return decode(
-                self.network.decoder(roots, params.max_new_tokens),
+        decoder: Decoder
+        with self.network.autocast(), ExitStack() as stack:
+            if slots:
+                decoder = stack.enter_context(self.network.slot_decoder(slots, params.max_new_tokens))
+                decoder.add(roots)
+            else:
+                decoder = self.network.decoder(roots, params.max_new_tokens)
+            return Decoding(
+                decoder,
+                waiting,
                 with_top_p(self.choose, params.top_p),
                 uniform,
-                first_response=first,
+                first_response=first_response,
                 stop_ids=self.stop_ids,
                 stop_strings=StopStrings(params.stop, self.tokenizer),
                 max_new_tokens=params.max_new_tokens,
                 temperature=params.temperature,
                 tree=tree,
                 drop_finished="drop_finished" not in self.network.disabled,
-            )
+            ).run()

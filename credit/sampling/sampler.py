@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from credit.core.costs import Costs
+from credit.models.network import Network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,3 +71,42 @@ class Sampler(Protocol):
 
     def sync_weights(self) -> None:
         """Take up the policy's weights as they are now. The trainer calls this whenever it has changed them."""
+
+    def release(self) -> None:
+        """Give back the memory that it holds between calls, which the trainer is about to need."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One text to continue.
+
+    Attributes:
+        written: the part of the response, or of the turn, that is there already. A stop string may begin in it.
+        max_new_tokens: beyond that part.
+        seed: None decodes greedily.
+    """
+
+    prompt_ids: Sequence[int]
+    written: Sequence[int] = ()
+    max_new_tokens: int
+    seed: int | None
+
+
+class Completion(NamedTuple):
+    """The new tokens, with their log-probabilities. `stopped` is false if `max_new_tokens` cut them off."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    stopped: bool
+
+
+class Engine(Sampler, Protocol):
+    """A sampler that continues whole texts. Trees, episodes and continuations are then made of its requests."""
+
+    network: Network
+    tokenizer: Any
+    stop_ids: Tensor
+
+    def complete(
+        self, requests: Sequence[Request], *, temperature: float, top_p: float = 1.0, stop: Sequence[str] = ()
+    ) -> list[Completion]: ...

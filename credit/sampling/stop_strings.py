@@ -28,11 +28,17 @@ class StopStrings:
         """For a response that had not ended before its last token."""
         return bool(self._strings) and self._occurs_in(ids[-self._window :])
 
-    def lengths(self, tokens: Tensor, checked: int) -> Tensor:
-        """[R]: the length at which each row of `tokens` ([R, t]) ends, or 0. None had in its first `checked`."""
-        start = max(0, checked - self._window)
+    def lengths(self, tokens: Tensor, filled: Tensor, unchecked: int) -> Tensor:
+        """[R]: the length at which each row of `tokens` ([R, t]) ends, or 0.
+
+        Each has `filled` ([R]) tokens, and had not ended before the last `unchecked` of them.
+        """
+        width = min(tokens.shape[1], unchecked + self._window)
+        starts = (filled - width).clamp(min=0)
+        tails = tokens.gather(1, starts[:, None] + torch.arange(width, device=tokens.device))
         lengths = []
-        for ids in tokens[:, start:].tolist():
+        for start, end, tail in zip(starts.tolist(), filled.tolist(), tails.tolist(), strict=True):
+            ids = tail[: end - start]
             lengths.append(start + self._first_end(ids) if self._occurs_in(ids) else 0)
         return torch.tensor(lengths, dtype=torch.long, device=tokens.device)
 

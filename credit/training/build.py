@@ -39,6 +39,7 @@ from credit.training.policy_loading import choose_device, load_policy
 from credit.training.prompt_checks import EncodedPrompts, check_template_settings, encode_prompts, uses_chat
 from credit.training.provenance import Provenance, data_digests
 from credit.training.run_folder import fixed_settings
+from credit.training.samplers import check_sampler_settings, started_sampler
 from credit.training.seeding import seed_everything
 from credit.training.trainable import choose_precision, computing, trainable
 from credit.training.unused_settings import warn_of_unused_settings
@@ -107,6 +108,7 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
     config = plan.config
     dist = dist or DistContext()
     refuse_sharded_weights(config.model)
+    check_sampler_settings(plan, warn=warn)
     examples, held_out = load_examples(plan, warn=warn)
     roles = check_roles(plan)
     device = choose_device(config)
@@ -146,14 +148,18 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
         other_models = [given.model for given in given_models.values()] + reward_models(reward)
         workload = workload_of(plan, ModelSize.of(model, precision), roles, prompts, held_out, other_models)
         memory = fit_to_memory(config, workload, policy, dist)
-        with computing(policy, model, config, precision, memory) as master_weights:
+        with (
+            computing(policy, model, config, precision, memory) as master_weights,
+            started_sampler(plan, policy, workload, memory) as sampler,
+        ):
             critic = Critic(policy.network, shared=config.critic == "shared") if "critic" in roles else None
+            own_signals = ["logprobs", "entropy"] if policy.engine else []  # and not the engine's
             models = {"policy": policy, "reward": reward, "critic": critic, **given_models}
             yield Setup(
                 plan=plan,
                 dist=dist,
                 policy=policy,
-                sampler=policy.builtin_sampler(),
+                sampler=sampler,
                 critic=critic,
                 master_weights=master_weights,
                 memory=memory,
@@ -162,7 +168,7 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
                 dropped_prompts=len(examples) - len(prompts.examples),
                 held_out=held_out,
                 chat=uses_chat(config, policy.tokenizer),
-                needs=resolve([*plan.chain.needs, *plan.objective.needs]),
+                needs=resolve([*plan.chain.needs, *plan.objective.needs, *own_signals]),
                 models=start_stages(plan.chain, roles, models, vars(config)),
                 inputs=inputs,
             )

@@ -69,6 +69,7 @@ class Collector:
         metrics: dict[str, float] = {}
         costs = Costs()
         with self._dist.fail_together():
+            setup.sampler.release()
             if generated is not None:
                 if not self._dist.is_main:  # or a random reward would repeat its draws on every rank
                     seed_everything(int(torch.randint(2**31, ())), self._dist.rank)

@@ -108,6 +108,9 @@ class Config:
     micro_batch_tokens: int | None = setting(
         None, "the most tokens per forward pass, if they fit; none is 16,384 on CUDA and 1,024 elsewhere", positive=True
     )
+    sampler: Literal["builtin", "vllm"] = setting("builtin", "what generates; vllm also sets mismatch=token")
+    vllm_kwargs: dict[str, Any] | None = setting(None, "for vllm.LLM, such as {gpu_memory_utilization: 0.4}")
+    compile: bool = setting(False, "decode through torch.compile, with CUDA graphs on a GPU")
     sample_batch: int = setting(512, "the most responses decoded at once, if they fit", positive=True)
     memory_limit: float | None = setting(
         None, "the GiB that each process plans for; none is what is free", positive=True
@@ -190,6 +193,7 @@ LATER_KEYS = {
     *("model_kwargs", "system_prompt", "chat_template_kwargs", "max_prompt_tokens", "stop", "reward_timeout"),
     *("lr_schedule", "warmup_steps", "adam_betas", "quantization", "memory_limit", "shard_optimizer"),
     *("eval_temperature", "eval_top_p", "eval_max_new_tokens", "keep_every", "keep_best", "save_merged"),
+    *("sampler", "vllm_kwargs", "compile"),
 }
 
 

@@ -25,6 +25,7 @@ from credit.training.memory_plan import GIB, MemoryPlan, memory_capacity, plan_m
 from credit.training.plan import Plan, make_plan
 from credit.training.policy_loading import choose_device, loading_options, policy_source, require_checkpointable
 from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder, locate_run
+from credit.training.samplers import check_sampler_settings
 from credit.training.trackers import Trackers
 from credit.training.trainable import choose_precision, choose_weights, drop_added_adapters, flags_restored
 from credit.training.unused_settings import warn_of_unused_settings
@@ -85,6 +86,7 @@ def dry_run(
         folder = RunFolder(Path(out).expanduser(), allow_changes=allow_changes)
         folder.require_usable(plan.settings(), resume, RESUMABLE_CHANGES)
     build.refuse_sharded_weights(config.model)
+    check_sampler_settings(plan, warn=True, needs_package=gpus is None)
     examples, held_out = load_examples(plan, warn=True)
     roles = build.check_roles(plan)
     check_keep_best(config, held_out)

@@ -23,6 +23,7 @@ from credit.training.plan import Plan, make_plan
 from credit.training.policy_loading import choose_device, load_policy
 from credit.training.prompt_checks import uses_chat
 from credit.training.run_folder import CONFIG, EVALUATIONS, RunFolder
+from credit.training.samplers import check_sampler_settings, started_sampler
 from credit.training.seeding import seed_everything
 from credit.training.trainable import choose_precision, computing
 
@@ -47,6 +48,7 @@ def evaluate(
     if folder is not None:
         dist.run_on_main(lambda: _require_empty(folder))
     with dist.fail_together():
+        check_sampler_settings(plan, warn=False)
         plan, held_out = _with_prompts(plan)
         device = choose_device(plan.config)
         reward = build.load_reward(plan, device)
@@ -94,12 +96,16 @@ def _evaluate(plan: Plan, dist: DistContext, policy: Policy, reward: Reward, hel
     prompts = build.prepare_prompts(plan, reward, [], held_out, policy.model, policy.tokenizer, warn=dist.is_main)
     size = ModelSize.of(policy.model, precision)
     workload = build.workload_of(plan, size, (), prompts, held_out, build.reward_models(reward))
-    with computing(policy, policy.model, config, precision, build.fit_to_memory(config, workload, policy, dist)):
+    memory = build.fit_to_memory(config, workload, policy, dist)
+    with (
+        computing(policy, policy.model, config, precision, memory),
+        started_sampler(plan, policy, workload, memory) as sampler,
+    ):
         setup = build.SamplingSetup(
             plan=plan,
             dist=dist,
             policy=policy,
-            sampler=policy.builtin_sampler(),
+            sampler=sampler,
             reward=reward,
             held_out=held_out,
             chat=uses_chat(config, policy.tokenizer),

@@ -22,6 +22,7 @@ from credit.training.evaluation import Evaluator
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, cost_metrics
 from credit.training.recorder import Recorder
+from credit.training.samplers import sampler_gap
 from credit.training.saver import Saver
 from credit.training.seeding import seed_everything
 
@@ -109,25 +110,28 @@ class Trainer:
 
             # 4. Compute the signals that were not recorded while sampling: reference log-probabilities, values, ...
             rollouts, signal_costs = self.collector.compute_signals(batch.rollouts, [*setup.needs, *self.learner.needs])
+            gap_metrics = sampler_gap(rollouts, setup.policy) if setup.policy.engine else {}
 
             # 5. Estimate each token's advantage, from the whole batch at once.
             credit, estimate_costs = measure_costs(partial(dist.estimate_on_main, rollouts, chain, setup.models))
             self.recorder.record_credit(step, credit)
+            setup.sampler.release()  # in case a stage has generated
 
-        # 6. Update the policy and the critic; then the stages and the source, if they learn; then the sampler.
+        # 6. Update the policy and the critic; then the sampler; then the stages and the source, if they learn.
         lr_factor = self.config.lr_factor(step)
         self.learner.optimizer.scale_lr(lr_factor)
         with dist.synced_rng():
             update_metrics = self.learner.update(credit)
+            setup.sampler.sync_weights()
             _, stage_update_costs = measure_costs(partial(chain.update, credit))
             self.source.update(credit)
-        setup.sampler.sync_weights()
 
         # 7. Log.
         round_costs = sum((finished.costs for finished in rounds), Costs())
         rank_costs = round_costs + signal_costs + estimate_costs + stage_update_costs
         costs = Costs(**dist.all_reduce_sum(dataclasses.asdict(rank_costs)))
         metrics = batch_metrics(credit, chain) | batch.metrics | update_metrics | cost_metrics(costs, rollouts)
+        metrics |= gap_metrics
         metrics["lr"] = lr_factor * self.config.lr
         if rollouts.device.type == "cuda":
             torch.cuda.synchronize(rollouts.device)

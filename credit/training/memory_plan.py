@@ -48,6 +48,7 @@ class MemoryPlan:
 
     Attributes:
         capacity: the memory that the process has.
+        room: how much of it generating or updating may take.
         decoded_rows: how many of the longest texts are decoded at once.
     """
 
@@ -55,6 +56,7 @@ class MemoryPlan:
     generating: Mapping[str, int]
     updating: Mapping[str, int]
     capacity: int
+    room: int
     micro_batch_tokens: int
     cache_tokens: int
     decoded_rows: int
@@ -108,9 +110,14 @@ def plan_memory(config: Config, work: Workload, device: torch.device, world_size
     decoded_length = max(work.length, work.evaluated_length, 1)
     most_responses = max(responses, math.ceil(work.evaluated_responses / world_size), 1)
 
+    is_vllm = config.sampler == "vllm"
+    packs_weights = device.type == "cpu" and not (is_vllm or config.compile or "packed_weights" in config.disable)
+
     def generating(rows: int) -> dict[str, int]:
         rows = min(rows, most_responses)
         return {
+            "vLLM's weights": work.model.all_bytes if is_vllm and device.type == "cuda" else 0,
+            "packed weights": work.model.packed_bytes if packs_weights else 0,
             "KV cache": work.model.cache_bytes(rows * decoded_length),
             "logits and attention": work.model.decoding_bytes(rows, decoded_length),
         }
@@ -123,6 +130,7 @@ def plan_memory(config: Config, work: Workload, device: torch.device, world_size
         generating=generating(rows),
         updating=updating(micro_batch_tokens),
         capacity=capacity,
+        room=room,
         micro_batch_tokens=micro_batch_tokens,
         cache_tokens=max(rows * decoded_length, _tokens_in(room // 2, work.model)),
         decoded_rows=min(rows, most_responses),
@@ -152,6 +160,8 @@ def _always_held(config: Config, work: Workload, device: torch.device, world_siz
         "master weights and AdamW's state": num_trained * model.optimizer_bytes // shards,
         "reward models and given models": work.other_model_bytes,
     }
+    if config.sampler == "vllm" and device.type == "cpu":  # where it cannot sleep
+        held["vLLM's weights"] = model.all_bytes
     # These are copies of the policy that share its frozen weights.
     if "reference" in work.roles:
         held["reference"] = model.trained_bytes

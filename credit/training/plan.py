@@ -79,6 +79,8 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
 
     task = Task.build(settings.get("task", "custom"))
     objective = Objective.build(settings.get("objective", "clip"))
+    if settings.get("sampler") == "vllm" and objective.settings().get("mismatch", "absent") is None:
+        settings.setdefault("mismatch", "token")
     task = _with_its_settings(task, settings)
     objective = _with_its_settings(objective, settings)
 

@@ -51,6 +51,7 @@ class Recorder:
             "device": str(network.model.device),
             "precision": network.precision,
             **network.backends(),
+            **({"decoding": "vllm"} if setup.policy.engine else {}),
             "planned_gib": round(setup.memory.peak / GIB, 2),
             "tokens_per_micro_batch": setup.memory.micro_batch_tokens,
         }

@@ -60,6 +60,9 @@ RESUMABLE_CHANGES = {
     "keep_every",
     "keep_best",
     "save_merged",
+    "sampler",
+    "vllm_kwargs",
+    "compile",
 }
 # While a finished run is extended, its model and adapter wait under this prefix, since they are not the latest.
 _EARLIER = "earlier-"

@@ -11,14 +11,21 @@ import credit
 from tests.helpers import DEVICE, close, python, saved_weights
 
 triton = pytest.importorskip("triton")
+ASTSource = pytest.importorskip("triton.compiler").ASTSource
+GPUTarget = pytest.importorskip("triton.backends.compiler").GPUTarget
+compiles = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") == "1", reason="interpreted kernels cannot be compiled"
+)
 without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="the other tests run the kernels on the GPU")
 
 
 @pytest.mark.integration
 @without_gpu
 def test_values_and_gradients_in_the_interpreter():
-    result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_head.py", TRITON_INTERPRET="1")
+    files = ["tests/kernels/test_head.py", "tests/kernels/test_decode_attention.py"]
+    result = python("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "Triton does not run here" not in result.stdout
 
 
 @pytest.mark.integration
@@ -42,6 +49,7 @@ def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
     result = python("-m", "credit", "train", *arguments, "--out", tmp_path / "triton", TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stderr
     assert "kernels: triton" in result.stderr
+    assert "batching: continuous" in result.stderr
     interpreted = credit.train(out=tmp_path / "triton", resume=True).metrics[0]
     twin = credit.train(**settings, out=tmp_path / "twin")
     for key in ("loss", "grad_norm"):
@@ -51,14 +59,11 @@ def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="interpreted kernels cannot be compiled")
+@compiles
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("vocab_size", [1000, 50_257, 151_936])  # both block sizes, and an odd tail
 @pytest.mark.parametrize("types", ["fp32 fp32", "bf16 bf16", "fp16 fp16", "fp32 bf16"])
 def test_every_configuration_compiles_without_spills(architecture, vocab_size, types, tmp_path):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
     from credit.kernels.triton_rows import gradient_kernel, launch_settings, statistics_kernel
 
     logits, out = types.split()
@@ -77,12 +82,34 @@ def test_every_configuration_compiles_without_spills(architecture, vocab_size, t
         hints = {
             (index,): [["tt.divisibility", 16]] for index, name in enumerate(kernel.arg_names) if name in divisible
         }
-        compiled = triton.compile(
-            ASTSource(kernel, signature, constants, hints),
-            target=GPUTarget("cuda", architecture, 32),
-            options=options,
-        )
-        (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
-        assert re.search(rb"STACK:0\b.*LOCAL:0\b", usage), (constants, usage)
-        assert not aligned or re.search(r"ld\.global\S*\.v[24]", compiled.asm["ptx"]), constants
+        ptx = compile_without_spills(ASTSource(kernel, signature, constants, hints), architecture, options, tmp_path)
+        assert not aligned or re.search(r"ld\.global\S*\.v[24]", ptx), constants
+
+
+@pytest.mark.integration
+@compiles
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "group", "head_dim"), [("bf16", 4, 128), ("bf16", 3, 64), ("bf16", 2, 256), ("fp32", 2, 128)]
+)
+def test_attention_compiles_without_spills(architecture, dtype, group, head_dim, tmp_path):
+    from credit.kernels.decode_attention import attention_kernel, launch_settings
+
+    constants = launch_settings(group, head_dim, value_bytes=int(dtype[2:]) // 8)
+    options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
+    kinds = dict.fromkeys(["queries", "keys", "values"], f"*{dtype}")
+    kinds |= {"lengths": "*i64", "outputs": "*fp32", "log_totals": "*fp32", "capacity": "i32", "scale": "fp32"}
+    signature = {name: kinds.get(name, "constexpr") for name in attention_kernel.arg_names}
+    hints = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
+    source = ASTSource(attention_kernel, signature, constants, hints)
+    ptx = compile_without_spills(source, architecture, options, tmp_path)
+    assert dtype == "fp32" or "mma" in ptx, "it should use the tensor cores"
+
+
+def compile_without_spills(source, architecture, options, folder):
+    """Returns the PTX."""
+    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"])
+    assert re.search(rb"STACK:0\b.*LOCAL:0\b", usage), (source.constants, usage)
+    return compiled.asm["ptx"]

@@ -106,7 +106,7 @@ def test_monte_carlo_on_any_model_with_stop_tokens_whatever_the_chunks(architect
     close(result.advantages[:3].sum(-1), rollouts.rewards[:3] - value, atol=0.03)
     assert costs.responses > 2 * 2048
 
-    monkeypatch.setattr("credit.oracle.monte_carlo._WEIGHTS_TIMES_ROWS", 0)
+    monkeypatch.setattr("credit.oracle.continuations._WEIGHTS_TIMES_ROWS", 0)
     wide = estimate(rollouts, "oracle(samples=32)").advantages
     policy.sample_batch = 5
     close(estimate(rollouts, "oracle(samples=32)").advantages, wide)

@@ -70,6 +70,7 @@ def test_speedups_and_batching_do_not_change_the_samples(disabled):
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU drops rows only every few steps")
 def test_each_prompt_is_read_once_and_finished_rows_cost_nothing():
     policy, shapes = policy_of(), []
+    policy.network = Network(policy.model, disabled=["continuous_batching"])  # which pads its rows
     policy.model.get_input_embeddings().register_forward_hook(lambda _, args, __: shapes.append(args[0].shape))
     rollouts = policy.sample(PROMPTS, 6, max_new_tokens=20, seed=0)
     assert shapes[0] == (5, 6)

@@ -5,7 +5,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 import credit
-from credit.sampling import generate
+from credit.sampling import decoding
 from credit.sampling.generate import sample_token, with_top_p
 from tests.helpers import DEVICE, PROMPTS, Counting, close
 from tests.policies import policy_of
@@ -24,7 +24,7 @@ def cut(ids, tokenizer):
 @pytest.mark.parametrize("check_every", [1, 16])
 @pytest.mark.parametrize("tree", [{}, {"branching": (2, 2, 2), "branch_tokens": 5}])
 def test_a_response_is_the_unstopped_one_up_to_the_token_that_completes_a_string(monkeypatch, check_every, tree):
-    monkeypatch.setitem(generate._CHECK_EVERY, DEVICE, check_every)
+    monkeypatch.setitem(decoding._CHECK_EVERY, DEVICE, check_every)
     policy = policy_of()
     whole, stopped = (policy.sample(PROMPTS, 8, max_new_tokens=20, seed=0, stop=stop, **tree) for stop in ((), STOP))
     expected = [cut(ids, policy.tokenizer) for ids in whole.unpad(whole.response_ids)]

@@ -24,6 +24,8 @@ CASES = {
     "reads_the_head": {"estimator": "thr(threshold=0.5) | entropy_forks"},
     "continuations": {"estimator": "oracle(samples=2)", "stop": "c", "max_new_tokens": 3},
     "episodes": {"estimator": "gigpo", "environment": Counting, "max_turns": 2, "max_new_tokens": 3},
+    "waiting_rows": {"sample_batch": 3, "max_new_tokens": 20, "stop": "c d"},
+    "static_batches": {"disable": "continuous_batching", "sample_batch": 3},
     "fp32": {"precision": "fp32", "disable": "fused_head", "max_new_tokens": 20},
 }
 
@@ -56,6 +58,7 @@ def test_a_run_and_its_resumption_mix_no_devices(train, case):
     assert not device.faults
     about = yaml.safe_load((run.folder / "config.yaml").read_text())["about"]
     assert (about["device"], about["precision"]) == ("cuda:0", options["precision"].replace("auto", "bf16"))
+    assert about["batching"] == ("static" if case == "static_batches" else "continuous")
 
 
 def test_attention_never_uses_cudnn_and_the_layers_share_one_aligned_mask(settings):

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from credit import Clip, Policy, estimate
 from credit.models import packing
 from credit.models.network import Network
-from credit.sampling import generate
+from credit.sampling import decoding
 from credit.training.config import Config
 from credit.training.learner import Learner
 from tests.helpers import batch, random_lists, tiny_model
@@ -41,7 +41,7 @@ def count_reads(work):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    for table in (generate._CHECK_EVERY, packing._PASS_OVERHEAD):
+    for table in (decoding._CHECK_EVERY, packing._PASS_OVERHEAD):
         monkeypatch.setitem(table, "cpu", table["cuda"])
 
 
@@ -55,7 +55,7 @@ def test_sampling_looks_once_in_sixteen_tokens(name):
 def test_late_looks_do_not_change_the_samples(monkeypatch):
     policy = Policy.load(tiny_model("llama"))
     late = policy.sample([[2, 3, 4], [5]], 8, max_new_tokens=40, seed=0)
-    monkeypatch.setitem(generate._CHECK_EVERY, policy.device.type, 1)
+    monkeypatch.setitem(decoding._CHECK_EVERY, policy.device.type, 1)
     prompt = policy.sample([[2, 3, 4], [5]], 8, max_new_tokens=40, seed=0)
     assert late.response_ids.equal(prompt.response_ids)
     assert late.action_mask.equal(prompt.action_mask)

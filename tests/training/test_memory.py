@@ -113,7 +113,7 @@ def running_out_above(most_rows, most_tokens):
 def test_running_out_of_memory_halves_the_batches_and_changes_no_result(train, caplog, estimator):
     options = {"estimator": estimator, "steps": 1, "eval_data": ["n o", "p"]}
     expected = train("roomy", **options)
-    actual = train("tight", **options | running_out_above(most_rows=5, most_tokens=24))
+    actual = train("tight", **options | running_out_above(most_rows=6, most_tokens=25))
     assert "Trying again with sample_batch=" in caplog.text
     assert "Trying again with micro_batch_tokens=" in caplog.text
     assert actual.rollouts().response_ids.equal(expected.rollouts().response_ids)

@@ -41,6 +41,9 @@ class TransformersSampler:
     def sync_weights(self):
         self.copy.load_state_dict(self.trained.state_dict())
 
+    def release(self):
+        pass
+
     def generate(self, prompt_ids, params, shard):
         prompt_indices = torch.tensor(shard).repeat_interleave(params.group_size)
         responses = []

@@ -1,0 +1,69 @@
+"""A model's weights as its checkpoint files would have them, with adapters merged, for an inference engine to load."""
+
+import copy
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from credit.core.errors import require
+from credit.models.adapters import unwrapped
+from credit.models.precision import round_stochastically
+
+
+def require_exportable(model: Any) -> None:
+    """Adapters are merged one linear layer at a time, and an engine ties the head as the config says."""
+    from peft.tuners.lora import Linear as LoraLinear
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    inner = unwrapped(model)
+    is_tied = getattr(inner.config, "tie_word_embeddings", False)
+    for name, module in inner.named_modules():
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            require(
+                isinstance(module, LoraLinear) and not (is_tied and module is inner.get_output_embeddings()),
+                f"The adapter on {name} cannot be sent to vLLM. Use LoRA on linear layers alone, and not on a tied "
+                "head; or sampler=builtin.",
+            )
+
+
+def exported_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Only a layer's worth of copies exists at a time. A tied head is included: vLLM may hold it apart."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    inner = unwrapped(model)
+    generator = torch.Generator(inner.device).manual_seed(0)
+    for _, layer_weights in groupby(_merged_weights(inner, "", generator), key=lambda item: _layer_of(item[0])):
+        yield from revert_weight_conversion(inner, dict(layer_weights)).items()
+
+
+def _merged_weights(module: nn.Module, prefix: str, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:
+    """As `state_dict`, by the names that the model would have without adapters."""
+    if hasattr(module, "get_base_layer"):
+        module = _merged_layer(module, generator)
+    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor.detach()
+    for name, child in module.named_children():
+        yield from _merged_weights(child, f"{prefix}{name}.", generator)
+
+
+def _merged_layer(layer: Any, generator: torch.Generator) -> nn.Module:
+    """A copy. In bf16, rounding to the nearest value would erase most of what the adapter has learnt."""
+    dtype = layer.get_base_layer().weight.dtype
+    copied = copy.deepcopy(layer).float()
+    copied.merge()
+    merged = copied.get_base_layer()
+    if dtype == torch.bfloat16:
+        merged.weight.data = round_stochastically(merged.weight.data, generator)
+    return merged.to(dtype)
+
+
+def _layer_of(name: str) -> str:
+    """The name up to its first number, such as model.layers.3."""
+    parts = name.split(".")
+    first_number = next((index for index, part in enumerate(parts) if part.isdigit()), 0)
+    return ".".join(parts[: first_number + 1])

@@ -1,0 +1,75 @@
+"""Samples groups and trees from an `Engine`, a level of the tree at a time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from credit.core.costs import Costs
+from credit.core.ops import length_mask
+from credit.core.padding import pad_ids, pad_rows
+from credit.sampling.generate import require_finite, seeded_generator
+from credit.sampling.sampler import Completion, Engine, Request, Samples, SamplingParams
+from credit.sampling.tree import Branching
+
+
+class _Node(NamedTuple):
+    """`leaf` is the number, within its group, of the first leaf below it. `text` is the response up to its end."""
+
+    prompt_index: int
+    leaf: int
+    text: Completion
+
+
+def sample_groups(engine: Engine, prompt_ids: Sequence[list[int]], params: SamplingParams, shard: range) -> Samples:
+    """As `Sampler.generate`. Each node has its own seed, which does not depend on the shard."""
+    tree = Branching.of(params.branching, params.branch_tokens, params.group_size, params.max_new_tokens)
+    seeds = None
+    if not params.greedy:
+        shape = (len(prompt_ids), params.group_size, len(tree.widths))
+        seeds = torch.randint(2**62, shape, generator=seeded_generator(params.seed)).tolist()
+
+    nodes = [_Node(index, 0, Completion([], [], stopped=False)) for index in shard]
+    generated_tokens = 0
+    for level, (width, stride) in enumerate(zip(tree.widths, tree.strides, strict=True)):
+        is_last = level == len(tree.widths) - 1
+        parents = [node for node in nodes if not node.text.stopped]
+        children = [node._replace(leaf=node.leaf + child * stride) for node in parents for child in range(width)]
+        requests = [
+            Request(
+                prompt_ids=prompt_ids[child.prompt_index],
+                written=child.text.tokens,
+                max_new_tokens=params.max_new_tokens - level * tree.tokens if is_last else tree.tokens,
+                seed=None if seeds is None else seeds[child.prompt_index][child.leaf][level],
+            )
+            for child in children
+        ]
+        completions = engine.complete(requests, temperature=params.temperature, top_p=params.top_p, stop=params.stop)
+        generated_tokens += sum(len(completion.tokens) for completion in completions)
+        nodes = [node for node in nodes if node.text.stopped] + list(map(_extended, children, completions))
+
+    nodes.sort(key=lambda node: (node.prompt_index, node.leaf))
+    tokens, lengths = pad_ids("responses", [node.text.tokens for node in nodes])
+    logprobs = pad_rows("logprobs", [node.text.logprobs for node in nodes], lengths)
+    require_finite(logprobs)
+    width = tokens.shape[1]
+    leaves = torch.tensor([node.leaf for node in nodes])
+    return Samples(
+        prompt_indices=torch.tensor([node.prompt_index for node in nodes]),
+        tokens=tokens,
+        lengths=lengths,
+        truncated=torch.tensor([not node.text.stopped for node in nodes]),
+        logprobs=logprobs,
+        costs=Costs(responses=len(nodes), tokens=generated_tokens),
+        nodes=tree.nodes(leaves, width) * length_mask(lengths, width) if params.branching else None,
+    )
+
+
+def seed_from(uniform: torch.Tensor) -> int:
+    """A seed that stands for a run of the built-in sampler's random numbers."""
+    return hash(tuple(uniform[:3].tolist())) % 2**62  # the hash of floats is the same in every process
+
+
+def _extended(node: _Node, completion: Completion) -> _Node:
+    tokens = node.text.tokens + completion.tokens
+    return node._replace(text=Completion(tokens, node.text.logprobs + completion.logprobs, completion.stopped))
