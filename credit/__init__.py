@@ -24,6 +24,7 @@ _EXPORTS = {
     "credit.envs.environment": ["Environment"],
     "credit.policy": ["Policy"],
     "credit.rewards.reward_model": ["RewardModel"],
+    "credit.sweeps.loose_runs": ["load_runs"],
     "credit.sweeps.results": ["load_sweep"],
     "credit.sweeps.search": ["search"],
     "credit.sweeps.sweep": ["sweep"],
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from credit.envs.environment import Environment
     from credit.policy import Policy
     from credit.rewards.reward_model import RewardModel
+    from credit.sweeps.loose_runs import load_runs
     from credit.sweeps.results import load_sweep
     from credit.sweeps.search import search
     from credit.sweeps.sweep import sweep

@@ -64,7 +64,10 @@ def ready_for(
     if tokenizer is None and "policy" not in roles:
         tokenizer = policy_tokenizer(given)
     models = load_models(
-        {role: model for role, model in given.items() if role in roles}, device=rollouts.device, tokenizer=tokenizer
+        {role: model for role, model in given.items() if role in roles},
+        device=rollouts.device,
+        tokenizer=tokenizer,
+        needs=[need for chain in chains for need in chain.needs],
     )
     if tokenizer is None:
         tokenizer = policy_tokenizer(models)

@@ -23,7 +23,7 @@ DPO_RECORD = "token_credit_dpo"
 
 @dataclass(frozen=True)
 class Host:
-    """What runs a chain: `credit.estimate`, `credit explain`, our trainer (which the audit uses too) or TRL's.
+    """What runs a chain: `credit.estimate`, `credit explain`, our trainer (which the audit uses too), TRL or verl.
 
     Attributes:
         provides: the roles that it fills by itself.
@@ -84,6 +84,7 @@ def load_models(
     tokenizer: Any = None,
     reference: Any = None,
     dtype: Any = torch.float32,
+    needs: Sequence[Signal] = (),
 ) -> dict[str, Any]:
     """Names, folders, transformers models and reward functions as the objects that stages read, checked to fit.
 
@@ -91,8 +92,13 @@ def load_models(
         device, dtype: for the models that are given by name. If it is the CPU, they go to a GPU if there is one.
         tokenizer: that of the rollouts, by default the policy's. Every language model must have its vocabulary.
         reference: the policy that will be the reference, unless `given` has one.
+        needs: signals to be computed. A role of the user's own is a language model if one reads its log-probabilities.
     """
-    models = {role: _load_model(role, model, device, dtype) for role, model in given.items()}
+    plain_reads = [need.model for need in needs if need.reader is None and need.quantity in ("logprobs", "entropy")]
+    models = dict(given)
+    for role, model in given.items():
+        if role in ("reward", *LANGUAGE_MODELS, *plain_reads):
+            models[role] = _load_model(role, model, device, dtype)
     if tokenizer is None:
         tokenizer = policy_tokenizer(models)
     for role, model in models.items():
@@ -127,8 +133,6 @@ def _load_model(role: str, model: Any, device: torch.device, dtype: Any) -> Any:
 
     if role == "reward":
         return model if isinstance(model, Reward) else Reward(model)
-    if role not in LANGUAGE_MODELS:
-        return model
     if isinstance(model, str | os.PathLike):
         return Policy.load(model, device=None if device == torch.device("cpu") else device, dtype=dtype)
     return Policy.load(model) if hasattr(model, "get_output_embeddings") else model

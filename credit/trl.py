@@ -5,45 +5,51 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+import transformers
 from torch import Tensor
 
 from credit.core.chain import Chain
 from credit.core.credit import Credit
-from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.errors import require, wrap_errors
 from credit.core.ops import length_mask
 from credit.core.origin import Origin
-from credit.core.recipes import with_own_objective
 from credit.core.rollouts import Rollouts
 from credit.core.row_values import prompt_key, weighted_rewards
 from credit.core.signals import compute_signals
 from credit.core.tokenize import decode_completions
 from credit.distributed import init_distributed
-from credit.interop.export import with_credit
-from credit.models.network import Network
-from credit.policy import Policy
+from credit.hosts.hosted_chain import (
+    ONE_PER_ROW,
+    REPLACED,
+    Refusal,
+    load_stages,
+    refuse_options,
+    refuse_own_objective,
+    save_stages,
+)
+from credit.hosts.recorder import HostRecorder
+from credit.hosts.trl_correction import with_whole_gap
+from credit.hosts.trl_models import TrlModels
 from credit.rewards.reward import Reward
-from credit.rewards.reward_model import RewardModel
-from credit.roles import Host, check_chain, load_models, start_stages
+from credit.roles import Host, check_chain
 from credit.text.prompts import as_columns
+from credit.training.metrics import batch_metrics
 
 with wrap_errors("credit.trl needs TRL", 'Install it: pip install "token-credit[trl]"'):
     import trl
 
 __all__ = ["GRPOTrainer"]
 TESTED_WITH = ("1.20",)
-STATE = "credit_stages.safetensors"
 logger = logging.getLogger("credit")
 
-_ONE_PER_ROW = "assumes one advantage per response, and would blur the credit of its tokens"
-_REPLACED = "shapes TRL's own advantages, which the estimator replaces"
+_UNDER_OUR_NAMES = ("learning_rate", "num_generations", "seed", "max_steps", "max_completion_length", "temperature")
+_GAP = "sampling/sampling_logp_difference"
 _POLICY_SIGNALS = ("logprobs", "entropy", "sampler_logprobs")
 _TRL = Host(
     provides=("policy", "reference", "reward"),
@@ -53,22 +59,14 @@ _TRL = Host(
 )
 
 
-class _Refusal(NamedTuple):
-    """When an option of `GRPOConfig` is refused, why, and what to do."""
-
-    applies_to: Callable[[Any], bool]
-    reason: str
-    remedy: str
-
-
 _REFUSALS = {
-    "importance_sampling_level": _Refusal(lambda value: value != "token", _ONE_PER_ROW, "Use 'token'."),
-    "loss_type": _Refusal(lambda value: value == "vespo", _ONE_PER_ROW, "Use another, such as 'dapo'."),
-    "off_policy_mask_threshold": _Refusal(lambda value: value is not None, _ONE_PER_ROW, "Leave it out."),
-    "scale_rewards": _Refusal(
-        lambda value: value != "group", _REPLACED, "Leave it out, and use dr_grpo or reinforce_pp."
+    "importance_sampling_level": Refusal(lambda value: value != "token", ONE_PER_ROW, "Use 'token'."),
+    "loss_type": Refusal(lambda value: value == "vespo", ONE_PER_ROW, "Use another, such as 'dapo'."),
+    "off_policy_mask_threshold": Refusal(lambda value: value is not None, ONE_PER_ROW, "Leave it out."),
+    "scale_rewards": Refusal(
+        lambda value: value != "group", REPLACED, "Leave it out, and use dr_grpo or reinforce_pp."
     ),
-    "multi_objective_aggregation": _Refusal(lambda value: value != "sum_then_normalize", _REPLACED, "Leave it out."),
+    "multi_objective_aggregation": Refusal(lambda value: value != "sum_then_normalize", REPLACED, "Leave it out."),
 }
 
 
@@ -86,7 +84,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     Args:
         estimator: any chain that needs no critic.
-        models: further ones that it reads, by role, as for `credit.estimate`: `dpo`, `reference` and so on.
+        models: further ones that it reads, by role, as objects or by name: `dpo`, `reference` and so on.
         rollouts_every: keep every so many batches, with their credit, in OUTPUT_DIR/rollouts. 0 keeps none.
     """
 
@@ -106,62 +104,65 @@ class GRPOTrainer(trl.GRPOTrainer):
             )
         require(rollouts_every >= 0, "rollouts_every must be 0 or more.")
         self.chain = Chain(estimator)
-        self._rollouts_every = rollouts_every
         given_models = dict(models or {})
-        _refuse_options(inspect.signature(trl.GRPOTrainer).bind(*args, **kwargs).arguments.get("args"))
+        config = inspect.signature(trl.GRPOTrainer).bind(*args, **kwargs).arguments.get("args")
+        refuse_options(_REFUSALS, vars(config) if config else {})
         _refuse_estimator(estimator, self.chain, given_models)
         super().__init__(*args, **kwargs)
+        if self.args.fsdp and not self.is_fsdp_enabled:
+            logger.warning("fsdp is set, but the weights will not be sharded. That takes GPUs and a launcher.")
 
         self._ranks = init_distributed()
+        self._recorder = HostRecorder(self.args.output_dir, rollouts_every)
+        self._is_recording = False
+        self._batch_number = 0
         self._reward_checked = False
         self._reads_policy = any(need.name in _POLICY_SIGNALS for need in self.chain.needs)
         # These come from TRL's own passes, which work on sharded weights too.
         self._signals_from_trl = set(_POLICY_SIGNALS)
         if self.beta and "reference" not in given_models:
             self._signals_from_trl.add("ref_logprobs")
-        with self._evaluating():
-            self._models = self._load_models(given_models)
+        roles = self.chain.roles(_TRL.available_roles(self.chain, given_models), self._signals_from_trl)
+        self._models = TrlModels(self, self.chain, roles, given_models)
+        self.add_callback(_Hooks(self))
+        if not self.is_fsdp_enabled:
+            self._start_stages()
 
-    def _load_models(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        roles = self.chain.roles(_TRL.available_roles(self.chain, given), self._signals_from_trl)
-        models: dict[str, Any] = {}
-        roles_from_policy = {"policy", "reference", *self.chain.makes_models} - given.keys()
-        if roles & roles_from_policy:
-            models["policy"] = self._whole_policy()
-        reference = models.get("policy") if "reference" in roles else None
-        models |= load_models(given, device=self.accelerator.device, tokenizer=self._tokenizer, reference=reference)
-        if "reward" in roles:
-            models["reward"] = self._as_reward()
-        settings = {
+    def _settings(self) -> dict[str, Any]:
+        """Under the names that our trainer gives them."""
+        return {
+            "host": "trl",
+            "estimator": str(self.chain),
+            "model": self.model.config.name_or_path,
+            "reward": list(self.reward_func_names),
             "lr": self.args.learning_rate,
             "group_size": self.num_generations,
+            "prompts_per_step": self.args.generation_batch_size // self.num_generations,
             "seed": self.args.seed,
-            "steps": self.args.max_steps,
+            "steps": self._batches_in(self.args.max_steps) if self.args.max_steps > 0 else -1,
             "max_new_tokens": self.max_completion_length,
             "temperature": self.temperature,
             "gradient_checkpointing": self.args.gradient_checkpointing,
         }
-        return start_stages(self.chain, roles, models, settings)
 
-    def _whole_policy(self) -> Policy:
-        """For stages that read more than TRL's passes give."""
-        deepspeed = self.accelerator.state.deepspeed_plugin
-        require(
-            not (self.is_fsdp_enabled or (deepspeed and deepspeed.zero_stage == 3)),
-            f"{self.chain} reads more of a model than its log-probabilities, which FSDP and ZeRO-3 rule out. Keep "
-            "the weights whole, or choose another estimator. For a reference, set beta.",
-        )
-        policy = Policy(self.accelerator.unwrap_model(self.model), self._tokenizer)
-        policy.network = Network(policy.model, "bf16" if self.args.bf16 else "fp32")
-        return policy
+    def _batches_in(self, optimizer_steps: int) -> int:
+        micro_batches = optimizer_steps * self.args.gradient_accumulation_steps
+        return math.ceil(micro_batches / (self.args.steps_per_generation * self.num_iterations))
 
-    def _as_reward(self) -> Reward:
-        sources = []
-        for function, tokenizer in zip(self.reward_funcs, self.reward_processing_classes, strict=True):
-            sources.append(RewardModel(function, tokenizer) if isinstance(function, torch.nn.Module) else function)
-        reward = Reward(sources, self.reward_weights.tolist())
-        reward.progress = not self.args.disable_tqdm
-        return reward
+    def _start_stages(self) -> None:
+        with self._evaluating():
+            self._models.start(self._settings())
+
+    def _begin_recording(self) -> None:
+        options = {key: value for key, value in self.args.to_dict().items() if key not in _UNDER_OUR_NAMES}
+        # A batch that a checkpoint cut short is generated anew.
+        micro_batches = self.state.global_step * self.args.gradient_accumulation_steps
+        finished_batches = micro_batches // (self.args.steps_per_generation * self.num_iterations)
+        with self._ranks.fail_together():
+            if self._ranks.is_main:
+                self._recorder.begin(self._settings(), options, self._tokenizer, finished_batches)
+        self._batch_number = finished_batches
+        self._is_recording = self._ranks.is_main
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
@@ -169,6 +170,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         return scores
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
+        self._start_stages()
         batch = super()._generate_and_score_completions(inputs)
         training = self.model.training
         group_size = self.num_generations if training else self.num_generations_eval
@@ -177,23 +179,54 @@ class GRPOTrainer(trl.GRPOTrainer):
 
         with self._evaluating():
             share = self._as_rollouts(batch, rank_rows, group_size)
-            with self._ranks.fail_together():
-                share = self._compute_signals(share)
-            rollouts = self._ranks.gather_rollouts(share, share.origin, share.device)
-            credit = self._ranks.estimate_on_main(rollouts, self.chain, self._models)
-            unscored = rollouts.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
-            credit = dataclasses.replace(credit, loss_mask=credit.loss_mask | unscored)
-            if training:
-                self._save_rollouts(credit)
-                with self._ranks.synced_rng():
-                    self.chain.update(credit)
+            credit = self._estimate(share, training)
+            loss_mask = credit.loss_mask[rank_rows, :width]
+            if not credit.loss_mask.equal(credit.rollouts.action_mask):
+                self._correct_whole_responses(batch, share, loss_mask)
 
         batch["advantages"] = credit.advantages[rank_rows, :width]
         # completion_mask is also the attention mask, so a loss mask goes where tool output's does.
-        batch["tool_mask"] = credit.loss_mask[rank_rows, :width].long()
+        batch["tool_mask"] = loss_mask.long()
         batch["num_items_in_batch"] = credit.loss_mask.sum()
         self._replace_logged_advantages(credit)
+        self._log_batch(credit, training)
         return batch
+
+    def _estimate(self, share: Rollouts, training: bool) -> Credit:
+        """The credit of all ranks' rows."""
+        with self._models.ready() as models:
+            with self._ranks.fail_together():
+                share = self._compute_signals(share, models)
+            rollouts = self._ranks.gather_rollouts(share, share.origin, share.device)
+            credit = self._ranks.estimate_on_main(rollouts, self.chain, models)
+            unscored = rollouts.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
+            credit = dataclasses.replace(credit, loss_mask=credit.loss_mask | unscored)
+            if training:
+                with self._ranks.synced_rng():
+                    self.chain.update(credit)
+        return credit
+
+    def _correct_whole_responses(self, batch: dict[str, Any], share: Rollouts, loss_mask: Tensor) -> None:
+        """See `with_whole_gap`. The true gaps go along in the batch, for TRL's metrics."""
+        corrects = self.use_vllm and self.vllm_importance_sampling_correction
+        if not (corrects and self.vllm_importance_sampling_mode.startswith("sequence")):
+            return
+        logprobs = batch.get("old_per_token_logps", share.signals.get("logprobs"))
+        if logprobs is None:
+            logprobs, _ = self._read_policy(batch)
+        sampler_logprobs = batch["sampling_per_token_logps"]
+        batch["sampling_per_token_logps"] = with_whole_gap(sampler_logprobs, logprobs, share.action_mask, loss_mask)
+        batch[_GAP] = (logprobs - sampler_logprobs).abs().where(share.action_mask, torch.nan)
+
+    def _log_batch(self, credit: Credit, training: bool) -> None:
+        metrics = batch_metrics(credit, self.chain)
+        for name, value in metrics.items():
+            self._metrics["train" if training else "eval"][f"credit/{name}"].append(value)
+        if training:
+            self._batch_number += 1
+            with self._ranks.fail_together():
+                if self._is_recording:
+                    self._recorder.record(self._batch_number, credit, metrics)
 
     def _replace_logged_advantages(self, credit: Credit) -> None:
         """TRL has just logged its own, one per response. The mean of each response's takes their place."""
@@ -205,13 +238,19 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _compute_loss(self, model: Any, inputs: Any) -> Tensor:
         # TRL cuts a micro-batch's padding from every tensor but this one.
         advantages = inputs["advantages"][:, : inputs["completion_ids"].shape[1]]
-        return super()._compute_loss(model, {**inputs, "advantages": advantages})
+        loss = super()._compute_loss(model, {**inputs, "advantages": advantages})
+        if _GAP in inputs:
+            gaps = inputs[_GAP].float()
+            logged = self._metrics["train" if self.model.training else "eval"]
+            logged[f"{_GAP}/mean"][-1] = float(self.accelerator.gather(gaps.nanmean()).nanmean())
+            logged[f"{_GAP}/max"][-1] = float(self.accelerator.gather(gaps.nan_to_num().max()).max())
+        return loss
 
     def _as_rollouts(self, batch: Mapping[str, Any], rank_rows: slice, group_size: int) -> Rollouts:
         """This rank's rows, with the signals that TRL can give."""
         scoring = self._scoring
         require(
-            "pixel_values" not in batch or not (self._reads_policy or "policy" in self._models),
+            "pixel_values" not in batch or not (self._reads_policy or self._models.needs_policy),
             f"{self.chain} reads the policy, which it would do without the images. Choose another estimator.",
         )
         scores = scoring.scores[rank_rows].double()
@@ -270,13 +309,13 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
         return logprobs, entropy
 
-    def _compute_signals(self, rollouts: Rollouts) -> Rollouts:
-        self.chain.check(rollouts.signals, rollouts.columns, self._models)
-        reward = self._models.get("reward")
+    def _compute_signals(self, rollouts: Rollouts, models: Mapping[str, Any]) -> Rollouts:
+        self.chain.check(rollouts.signals, rollouts.columns, models)
+        reward = models.get("reward")
         if reward:
             reward.trainer_state = self.state
             self._check_reward_once(reward, rollouts)
-        return compute_signals(rollouts, self.chain.needs, self._models)
+        return compute_signals(rollouts, self.chain.needs, models)
 
     def _check_reward_once(self, reward: Reward, rollouts: Rollouts) -> None:
         """Warn if our way of calling the reward scores a response differently from TRL's."""
@@ -291,29 +330,19 @@ class GRPOTrainer(trl.GRPOTrainer):
             )
         self._reward_checked = True
 
-    def _save_rollouts(self, credit: Credit) -> None:
-        batch_number = 1 + self._step // (self.args.steps_per_generation * self.num_iterations)
-        every = self._rollouts_every
-        if self._ranks.is_main and every and (batch_number == 1 or batch_number % every == 0):
-            with_credit(credit).save(Path(self.args.output_dir, "rollouts", f"step-{batch_number:06d}.parquet"))
-
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        state = self.chain.state_dict()
-        if state and self.args.should_save:
-            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            save_file(
-                {name: value.contiguous() for name, value in state.items()}, folder / STATE, {"format_version": "1"}
-            )
+        if self.args.should_save:
+            save_stages(self.chain, Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}"))
         super()._save_checkpoint(model, trial)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._start_stages()
+        super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        file = None if checkpoint is None else Path(checkpoint, STATE)
-        if file is not None and file.exists():
-            with safe_open(file, "pt") as stored:
-                require(stored.metadata()["format_version"] == "1", f"Upgrade token-credit to read {file}.")
-            self.chain.load_state_dict(load_file(file), self.accelerator.device)
+        if checkpoint is not None:
+            load_stages(self.chain, Path(checkpoint), self.accelerator.device)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -327,19 +356,29 @@ class GRPOTrainer(trl.GRPOTrainer):
                 module.training = mode
 
 
-def _refuse_options(config: Any) -> None:
-    for key, refusal in _REFUSALS.items():
-        if hasattr(config, key) and refusal.applies_to(getattr(config, key)):
-            raise CreditError(f"GRPOConfig({key}={getattr(config, key)!r}) {refusal.reason}. {refusal.remedy}")
+class _Hooks(transformers.TrainerCallback):
+    """Records the start, the evaluations and the end of a run."""
+
+    def __init__(self, trainer: GRPOTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer._begin_recording()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """TRL adds the rewards to the log of an evaluation, which is the last one, and not to its result."""
+        trainer = self._trainer
+        logged = state.log_history[-1]
+        if trainer._is_recording and logged.get("eval_reward") is not None:
+            trainer._recorder.record_evaluation(trainer._batch_number, {"reward": logged["eval_reward"]})
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._trainer._is_recording:
+            self._trainer._recorder.finish()
 
 
 def _refuse_estimator(estimator: Any, chain: Chain, given: Mapping[str, Any]) -> None:
-    recipes = with_own_objective(estimator) if isinstance(estimator, str) else []
-    if recipes:
-        raise CreditError(
-            f"The recipe {recipes[0]} has its own objective, and TRL's loss would run instead. Use credit.train, or "
-            "write out its chain and set the nearest options of GRPOConfig."
-        )
+    refuse_own_objective(estimator, "TRL")
     require(
         given.keys().isdisjoint(("policy", "reward")),
         "The policy and the reward are TRL's own arguments, model and reward_funcs. Drop them from models=.",

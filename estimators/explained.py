@@ -84,7 +84,7 @@ class Explained(RewardStage):
             if not isinstance(signal.reader, CoalitionReader):
                 reward: RewardLike = models["reward"]
                 reward.model(self.name)  # raises unless there is just one reward model to look inside
-            elif self.players == "tokens":
+            elif self.players == "tokens" and settings["max_new_tokens"] is not None:
                 signal.reader.require_budget(settings["max_new_tokens"])
         return {}
 

@@ -107,7 +107,7 @@ def test_commands_are_understood(page, tmp_path, monkeypatch):
     """Most would take hours, or name the reader's own files, so they are checked as far as can be without those."""
     monkeypatch.chdir(tmp_path)
     for line in re.findall(r"^credit .*", "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)), re.M):
-        args, extra = make_parser().parse_known_args(shlex.split(line.partition("&&")[0], comments=True)[1:])
+        args, extra = make_parser().parse_known_args(shlex.split(re.split("&&| > ", line)[0], comments=True)[1:])
         assert all("=" in word and not word.startswith("-") for word in extra), line
         if args.command == "train" and not re.search(r"\.yaml|--resume", line):
             words = [*args.words, *extra]

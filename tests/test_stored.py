@@ -56,3 +56,13 @@ def test_a_run_that_kept_its_best_model_and_its_responses_goes_on(stored):
     )
     assert credit.train(out="kept", resume=True, steps=3).metrics[:-1] == run.metrics
     assert json.loads(Path("kept/checkpoints/best/best.json").read_text())["value"] >= best["value"]
+
+
+@pytest.mark.parametrize("name", ["trl-rollouts-v1", "trl-run-v1"])
+def test_what_was_trained_inside_trl_opens_as_a_run(name):
+    run = credit.load_run(ROOT / "tests/stored" / name)
+    assert [row["step"] for row in run.metrics] == run.steps == [1, 2]
+    used = run.credit(2)
+    assert run.metrics[1]["reward"] == pytest.approx(float(used.rollouts.rewards.mean()))
+    assert used.advantages.allclose(credit.estimate(used.rollouts, "tempo").advantages)
+    assert "Step 2" in run._repr_html_()

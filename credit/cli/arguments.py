@@ -66,7 +66,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("explain", "estimate and draw the credit in a file of rollouts", _explain),
         ("audit", "measure estimators against the true credit", _audit),
         ("sweep", "train a grid of runs; the same command again finishes what is left", _sweep),
-        ("report", "compare a sweep's methods with a baseline", _report),
+        ("report", "compare the methods of a sweep, or of any runs, with a baseline", _report),
         ("methods", "list the estimators and recipes, or explain one", _methods),
         ("dpo", "train on preferences a model whose implicit reward dpo_reward reads", _run),
         ("search", "choose the weights of the estimator mix by Bayesian optimisation", _run),
@@ -114,7 +114,7 @@ def _eval(add: Add) -> None:
 
 
 def _explain(add: Add) -> None:
-    add("file", metavar="FILE", help="our own rollouts, a dump of TRL or verl or their folder, or a table")
+    add("file", metavar="FILE", help="a run or its rollouts, a dump of TRL or verl or their folder, or a table")
     add("--model", metavar="NAME", help="the policy; only its tokenizer is loaded, unless the estimator reads it")
     add("--estimator", metavar="CHAIN", action="append", help="default: grpo; give it again to compare several")
     add("--out", metavar="PATH", help=".html, .parquet, .jsonl, .pdf, .png or .svg (default: the terminal)")
@@ -130,6 +130,7 @@ def _explain(add: Add) -> None:
     add("--scorer", metavar="NAME", help="the reward model or file.py:name that abc, shap and the like explain")
     for role in ("reference", "dpo", "dpo-reference"):
         add(f"--{role}", metavar="NAME", help=f"the {role} model, for an estimator that reads one")
+    add("--step", metavar="N", type=int, help="of a run (default: the last whose rollouts were saved)")
 
 
 def _audit(add: Add) -> None:
@@ -153,10 +154,16 @@ def _sweep(add: Add) -> None:
     add("--ray", action="store_true", help="run on the Ray cluster that RAY_ADDRESS names, or on a local one")
     add("--dry-run", action="store_true", help="check and list the runs, and start none")
     add("--allow-changes", action="store_true", help="go on although the data or a model has changed")
+    add(
+        "--commands",
+        action="store_true",
+        help="start nothing; print a command for each unfinished run, for a scheduler",
+    )
 
 
 def _report(add: Add) -> None:
-    add("folder", metavar="DIR", help="the sweep's folder")
+    add("folder", metavar="DIR", help="a sweep's folder, a run's, or one that holds runs")
+    add("more", metavar="DIR", nargs="*", help="further runs to compare, of ours, TRL's or verl's")
     add("--metric", metavar="NAME", help="default: eval/reward, or reward if nothing is held out")
     add("--lower-is-better", action="store_true")
     add("--by", metavar="KEY", help="the key of the grid that names the methods (default: estimator)")

@@ -125,7 +125,8 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
     }
     models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference")}
     models |= {"policy": args.model, "reward": args.scorer}
-    print(explain(args.file, args.estimator or ["grpo"], args.out, args.show or [], args.tokenizer, layout, models))
+    estimators = args.estimator or ["grpo"]
+    print(explain(args.file, estimators, args.out, args.show or [], args.tokenizer, layout, models, args.step))
 
 
 def _audit(args: argparse.Namespace, extra: list[str]) -> None:
@@ -147,6 +148,15 @@ def _audit(args: argparse.Namespace, extra: list[str]) -> None:
 def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
     from tqdm.contrib.logging import logging_redirect_tqdm
 
+    if args.commands:
+        from credit.sweeps.sweep import sweep_commands
+
+        starts_runs = args.workers or args.threads or args.ray or args.dry_run
+        require(not starts_runs, "--commands starts nothing, so drop --workers, --threads, --ray and --dry-run.")
+        _show_log()
+        for command in sweep_commands(args.file, args.out, allow_changes=args.allow_changes):
+            print(command)
+        return
     options = {key: getattr(args, key) for key in ("out", "workers", "threads", "ray", "dry_run", "allow_changes")}
     with logging_redirect_tqdm([_show_log()]):
         sweep = credit.sweep(args.file, **options)
@@ -159,17 +169,39 @@ def _sweep(args: argparse.Namespace, extra: list[str]) -> None:
 
 
 def _report(args: argparse.Namespace, extra: list[str]) -> None:
+    from credit.sweeps.results import MANIFEST
+    from credit.training.run import is_run
     from credit.views.tables import require_report_file
 
+    folder = Path(args.folder).expanduser()
+    if is_run(folder) and not args.more:
+        _report_on_one_run(credit.load_run(folder), args)
+        return
     for path in args.out or ():
         require_report_file(path)
     options = {key: getattr(args, key) for key in ("by", "baseline", "tune_seeds", "x", "lower_is_better")}
-    report = credit.load_sweep(args.folder).report(args.metric, **options)
+    is_sweep = (folder / MANIFEST).exists() and not args.more
+    runs = credit.load_sweep(folder) if is_sweep else credit.load_runs(folder, *args.more)
+    report = runs.report(args.metric, **options)
     print(report)
     if sys.stdout.isatty():
         print(f"\n{report.curves}")
     for path in args.out or ():
         report.save(path)
+
+
+def _report_on_one_run(run: "credit.Run", args: argparse.Namespace) -> None:
+    compares = args.by or args.baseline or args.tune_seeds is not None or args.x != "steps" or args.lower_is_better
+    require(
+        not compares, f"{args.folder} is one run, so there is nothing to compare. Name more runs, or drop the options."
+    )
+    curves = run.plot(*[args.metric] if args.metric else [])
+    print(f"{run!r}\n\n{curves}")
+    for path in map(Path, args.out or ()):
+        if path.suffix.lower() == ".html":
+            run.write_report(path.expanduser())
+        else:
+            curves.save(path)
 
 
 def _figures(args: argparse.Namespace, extra: list[str]) -> None:

@@ -34,18 +34,20 @@ def explain(
     tokenizer: str | None,
     layout: Mapping[str, Any],
     models: Mapping[str, Any],
+    step: int | None = None,
 ) -> str:
     """Returns what to print. `layout` holds the options of `Rollouts.load`."""
     path = None if out is None else Path(out).expanduser()
     as_table = path is not None and path.suffix.lower() in TABLES
     if path is not None:
         require_writable(path)
-        require(path.resolve() != Path(file).expanduser().resolve(), "--out is the input itself. Name another file.")
         path.parent.mkdir(parents=True, exist_ok=True)
     require(len(estimators) == 1 or not as_table, f"{out} holds one estimator's credit. Give one, or write .html.")
     require(not shown or (len(estimators) == 1 and not as_table), "--show draws what one estimator read. Drop it.")
     chains = list(map(Chain, estimators))
-    rollouts = Rollouts.load(file, tokenizer or models["policy"], **layout)
+    source = _rollouts_in(Path(file).expanduser(), step)
+    require(path is None or path.resolve() != source.resolve(), "--out is the input itself. Name another file.")
+    rollouts = Rollouts.load(source, tokenizer or models["policy"], **layout)
     logger.info("%r; %d without a verdict", rollouts, rollouts.rewards.isnan().sum())
     given = {role: model for role, model in models.items() if model is not None}
     for chain in chains:
@@ -62,3 +64,21 @@ def explain(
         return str(result)
     result.save(path)
     return f"Wrote {path}."
+
+
+def _rollouts_in(path: Path, step: int | None) -> Path:
+    """Of a run, the file of a step, by default the last. Without a step, TRL's own dump of completions comes first."""
+    from credit.training.host_folder import HostFolder
+
+    run = HostFolder(path)  # our own runs keep their rollouts in the same place
+    steps = run.saved_steps()
+    if step is None and (not steps or any(path.glob("completions/*"))):
+        return path
+    require(steps, f"--step chooses among a run's saved rollouts, and {path} has none. Drop it.")
+    step = steps[-1] if step is None else step
+    require(
+        step in steps,
+        f"{path} has no rollouts of step {step}. Choose one of {len(steps)}, from {steps[0]} to {steps[-1]}.",
+    )
+    logger.info("Step %d of %s.", step, path)
+    return run.rollouts_file(step)

@@ -16,6 +16,7 @@ from credit.core.rollouts import Rollouts
 from credit.kernels import head as kernels
 from credit.models import capabilities
 from credit.models.adapters import unwrapped
+from credit.models.copies import drop_wrappers
 from credit.models.kv_cache import CachedDecoder, Decoder, PlainDecoder, cache_works
 from credit.models.out_of_memory import retry_smaller
 from credit.models.packed_weights import packed_weights
@@ -28,6 +29,9 @@ from credit.models.tiny_llama import TinyLlamaDecoder, is_tiny_llama
 # (micro-batch, its head inputs) -> further values for its N tokens, by name
 ExtraOutputs = Callable[[MicroBatch, Tensor], Mapping[str, Tensor]]
 T = TypeVar("T")
+_CANNOT_COPY = (
+    "The model's forward was replaced, and a copy of it computes something else. Give a model that is not patched"
+)
 _STEPS_WORTH_PACKING = 16  # packing the weights takes as long as some three decoding steps
 
 
@@ -83,7 +87,11 @@ class Network:
     def clone(self) -> "Network":
         """A copy that shares the frozen weights, so that under LoRA it costs only the adapters."""
         frozen = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
-        return copy.deepcopy(self, frozen)
+        clone = copy.deepcopy(self, frozen)
+        if drop_wrappers(clone.model):
+            with wrap_errors(_CANNOT_COPY):
+                require(capabilities.agree(clone._probe_logits(), self._probe_logits()), f"{_CANNOT_COPY}.")
+        return clone
 
     def backends(self) -> dict[str, str]:
         """Which ways of computing this model gets."""
@@ -284,6 +292,12 @@ class Network:
             torch.autocast(self.model.device.type, torch.bfloat16) if in_bf16 else nullcontext(),
         ):
             yield
+
+    @torch.no_grad()
+    def _probe_logits(self) -> Tensor:
+        with self.autocast():
+            logits = self.model.eval()(input_ids=capabilities.probe_ids(self.model)).logits
+        return logits.to(torch.bfloat16 if self.precision == "bf16" else self.model.dtype)
 
     def _has_leaner_decoder(self, prompts: Sequence[list[int]]) -> bool:
         return self._tiny and self.model.device.type == "cpu" and len(set(map(len, prompts))) == 1

@@ -29,6 +29,7 @@ from credit.rewards.reward_model import RewardModel
 from credit.rewards.verl_signature import VerlReward, has_verl_signature
 from credit.text.annotations import as_annotations
 from credit.text.encoding import readable
+from credit.text.messages import is_chat
 from credit.text.prompts import Example, examples_of
 
 _ENVIRONMENT = "environment"
@@ -56,6 +57,7 @@ class Reward:
         cost_meter: is charged for each response that is scored.
         progress: whether long work with it shows a bar.
         timeout: the most seconds for one call of a function.
+        parse_message: `(prompt ids, response ids) -> message`, if a chat's completions are not to be plain text.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Reward:
         self.cost_meter = CostMeter()
         self.progress = True
         self.timeout: float | None = None
+        self.parse_message: Callable[[list[int], list[int]], Mapping[str, Any]] | None = None
         self._warned_of_hidden_tokens = False
 
     @property
@@ -244,6 +247,11 @@ class Reward:
             offered = functions.offered_arguments(
                 responses.examples, responses.texts, responses.ids, self.trainer_state, logs
             )
+            if self.parse_message and is_chat(responses.examples[0]["prompt"]):
+                prompts = map(responses.rollouts.prompt_of, responses.rows)
+                offered["completions"] = [
+                    [message] for message in map(self.parse_message, prompts, offered["completion_ids"])
+                ]
             if PROMPT_TEXTS not in offered and functions.takes(function, PROMPT_TEXTS, by_name=True):
                 offered[PROMPT_TEXTS] = responses.prompt_texts()
             result = functions.call_function(name, function, offered, self.timeout, remedy)

@@ -60,7 +60,7 @@ class Report(Table):
         require(keys, "The sweep varies only the seed, so there is nothing to compare. Read its .to_frame().")
 
         self._metric = metric or ("eval/reward" if "eval/reward" in runs else "reward")
-        self._method_key = by or _default_method_key(keys)
+        self._method_key = by or default_method_key(keys)
         self._sign = -1 if lower_is_better else 1
         metrics = [name for name in logs if name in runs and name not in ("run", "seed", *keys)]
         _require_known("metric", self._metric, metrics)
@@ -159,7 +159,7 @@ class Report(Table):
         row["verdict"] = verdict
         totals = runs.reindex(columns=["responses", *_COSTS]).dropna().sum()
         for name in _COSTS:
-            row[name] = totals[name] / totals["responses"] if len(scores) else math.nan
+            row[name] = totals[name] / totals["responses"] if len(scores) and totals["responses"] else math.nan
         return row
 
     def _verdict(self, difference: Interval, paired_seeds: int) -> str:
@@ -215,7 +215,7 @@ class Report(Table):
         )
 
 
-def _default_method_key(keys: Sequence[str]) -> str:
+def default_method_key(keys: Sequence[str]) -> str:
     """The first that names an estimator or a recipe; or else the first other than lr, if there is one."""
     for key in keys:
         if key in ("estimator", "recipe"):

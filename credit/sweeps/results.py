@@ -12,7 +12,7 @@ from credit.core.errors import require, wrap_errors
 from credit.sweeps.grid import describe
 from credit.sweeps.report import Report
 from credit.training.provenance import Changes, Provenance
-from credit.training.run import Run
+from credit.training.run import Run, load_run
 from credit.training.run_folder import METRICS, REPORT, RunFolder
 from credit.views.view import printable
 
@@ -56,7 +56,7 @@ class Sweep:
         """A DataFrame with a row for each step of each finished run: `run`, the grid's keys, and `Run.to_frame`."""
         import pandas as pd
 
-        frames = [Run(self.folder / name).to_frame().assign(run=name) for name in self._finished()]
+        frames = [load_run(self.folder / name).to_frame().assign(run=name) for name in self._finished()]
         require(frames, f"No run in {self.folder} has finished. Run the sweep, and see why any failed.")
         logs = pd.concat(frames, ignore_index=True)
         return self._joined(self._points().drop(columns="status"), logs, how="inner")
@@ -70,7 +70,7 @@ class Sweep:
         """
         import pandas as pd
 
-        rows = [_summarise(name, Run(self.folder / name)) for name in self._finished()]
+        rows = [_summarise(name, load_run(self.folder / name)) for name in self._finished()]
         results = pd.DataFrame(rows or {"run": [""]})  # even with no run finished, there must be a column to merge on
         return self._joined(self._points(), results, how="left")
 
@@ -94,8 +94,9 @@ class Sweep:
             x: what the curves are drawn against: "steps", "tokens" or "seconds".
         """
         runs = self.to_frame()
-        key_columns = [f"{key}_" if f"{key}_" in runs else key for key in self._entries[0].values]
-        return Report(
+        keys, notes = self._compared_keys(by)
+        key_columns = [f"{key}_" if f"{key}_" in runs else key for key in keys]
+        report = Report(
             runs,
             self.metrics(),
             key_columns,
@@ -107,6 +108,8 @@ class Sweep:
             x=x,
             lower_is_better=lower_is_better,
         )
+        report.notes += notes
+        return report
 
     def __str__(self) -> str:
         lines = []
@@ -118,6 +121,10 @@ class Sweep:
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status.values()).items())
         return f"Sweep({str(self.folder)!r}, {len(self.status)} runs: {counts})"
+
+    def _compared_keys(self, by: str | None) -> tuple[list[str], list[str]]:
+        """The keys that a report tells runs apart by, and any notes on them."""
+        return list(self._entries[0].values), []
 
     def _joined(self, points: Any, metrics: Any, how: str) -> Any:
         if "lr" in points:

@@ -3,11 +3,13 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from tqdm.auto import tqdm
 
 from credit.core.errors import CreditError, require, wrap_errors
@@ -25,7 +27,7 @@ from credit.training.provenance import Provenance, data_digests
 from credit.training.run_folder import METRICS, RESUMABLE_CHANGES, RunFolder
 
 logger = logging.getLogger("credit")
-_DATA_KEYS = (
+DATA_KEYS = (
     "data",
     "eval_data",
     "held_out",
@@ -71,23 +73,63 @@ def sweep(
         require(count is None or count >= 1, "workers and threads must be 1 or more.")
     points = expand(source, {"preset": preset, "base": base, "grid": grid, "seeds": seeds})
     require(out is not None or source is not None or dry_run, "Say where the runs go: out=DIR.")
-    folder = Path("runs", Path(source or "sweep").stem) if out is None else Path(out).expanduser()
+    folder = _folder(source, out)
     _require_usable(folder, points)
-    entries = [Entry(point.name, point.values, point.plan.config.steps) for point in points]
     if dry_run:
-        return Sweep(folder, entries)
+        return Sweep(folder, [_entry(point) for point in points])
     if ray:
         require_ray()
-    provenances = check_inputs(points)
-    _require_same_inputs(folder, points, provenances, allow_changes)
-    entries = [entry._replace(provenance=provenances[entry.name].to_dict()) for entry in entries]
-    with lock_dir(folder, "sweep"):
-        manifest = {"format_version": FORMAT_VERSION, "runs": [entry._asdict() for entry in entries]}
-        RunFolder(folder).write(MANIFEST, json.dumps(manifest, indent=1) + "\n")
+    with _claimed(folder, points, allow_changes) as entries:
         finished = {name for name, status in Sweep(folder, entries).status.items() if status == "finished"}
         if len(finished) < len(points):
             _run_unfinished(folder, points, finished, allow_changes, workers=workers, threads=threads, ray=ray)
     return Sweep(folder, entries)
+
+
+def sweep_commands(source: str, out: str | None, *, allow_changes: bool) -> list[str]:
+    """A shell command for each unfinished run, having written its settings and the manifest. Any may be run again."""
+    points = expand(source, {})
+    folder = _folder(source, out)
+    _require_usable(folder, points)
+    commands = []
+    with _claimed(folder, points, allow_changes) as entries:
+        status = Sweep(folder, entries).status
+        for point in points:
+            if status[point.name] == "finished":
+                continue
+            remove(failure_file(folder, point.name))
+            file = folder / f"{point.name}.yaml"
+            RunFolder(folder).write(file.name, yaml.safe_dump(point.settings, sort_keys=False, allow_unicode=True))
+            words = [
+                "credit",
+                "train",
+                os.path.abspath(file),
+                "--out",
+                os.path.abspath(folder / point.name),
+                "--resume",
+            ]
+            commands.append(shlex.join([*words, "--allow-changes"] if allow_changes else words))
+    return commands
+
+
+def _folder(source: str | os.PathLike[str] | None, out: str | os.PathLike[str] | None) -> Path:
+    return Path("runs", Path(source or "sweep").stem) if out is None else Path(out).expanduser()
+
+
+def _entry(point: Point, provenance: Provenance | None = None) -> Entry:
+    return Entry(point.name, point.values, point.plan.config.steps, provenance.to_dict() if provenance else None)
+
+
+@contextmanager
+def _claimed(folder: Path, points: Sequence[Point], allow_changes: bool) -> Iterator[list[Entry]]:
+    """Check the inputs, lock the folder and write its manifest."""
+    provenances = check_inputs(points)
+    _require_same_inputs(folder, points, provenances, allow_changes)
+    entries = [_entry(point, provenances[point.name]) for point in points]
+    with lock_dir(folder, "sweep"):
+        manifest = {"format_version": FORMAT_VERSION, "runs": [entry._asdict() for entry in entries]}
+        RunFolder(folder).write(MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        yield entries
 
 
 def check_inputs(points: Sequence[Point]) -> dict[str, Provenance]:
@@ -97,7 +139,7 @@ def check_inputs(points: Sequence[Point]) -> dict[str, Provenance]:
     pickled_values: set[int] = set()
     provenances = {}
     for point in points:
-        data_ids = [id(getattr(point.plan.config, key)) for key in _DATA_KEYS]
+        data_ids = [id(getattr(point.plan.config, key)) for key in DATA_KEYS]
         data = (point.plan.task, *data_ids)
         try:
             if data not in digests:

@@ -41,8 +41,8 @@ def batch_metrics(credit: Credit, chain: Chain) -> dict[str, float]:
         metrics["failed_episodes"] = rollouts.columns[EPISODE_ENDING].count("failed")
     if "entropy" in signals:
         metrics["entropy"] = _masked_mean(signals["entropy"], mask)
-    if "ref_logprobs" in signals:
-        logprobs = signals["logprobs"] if "logprobs" in signals else signals["sampler_logprobs"]
+    logprobs = signals.get("logprobs", signals.get("sampler_logprobs"))
+    if "ref_logprobs" in signals and logprobs is not None:
         metrics["kl"] = _masked_mean(logprobs - signals["ref_logprobs"], mask)
     return metrics
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from credit.core.chain import Chain
 from credit.core.credit import Credit
 from credit.core.errors import CreditError, require
 from credit.core.rollouts import Rollouts
@@ -18,6 +19,8 @@ from credit.interop.parquet import read_rollouts
 from credit.models.loading import load_tokenizer
 from credit.policy import Policy
 from credit.training.config_file import read_settings
+from credit.training.host_folder import OWN_FOLDER, TOKENIZER, HostFolder
+from credit.training.metrics import batch_metrics
 from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder
 from credit.views.curves import Curves, Line
 from credit.views.view import document, render
@@ -48,11 +51,13 @@ class Run:
         steps: those whose rollouts were saved.
     """
 
+    _files_class: type[RunFolder] = RunFolder
+
     def __init__(self, folder: Path, policy: Policy | None = None) -> None:
         self.folder = folder
-        self._files = RunFolder(folder)
+        self._files = self._files_class(folder)
         self._policy = policy
-        self.settings = read_settings(folder / CONFIG)
+        self.settings = self._read_settings()
         self.metrics = self._files.read_log(METRICS)
         self.evaluations = self._files.read_log(EVALUATIONS)
         self.steps = self._files.saved_steps()
@@ -61,16 +66,26 @@ class Run:
     def policy(self) -> Policy:
         """The trained model, loaded on first use."""
         if self._policy is None:
-            # The first release left a run's model in place while the run was being extended.
-            unfinished = not (self.folder / REPORT).exists() and len(self.metrics) < (self.settings["steps"] or 0)
-            has_model = self._saved_model.exists() and not unfinished
-            require(has_model, f"{self.folder} has no final model yet. Finish it: --resume.")
-            self._policy = Policy.load(self._saved_model)
+            self._policy = self._load_policy()
         return self._policy
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
         self._policy = policy
+
+    @property
+    def has_ended(self) -> bool:
+        return (self._files.path / REPORT).exists()
+
+    def _read_settings(self) -> dict[str, Any]:
+        return read_settings(self._files.path / CONFIG)
+
+    def _load_policy(self) -> Policy:
+        # The first release left a run's model in place while the run was being extended.
+        unfinished = not self.has_ended and len(self.metrics) < (self.settings["steps"] or 0)
+        has_model = self._saved_model.exists() and not unfinished
+        require(has_model, f"{self.folder} has no final model yet. Finish it: --resume.")
+        return Policy.load(self._saved_model)
 
     @property
     def _saved_model(self) -> Path:
@@ -137,8 +152,10 @@ class Run:
                     lines.append(Line(name, label, steps, values))
         return Curves(lines, "step")
 
-    def write_report(self) -> None:
-        self._files.write(REPORT, document(self.folder.name, self._repr_html_()))
+    def write_report(self, path: Path | None = None) -> None:
+        """By default in the run's own folder, where it marks the run as ended."""
+        path = path or self._files.path / REPORT
+        RunFolder(path.parent).write(path.name, document(self.folder.name, self._repr_html_()))
 
     def _repr_html_(self) -> str:
         maps = {}
@@ -160,6 +177,32 @@ class Run:
         return f"Run({str(self.folder)!r}, steps={len(self.metrics)}, last {key}={last.get(key)})"
 
 
+class HostRun(Run):
+    """A run inside TRL or verl. A step is one batch of responses."""
+
+    _files_class = HostFolder
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        if not (self._files.path / CONFIG).exists():  # the first release kept only the rollouts
+            self.metrics = [{"step": step, **batch_metrics(self.credit(step), Chain())} for step in self.steps]
+
+    def _read_settings(self) -> dict[str, Any]:
+        if (self._files.path / CONFIG).exists():
+            return super()._read_settings()
+        return {"host": "trl", "estimator": "an unrecorded estimator"}
+
+    def _load_policy(self) -> Policy:
+        raise CreditError(
+            f"The models in {self.folder} are {self.settings['host']}'s own. Give one to credit.Policy.load; for verl, "
+            "after its model_merger."
+        )
+
+    @property
+    def _saved_model(self) -> Path:
+        return self._files.path / TOKENIZER
+
+
 def steps_to_reach(target: float | None, evaluations: Sequence[Mapping[str, Any]]) -> float | None:
     """Where the line through the held-out rewards first gets there."""
     if target is None:
@@ -179,8 +222,13 @@ def steps_to_reach(target: float | None, evaluations: Sequence[Mapping[str, Any]
     return None
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() or HostFolder(folder).holds_a_run()
+
+
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a run folder. No model is loaded until `policy` is read."""
+    """Open a run folder, or the output folder of `credit.trl` or `credit.verl`. It loads no model."""
     path = Path(folder).expanduser()
-    require((path / CONFIG).is_file(), f"{folder} is not a run folder: it has no {CONFIG}. Correct the path.")
-    return Run(path)
+    require(is_run(path), f"{folder} is not a run folder: it has no {CONFIG} and no rollouts. Correct the path.")
+    is_hosted = (path / OWN_FOLDER / CONFIG).is_file() or not (path / CONFIG).is_file()
+    return HostRun(path) if is_hosted else Run(path)

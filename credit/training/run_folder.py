@@ -90,6 +90,7 @@ class RunFolder:
     def __init__(self, path: Path, *, allow_changes: bool = False) -> None:
         self.path = path
         self.allow_changes = allow_changes
+        self.rollouts_dir = path / "rollouts"
 
     @classmethod
     @contextmanager
@@ -145,7 +146,7 @@ class RunFolder:
         changes: Sequence[str] = (),
     ) -> None:
         """Record the config and the `changes` made at `step`, and forget whatever a killed run wrote after that."""
-        about = {**about, "versions": _versions(), "provenance": provenance.to_dict()}
+        about = {**about, "versions": library_versions(), "provenance": provenance.to_dict()}
         history = self.about().get("changes", []) if step > 0 else []
         for change in changes:
             logger.warning("After step %d of %s, %s. Its %s records that.", step, self.path, change, CONFIG)
@@ -160,16 +161,19 @@ class RunFolder:
                 (self.path / name).rename(self.path / f"{_EARLIER}{name}")
         document = {"format_version": FORMAT_VERSION, **settings, "about": about}
         self.write(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+        self.forget_after(step)
+        for responses in self.path.glob(f"{RESPONSES}/step-[0-9][0-9][0-9][0-9][0-9][0-9]"):
+            if int(responses.name.removeprefix("step-")) > step:
+                remove(responses)
+        KeptModels(self.path).begin(step)
+
+    def forget_after(self, step: int) -> None:
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
                 self.rewrite_log(name, [row for row in self.read_log(name) if row["step"] <= step])
         for saved_step in self.saved_steps():
             if saved_step > step:
                 self.rollouts_file(saved_step).unlink()
-        for responses in self.path.glob(f"{RESPONSES}/step-[0-9][0-9][0-9][0-9][0-9][0-9]"):
-            if int(responses.name.removeprefix("step-")) > step:
-                remove(responses)
-        KeptModels(self.path).begin(step)
 
     def about(self) -> dict[str, Any]:
         """What the run recorded beside its settings when it last began; nothing if it has not begun."""
@@ -210,11 +214,11 @@ class RunFolder:
             rollouts.save(self.path / RESPONSES / f"step-{step:06d}" / f"{quote(name, safe=' ')}.parquet")
 
     def rollouts_file(self, step: int) -> Path:
-        return self.path / "rollouts" / f"step-{step:06d}.parquet"
+        return self.rollouts_dir / f"step-{step:06d}.parquet"
 
     def saved_steps(self) -> list[int]:
         """Other files, such as the copies that a file manager makes, are left alone."""
-        matches = (_ROLLOUTS_FILE.fullmatch(file.name) for file in self.path.glob("rollouts/*"))
+        matches = (_ROLLOUTS_FILE.fullmatch(file.name) for file in self.rollouts_dir.glob("*"))
         return sorted(int(match["step"]) for match in matches if match)
 
     def save_checkpoint(self, step: int, state: Mapping[str, Tensor], inputs: RunInputs) -> None:
@@ -303,9 +307,9 @@ def _is_metrics_row(row: Mapping[str, Any]) -> bool:
     return type(row.get("step")) is int
 
 
-def _versions() -> dict[str, str]:
+def library_versions(*more: str) -> dict[str, str]:
     versions = {"token-credit": __version__, "python": platform.python_version()}
-    for package in ("torch", "transformers", "triton", "peft", "datasets", "numpy"):
+    for package in ("torch", "transformers", "triton", "peft", "datasets", "numpy", *more):
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions

@@ -1,0 +1,59 @@
+"""What every host does with a chain: refuse what it cannot serve, and keep its stages' state."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from credit.core.chain import Chain
+from credit.core.errors import CreditError, require, warn_once
+from credit.core.files import atomic
+from credit.core.recipes import with_own_objective
+
+STATE = "credit_stages.safetensors"
+ONE_PER_ROW = "assumes one advantage per response, and would blur the credit of its tokens"
+REPLACED = "shapes the trainer's own advantages, which the estimator replaces"
+
+
+class Refusal(NamedTuple):
+    """When an option of the host is refused, why, and what to do."""
+
+    applies_to: Callable[[Any], bool]
+    reason: str
+    remedy: str
+
+
+def refuse_options(refusals: Mapping[str, Refusal], options: Mapping[str, Any]) -> None:
+    for key, refusal in refusals.items():
+        if key in options and refusal.applies_to(options[key]):
+            raise CreditError(f"{key}={options[key]!r} {refusal.reason}. {refusal.remedy}")
+
+
+def refuse_own_objective(estimator: Any, host_name: str) -> None:
+    recipes = with_own_objective(estimator) if isinstance(estimator, str) else []
+    if recipes:
+        raise CreditError(
+            f"The recipe {recipes[0]} has its own objective, and {host_name}'s loss would run instead. Use "
+            f"credit.train, or write out its chain and set the nearest options of {host_name}."
+        )
+
+
+def save_stages(chain: Chain, checkpoint: Path) -> None:
+    state = {name: value.contiguous() for name, value in chain.state_dict().items()}
+    if state:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        with atomic(checkpoint / STATE) as draft:
+            save_file(state, draft, {"format_version": "1"})
+
+
+def load_stages(chain: Chain, checkpoint: Path, device: torch.device) -> None:
+    file = checkpoint / STATE
+    if file.exists():
+        with safe_open(file, "pt") as stored:
+            require(stored.metadata()["format_version"] == "1", f"Upgrade token-credit to read {file}.")
+        chain.load_state_dict(load_file(file), device)
+    elif chain.state_dict():
+        warn_once(f"{checkpoint} has no {STATE}, so the stages of {chain} start afresh.")

@@ -1,0 +1,115 @@
+"""`TrlModels`: the models that a chain reads inside TRL, by role."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+
+from credit.core.chain import Chain
+from credit.core.errors import require
+from credit.distributed import is_sharded
+from credit.models.copies import GatheredCopy
+from credit.models.network import Network
+from credit.policy import Policy
+from credit.rewards.reward import Reward
+from credit.rewards.reward_model import RewardModel
+from credit.roles import load_models, start_stages
+
+
+class TrlModels:
+    """Stages copy the starting weights. So `start` must come after FSDP has loaded them, and before a checkpoint has.
+
+    Args:
+        roles: those that the chain reads.
+        given: the user's models, as objects or by name.
+    """
+
+    def __init__(self, trainer: Any, chain: Chain, roles: Collection[str], given: Mapping[str, Any]) -> None:
+        self._trainer = trainer
+        self._chain = chain
+        self._roles = roles
+        self._given = given
+        self._models: dict[str, Any] | None = None
+        self._gathered_copy: GatheredCopy | None = None
+        roles_from_policy = {"policy", "reference", *chain.makes_models} - given.keys()
+        self.needs_policy = not roles_from_policy.isdisjoint(roles)
+        self._refuse_other_sharding()
+
+    def start(self, settings: Mapping[str, Any]) -> None:
+        """Only the first call counts. Every rank makes it."""
+        if self._models is not None:
+            return
+        trainer = self._trainer
+        device = trainer.accelerator.device
+        dtype = torch.bfloat16 if trainer.args.bf16 else None
+        if self.needs_policy and (trainer.is_fsdp_enabled or is_sharded(trainer.model)):
+            self._gathered_copy = GatheredCopy(trainer.model, device, dtype)
+
+        with self._whole_weights():
+            models: dict[str, Any] = {"policy": self._policy()} if self.needs_policy else {}
+            # Or transformers would give weights to rank 0 alone, and leave the others to FSDP.
+            with mock.patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+                models |= load_models(
+                    self._given,
+                    device=device,
+                    dtype=dtype or torch.float32,
+                    tokenizer=trainer._tokenizer,
+                    reference=models.get("policy") if "reference" in self._roles else None,
+                    needs=self._chain.needs,
+                )
+            if "reward" in self._roles:
+                models["reward"] = self._reward()
+            self._models = start_stages(self._chain, self._roles, models, settings)
+
+    @contextmanager
+    def ready(self) -> Iterator[dict[str, Any]]:
+        """The models, with whole weights. Every rank must enter it."""
+        assert self._models is not None
+        with self._whole_weights():
+            yield self._models
+
+    def _whole_weights(self) -> Any:
+        return self._gathered_copy.gathered() if self._gathered_copy else nullcontext()
+
+    def _policy(self) -> Policy:
+        trainer = self._trainer
+        model = self._gathered_copy.model if self._gathered_copy else trainer.accelerator.unwrap_model(trainer.model)
+        if trainer.is_deepspeed_enabled:  # which would move it only later, and leave its copies behind
+            model.to(trainer.accelerator.device)
+        policy = Policy(model, trainer._tokenizer)
+        policy.network = Network(model, "bf16" if trainer.args.bf16 else "fp32")
+        return policy
+
+    def _reward(self) -> Reward:
+        from trl.chat_template_utils import parse_response
+
+        trainer = self._trainer
+        tokenizer = trainer._tokenizer
+        sources = []
+        for function, own_tokenizer in zip(trainer.reward_funcs, trainer.reward_processing_classes, strict=True):
+            sources.append(RewardModel(function, own_tokenizer) if isinstance(function, torch.nn.Module) else function)
+        reward = Reward(sources, trainer.reward_weights.tolist())
+        reward.progress = not trainer.args.disable_tqdm
+        if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
+            reward.parse_message = lambda prompt, ids: parse_response(
+                tokenizer, ids, prefix=prompt, tools=trainer.tools
+            )
+        return reward
+
+    def _refuse_other_sharding(self) -> None:
+        state = self._trainer.accelerator.state
+        is_zero3 = state.deepspeed_plugin is not None and state.deepspeed_plugin.zero_stage == 3
+        is_fsdp1 = self._trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version == 1
+        require(
+            not (self.needs_policy and (is_zero3 or is_fsdp1)),
+            f"{self._chain} reads more of a model than its log-probabilities, which FSDP 1 and ZeRO-3 rule out. Use "
+            "FSDP 2, or keep the weights whole. For a reference, set beta.",
+        )
+        named = [role for role, model in self._given.items() if isinstance(model, str | os.PathLike)]
+        require(
+            not (named and is_zero3),
+            f"ZeRO-3 would shard {' and '.join(named)} on loading. Use FSDP 2, or load it before making GRPOConfig.",
+        )

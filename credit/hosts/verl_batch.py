@@ -1,0 +1,133 @@
+"""`VerlBatch`: between the rows in verl's queue and our `Rollouts` and `Credit`."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transfer_queue
+from tensordict import TensorDict
+from torch import Tensor
+
+from credit.core.credit import Credit
+from credit.core.errors import require
+from credit.core.origin import Origin
+from credit.core.rollouts import Rollouts
+from credit.core.tokenize import decode_completions
+from credit.text.messages import as_plain
+
+# Our names for verl's fields.
+_SIGNALS = {
+    "logprobs": "old_log_probs",
+    "entropy": "entropy",
+    "sampler_logprobs": "rollout_log_probs",
+    "ref_logprobs": "ref_log_prob",
+    "values": "values",
+}
+# What verl's dataset adds to each row for its own use.
+_NOT_DATA = ("raw_prompt", "dummy_tensor", "index", "tools_kwargs", "interaction_kwargs")
+
+
+def data_columns(row: Mapping[str, Any], prompt_key: str) -> dict[str, str]:
+    """For each of our columns, the field that holds it. `row` is from verl's dataset."""
+    fields = [name for name in row if name not in (*_NOT_DATA, prompt_key) and not isinstance(row[name], Tensor)]
+    columns = {f"data_{name}" if name in ("prompt", "completion") else name: name for name in fields}
+    return {"prompt": prompt_key if prompt_key in row else "raw_prompt", **columns}
+
+
+class VerlBatch:
+    """verl shuffles its rows to balance the ranks, and pads the batch with rows that are no responses.
+
+    Make this before verl's importance correction, which takes the tokens that it rejects out of `response_mask`.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+        places = {row: _place(key) for row, key in enumerate(batch.keys) if not batch.tags[row].get("is_padding")}
+        self._rows = sorted(places, key=places.__getitem__)
+        self._groups = [places[row][0] for row in self._rows]
+        self._masks = self._get("response_mask")["response_mask"]
+
+    def rollouts(self, columns: Mapping[str, str], tokenizer: Any, settings: Mapping[str, Any]) -> Rollouts:
+        """The responses, by group. `columns` is from `data_columns`."""
+        tensors = ("prompts", "responses", "rm_scores", "token_level_rewards", *_SIGNALS.values())
+        fields = {name: self._responses_of(cells) for name, cells in self._get(*tensors, *columns.values()).items()}
+        responses = [ids.tolist() for ids in fields["responses"]]
+        signals = {name: fields[field] for name, field in _SIGNALS.items() if field in fields}
+        if "token_level_rewards" in fields:  # with verl's KL penalty
+            pairs = zip(fields["token_level_rewards"], fields["rm_scores"], strict=True)
+            signals["token_rewards"] = [rewards - scores for rewards, scores in pairs]
+
+        limit = settings["max_new_tokens"]
+        rollouts = Rollouts.from_lists(
+            responses,
+            rewards=[float(scores.sum()) for scores in fields["rm_scores"]],
+            groups=self._groups,
+            prompts=[ids.tolist() for ids in fields["prompts"]],
+            action_mask=[mask.tolist() for mask in self._responses_of(self._masks)],
+            truncated=[len(ids) >= limit and ids[-1] != tokenizer.eos_token_id for ids in responses],
+            temperature=settings["temperature"],
+        )
+        width = rollouts.action_mask.shape[1]
+        rollouts = rollouts.with_signals(**{name: _padded(rows, width) for name, rows in signals.items()})
+        cells = {name: [as_plain(cell) for cell in fields[field]] for name, field in columns.items()}
+        rollouts = rollouts.with_columns(**cells, completion=decode_completions(tokenizer, responses))
+        return dataclasses.replace(rollouts, origin=Origin(tokenizer, max_new_tokens=limit))
+
+    def put_credit(self, credit: Credit) -> Any:
+        """Returns the batch, as verl's next stage takes it."""
+        returns = credit.advantages if credit.value_targets is None else credit.value_targets
+        return self._put(advantages=self._as_field(credit.advantages), returns=self._as_field(returns))
+
+    @contextmanager
+    def masked(self, credit: Credit) -> Iterator[None]:
+        """Within it, verl's loss sums over `response_mask` and counts `loss_mask`, both without our masked tokens."""
+        before = self._get("response_mask", "loss_mask")
+        kept = self._as_field(credit.loss_mask)
+        self._put(
+            **{name: [mask * keep for mask, keep in zip(masks, kept, strict=True)] for name, masks in before.items()}
+        )
+        try:
+            yield
+        finally:
+            self._put(**before)
+
+    def _responses_of(self, cells: Sequence[Any]) -> list[Any]:
+        return [cells[row] for row in self._rows]
+
+    def _as_field(self, values: Tensor) -> list[Tensor]:
+        """[B, T] as a tensor for each of verl's rows. Padding rows get zeros."""
+        cells = [values.new_zeros(len(mask)) for mask in self._masks]
+        for row, response_values in zip(self._rows, values, strict=True):
+            cells[row] = response_values[: len(cells[row])]
+        return cells
+
+    def _get(self, *names: str) -> dict[str, list[Any]]:
+        """Those of the fields that exist, with a cell for each row."""
+        batch = self._batch
+        data = transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(names))
+        return {name: list(data[name]) for name in names if name in data}
+
+    def _put(self, **fields: Sequence[Tensor]) -> Any:
+        batch = self._batch
+        nested = {
+            name: torch.nested.as_nested_tensor(list(cells), layout=torch.jagged) for name, cells in fields.items()
+        }
+        data = TensorDict(nested, batch_size=len(batch))
+        return transfer_queue.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=data)
+
+
+def _place(key: str) -> tuple[str, int]:
+    """A row's group, and its number in that group."""
+    group, number, part = key.rsplit("_", 2)
+    require(
+        part == "0",
+        "The agent loop gave several outputs for one episode, which would count as several responses. Return one, "
+        "with response_mask 0 on what the policy did not write.",
+    )
+    return group, int(number)
+
+
+def _padded(rows: Sequence[Tensor], width: int) -> Tensor:
+    return torch.stack([torch.nn.functional.pad(row.float(), (0, width - len(row))) for row in rows])

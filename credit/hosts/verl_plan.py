@@ -1,0 +1,126 @@
+"""`VerlPlan`: what verl's config asks of us, checked before any worker starts."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from credit.core.chain import Chain
+from credit.core.errors import require, require_known
+from credit.hosts.hosted_chain import ONE_PER_ROW, REPLACED, Refusal, refuse_options, refuse_own_objective
+from credit.hosts.recorder import flattened
+from credit.roles import Host, check_chain
+
+MODE = "credit"
+_KEYS = ("estimator", "models", "rollouts_every")
+_ACTOR = "actor_rollout_ref.actor"
+_ROLLOUT = "actor_rollout_ref.rollout"
+# Our names for verl's options.
+_SETTINGS = {
+    "model": "actor_rollout_ref.model.path",
+    "lr": f"{_ACTOR}.optim.lr",
+    "group_size": f"{_ROLLOUT}.n",
+    "prompts_per_step": "data.train_batch_size",
+    "seed": "data.seed",
+    "max_new_tokens": "data.max_response_length",
+    "temperature": f"{_ROLLOUT}.temperature",
+    "gradient_checkpointing": "actor_rollout_ref.model.enable_gradient_checkpointing",
+}
+_REFUSALS = {
+    "algorithm.adv_estimator": Refusal(lambda value: value not in ("grpo", "gae"), REPLACED, "Leave it out."),
+    "algorithm.norm_adv_by_std_in_grpo": Refusal(lambda value: not value, REPLACED, "Leave it out, and use dr_grpo."),
+    "algorithm.gamma": Refusal(lambda value: value != 1, REPLACED, "Write it in the chain, as in gae(gamma=0.99)."),
+    "algorithm.lam": Refusal(lambda value: value != 1, REPLACED, "Write it in the chain, as in gae(lam=0.95)."),
+    "algorithm.use_pf_ppo": Refusal(bool, REPLACED, "Leave it out, and use pf_ppo."),
+    "algorithm.rollout_correction.bypass_mode": Refusal(
+        bool, "skips the pass that gives the policy's log-probabilities and entropy", "Leave it out."
+    ),
+    f"{_ACTOR}.policy_loss.loss_mode": Refusal(lambda value: value == "geo_mean", ONE_PER_ROW, "Use another."),
+}
+_VERL = Host(
+    trains=True,
+    remedies={
+        "policy": "verl's driver has only its log-probabilities and entropy. Use credit.train or credit.trl.",
+        "reference": f"Start verl's: {_ACTOR}.use_kl_loss=True, with kl_loss_coef=0 for no KL loss. If the chain reads "
+        "more than its log-probabilities, name it: +credit.models.reference=NAME.",
+        "critic": "Start verl's, with critic.enable=True and its other options.",
+        "reward": "Name it: +credit.models.reward=file.py:compute_score.",
+    },
+    default_remedy="Name it: +credit.models.{role}=NAME.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerlPlan:
+    """A chain, and what verl will give it.
+
+    Attributes:
+        models: names, by role.
+        signals: those that verl will compute.
+        settings, host_options: verl's options under our names, and the rest under its own.
+    """
+
+    chain: Chain
+    models: Mapping[str, Any]
+    rollouts_every: int
+    signals: Collection[str]
+    settings: dict[str, Any]
+    host_options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, config: Any) -> "VerlPlan":
+        from omegaconf import OmegaConf
+
+        whole: Any = OmegaConf.to_container(config, resolve=True)
+        own = whole.pop("credit", None)
+        require(isinstance(own, dict) and own.get("estimator"), "Choose a chain, as in +credit.estimator=tempo.")
+        require_known("option under credit:", own, _KEYS)
+        rollouts_every = own.get("rollouts_every", 1)
+        require(type(rollouts_every) is int and rollouts_every >= 0, "credit.rollouts_every must be 0 or more.")
+        models = own.get("models") or {}
+        require(isinstance(models, dict), "Give models by role, as in +credit.models.reward=file.py:compute_score.")
+        require(
+            "policy" not in models, "The policy is verl's own, and a copy would not train. Drop credit.models.policy."
+        )
+
+        options = dict(flattened(whole))
+        refuse_options(_REFUSALS, options)
+        refuse_own_objective(own["estimator"], "verl")
+        chain = Chain(own["estimator"])
+        require(not chain.makes_models, f"{chain} copies the policy, which verl's driver lacks. Use credit.trl.")
+        settings = {name: options.pop(key) for name, key in _SETTINGS.items()}
+        return cls(
+            chain=chain,
+            models=models,
+            rollouts_every=rollouts_every,
+            signals=_signals(options, chain, models),
+            settings={"host": "verl", "estimator": str(chain), **settings},
+            host_options=options | {f"credit.models.{role}": name for role, name in models.items()},
+        )
+
+    def adapt(self, config: Any) -> None:
+        """Make verl run as its `sync` trainer does, with a critic only if the chain reads one."""
+        config.trainer.v1.trainer_mode = "sync"
+        config.critic.enable = "values" in self.signals
+        config.algorithm.adv_estimator = "grpo"  # the cheapest, since its result is replaced
+
+    def check(self, columns: Collection[str]) -> set[str]:
+        """The roles of the models that the chain will read."""
+        return check_chain(_VERL, self.chain, given=self.models, signals=self.signals, columns=columns)
+
+
+def _signals(options: Mapping[str, Any], chain: Chain, models: Collection[str]) -> set[str]:
+    signals = {"logprobs", "entropy"}
+    if options[f"{_ROLLOUT}.calculate_log_probs"]:
+        signals.add("sampler_logprobs")
+    has_reference = options["algorithm.use_kl_in_reward"] or options[f"{_ACTOR}.use_kl_loss"]
+    if has_reference and "reference" not in models:
+        signals.add("ref_logprobs")
+
+    reads_values = any(need.name == "values" for need in chain.needs)
+    wants_critic = options["critic.enable"]
+    require(reads_values or not wants_critic, f"critic.enable is set, but {chain} reads no values. Drop it.")
+    if wants_critic is None:
+        wants_critic = options["algorithm.adv_estimator"] == "gae"
+    if reads_values and wants_critic:
+        signals.add("values")
+    return signals

@@ -1,0 +1,118 @@
+"""`load_runs`: runs that no sweep made, read as one whose grid is the settings in which they differ."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from credit.core.errors import CreditError, require
+from credit.sweeps.grid import describe
+from credit.sweeps.report import default_method_key
+from credit.sweeps.results import Entry, Sweep
+from credit.sweeps.sweep import DATA_KEYS
+from credit.training.provenance import MODEL_KEYS, Changes, Provenance
+from credit.training.run import Run, is_run, load_run
+from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder
+
+_FIRST_KEYS = ("estimator", "recipe", "host")
+_IGNORED_KEYS = RESUMABLE_CHANGES - {"steps"}
+# Runs that agree on these were meant to have the same data and the same starting models.
+_INPUT_KEYS = ("task", "reward", "seed", *MODEL_KEYS, *DATA_KEYS)
+
+
+class LooseRuns(Sweep):
+    def __init__(self, folder: Path, runs: Mapping[str, Run]) -> None:
+        self._runs = runs
+        settings = {name: {"host": "credit", **run.settings} for name, run in runs.items()}
+        keys = _differing_keys(list(settings.values()))
+        entries = []
+        for name, run in runs.items():
+            values = {key: _as_cell(settings[name].get(key, "absent")) for key in keys}
+            entries.append(Entry(name, values, len(run.metrics)))
+        super().__init__(folder, entries)
+
+    def _status(self, entry: Entry) -> str:
+        return "finished" if self._runs[entry.name].has_ended else "begun"
+
+    def _compared_keys(self, by: str | None) -> tuple[list[str], list[str]]:
+        """A setting that only ever changes along with another is no condition of its own, and gets a note."""
+        points = [entry.values for entry in self._entries]
+        self._require_distinct()
+        candidates = list(points[0])
+        if "seed" in candidates:  # a host has further seeds, which its users set alike
+            candidates = [key for key in candidates if not ("seed" in key and _determines(points, "seed", key))]
+        require(candidates, "The runs differ only in their seeds, so there is nothing to compare. Name more runs.")
+        method = by if by in candidates else default_method_key(candidates)
+        keys = [method]
+        notes = []
+        for key in candidates:
+            leader = next((kept for kept in keys if _determines(points, kept, key)), None)
+            if leader is None:
+                keys.append(key)
+            elif leader != key:
+                values = {point[leader]: point[key] for point in points}
+                notes.append(f"{key} changes along with {leader}, and may explain a difference: {values}.")
+        if "seed" in points[0]:
+            keys.append("seed")
+        return keys, notes
+
+    def _require_distinct(self) -> None:
+        names: dict[str, str] = {}
+        for entry in self._entries:
+            twin = names.setdefault(describe(entry.values), entry.name)
+            require(twin == entry.name, f"{twin} and {entry.name} have the same settings and seed. Leave one out.")
+
+    def _changes(self) -> dict[str, Changes]:
+        """For each finished run, how its data and models differ from those of the first that names the same ones."""
+        first_provenances: dict[str, Provenance] = {}
+        changes = {}
+        for name in self._finished():
+            run = self._runs[name]
+            files = RunFolder(run.folder)
+            provenance = None if "host" in run.settings else files.provenance()
+            if provenance is None:
+                continue
+            first = first_provenances.setdefault(repr([run.settings.get(key) for key in _INPUT_KEYS]), provenance)
+            since = dataclasses.replace(provenance, stages=first.stages).changes_since(first)
+            meanwhile = Changes.of([record["change"] for record in files.about().get("changes", [])])
+            changes[name] = Changes(since.inputs + meanwhile.inputs, since.code + meanwhile.code)
+        return changes
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> Sweep:
+    """Runs of `credit.train`, `credit.trl` or `credit.verl`, to compare as a sweep's are.
+
+    Each folder is a run, or holds some. The settings in which the runs differ take the place of a grid.
+    """
+    require(folders, "Name the runs' folders.")
+    paths = dict.fromkeys(path for folder in folders for path in _runs_in(Path(folder).expanduser()))
+    parent = Path(os.path.commonpath([path.parent for path in paths]))
+    runs = {str(path.relative_to(parent)): load_run(path) for path in paths}
+    for name, run in runs.items():
+        require("group_size" in run.settings, f"{name} does not record the settings of an RL run. Leave it out.")
+    return LooseRuns(parent, runs)
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    folder = Path(os.path.abspath(folder))
+    found = [folder] if is_run(folder) else sorted(path for path in folder.glob("*") if is_run(path))
+    if not found:
+        raise CreditError(f"{folder} is not a sweep's folder or a run's, and holds no runs. Correct the path.")
+    return found
+
+
+def _differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Among the runs that have them, since each host has settings of its own."""
+    keys = dict.fromkeys([*_FIRST_KEYS, *(key for each in settings for key in each)])
+    values = {key: {_as_cell(each[key]) for each in settings if key in each} for key in keys}
+    return [key for key in keys if key not in _IGNORED_KEYS and len(values[key]) > 1]
+
+
+def _as_cell(value: Any) -> Any:
+    return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
+
+
+def _determines(points: Sequence[Mapping[str, Any]], leader: str, key: str) -> bool:
+    return len({(point[leader], point[key]) for point in points}) == len({point[leader] for point in points})

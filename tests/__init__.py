@@ -1,0 +1,1 @@
+"""A package, so that it comes before any `tests` that a dependency installs."""
