@@ -22,6 +22,8 @@ _EXPORTS = {
     "credit.core.stages": ["Baseline", "Modifier", "OutcomeStage", "Output", "RewardStage", "Stage", "stage"],
     "credit.dpo.train": ["train_dpo"],
     "credit.envs.environment": ["Environment"],
+    "credit.estimators.utils.layers": ["layer_signal"],
+    "credit.estimators.utils.teacher": ["teacher_signal"],
     "credit.policy": ["Policy"],
     "credit.rewards.reward_model": ["RewardModel"],
     "credit.sweeps.loose_runs": ["load_runs"],
@@ -55,6 +57,8 @@ if TYPE_CHECKING:
     from credit.core.stages import Baseline, Modifier, OutcomeStage, Output, RewardStage, Stage, stage
     from credit.dpo.train import train_dpo
     from credit.envs.environment import Environment
+    from credit.estimators.utils.layers import layer_signal
+    from credit.estimators.utils.teacher import teacher_signal
     from credit.policy import Policy
     from credit.rewards.reward_model import RewardModel
     from credit.sweeps.loose_runs import load_runs

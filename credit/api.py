@@ -12,7 +12,7 @@ from credit.core.estimation import run_chain
 from credit.core.rollouts import Rollouts
 from credit.core.signals import alias_signals, without_mismatched, without_superseded
 from credit.models.loading import load_tokenizer
-from credit.roles import Host, check_chain, load_models, policy_tokenizer
+from credit.roles import Host, check_chain, load_models, names_policy_copy, policy_tokenizer
 
 _ESTIMATE = Host()
 
@@ -23,7 +23,7 @@ def estimate(rollouts: Rollouts, estimator: Any = "grpo", *, tokenizer: Any = No
     Args:
         estimator: a string such as "tempo | entropy_forks(top_ratio=0.2)", a stage or a chain.
         tokenizer: that of the batch's ids, if the batch does not know it; by default the policy's.
-        models: `policy=`, `reference=`, `reward=`, `dpo=` and any others that the chain reads, as objects or by
+        models: `policy=`, `reference=`, `reward=`, `teacher=` and any others that the chain reads, as objects or by
             name. A batch from `Policy.sample` knows its reward, and its policy until that is trained further.
             A signal that was computed earlier is read again from a model that is passed, other than the policy.
     """
@@ -55,6 +55,7 @@ def ready_for(
     rollouts = _without_stale_signals(rollouts, chains, given)
     if _roles_read(chains, rollouts, given) - given.keys():
         given = rollouts.origin.models() | given
+    given = _without_policy_copies(given, rollouts)
     for chain in chains:
         signals = alias_signals(rollouts, chain.needs, given).signals
         check_chain(_ESTIMATE, chain, given=given, signals=signals, columns=rollouts.columns)
@@ -76,6 +77,19 @@ def ready_for(
     return rollouts, models
 
 
+def _without_policy_copies(given: Mapping[str, Any], rollouts: Rollouts) -> dict[str, Any]:
+    """With the models that `teacher="policy"` and `teacher="reference"` stand for."""
+    models = dict(given)
+    for role, source in given.items():
+        if names_policy_copy(role, source):
+            known = rollouts.origin.models() | dict(given)
+            require(
+                source in known and source != role, f"Outside training, {role}={source!r} names no model. Pass one."
+            )
+            models[role] = known[source]
+    return models
+
+
 def _without_stale_signals(rollouts: Rollouts, chains: Sequence[Chain], given: Mapping[str, Any]) -> Rollouts:
     """A model that is passed counts for more than a stored signal, unless it is the one that made the batch."""
     makers = rollouts.origin.models() if given else {}
@@ -87,4 +101,4 @@ def _without_stale_signals(rollouts: Rollouts, chains: Sequence[Chain], given: M
 
 
 def _roles_read(chains: Sequence[Chain], rollouts: Rollouts, given: Mapping[str, Any]) -> set[str]:
-    return {role for chain in chains for role in chain.roles(given, rollouts.signals)}
+    return {role for chain in chains for role in chain.roles(given, rollouts.signals, rollouts.columns)}

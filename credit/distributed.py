@@ -23,6 +23,7 @@ from credit.core.estimation import run_chain
 from credit.core.ops import group_index
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
+from credit.core.signals import Signal, compute_signals, resolve, with_computed
 from credit.core.stopping import uninterrupted
 
 T = TypeVar("T")
@@ -174,6 +175,19 @@ class DistContext:
                     whole[name] = values.new_zeros(len(rows), *values.shape[1:])
                 whole[name][rank_rows] = values
         return whole
+
+    def compute_signals(self, rollouts: Rollouts, needs: Sequence[str | Signal], models: Mapping[str, Any]) -> Rollouts:
+        """Each rank takes whole groups, which a context may read, and which share their prompt's forward pass."""
+        if self.world_size == 1:
+            return compute_signals(rollouts, needs, models)
+        groups = rollouts.groups.unique()
+        rows = torch.isin(rollouts.groups, groups[list(self.shard(len(groups)))])
+        computed = {}
+        with self.fail_together():
+            if rows.any():
+                signals = compute_signals(rollouts[rows], needs, models).signals
+                computed = {name: values for name, values in signals.items() if name not in rollouts.signals}
+        return with_computed(rollouts, self.gather_rows(computed, rows), resolve(needs), models)
 
     def estimate_on_main(self, rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
         """Rank 0's credit for the whole batch, on every rank."""

@@ -19,6 +19,7 @@ from credit.models.adapters import require_plain_adapters
 from credit.models.attention import response_attention
 from credit.models.capabilities import require_causal
 from credit.models.implicit import ImplicitRewardModel
+from credit.models.layers import read_layer
 from credit.models.limits import require_prompts_fit, require_rollouts_fit
 from credit.models.loading import default_device, hub_options, load_causal_lm, load_tokenizer
 from credit.models.network import Network
@@ -264,6 +265,11 @@ class Policy:
     def read_head(self, rollouts: Rollouts) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The hidden states that predict the actions, and the LM head."""
         return self.network.read_head(self._on_device(rollouts))
+
+    def read_layer(self, rollouts: Rollouts, layer: int, *, gradient: bool = False, at_token: bool = False) -> Tensor:
+        """[B, T, d]: a layer's hidden states, or the gradient in them."""
+        states = read_layer(self.network, self._on_device(rollouts), layer, gradient=gradient, at_token=at_token)
+        return states.to(rollouts.device)
 
     def read_attention(
         self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]

@@ -16,7 +16,8 @@ from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.signals import Signal
 from credit.models.loading import load_tokenizer
 
-LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm")
+LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm", "teacher")
+PROCESS_REWARD = "process_reward"
 # The key in a DPO model's config.json under which `credit dpo` keeps the fingerprint of its reference.
 DPO_RECORD = "token_credit_dpo"
 
@@ -49,16 +50,17 @@ def check_chain(
     signals: Collection[str],
     columns: Collection[str],
     other_needs: Sequence[Signal] = (),
+    other_roles: Collection[str] = (),
 ) -> set[str]:
     """The roles of the models that will be read, having checked that the chain lacks nothing.
 
     Args:
         given: the roles of the models that the user gave.
         signals, columns: those that the rollouts will have.
-        other_needs: signals that are needed beside the chain's, such as the objective's.
+        other_needs, other_roles: signals and models that are needed beside the chain's, such as the objective's.
     """
     available = host.available_roles(chain, given)
-    roles = chain.roles(available, signals)
+    roles = chain.roles(available, signals, columns) | set(other_roles)
     for role in sorted(roles - set(available)):
         remedy = host.remedies.get(role, host.default_remedy)
         if remedy is not None:
@@ -88,16 +90,19 @@ def load_models(
 ) -> dict[str, Any]:
     """Names, folders, transformers models and reward functions as the objects that stages read, checked to fit.
 
+    A `PolicyCopy` waits for `start_stages`.
+
     Args:
         device, dtype: for the models that are given by name. If it is the CPU, they go to a GPU if there is one.
         tokenizer: that of the rollouts, by default the policy's. Every language model must have its vocabulary.
         reference: the policy that will be the reference, unless `given` has one.
-        needs: signals to be computed. A role of the user's own is a language model if one reads its log-probabilities.
+        needs: signals to be computed. An object in a role of the user's own stays as it is, unless one reads its
+            log-probabilities. A name in such a role is that of a language model.
     """
     plain_reads = [need.model for need in needs if need.reader is None and need.quantity in ("logprobs", "entropy")]
     models = dict(given)
     for role, model in given.items():
-        if role in ("reward", *LANGUAGE_MODELS, *plain_reads):
+        if role in ("reward", PROCESS_REWARD, *LANGUAGE_MODELS, *plain_reads) or isinstance(model, str | os.PathLike):
             models[role] = _load_model(role, model, device, dtype)
     if tokenizer is None:
         tokenizer = policy_tokenizer(models)
@@ -116,21 +121,44 @@ def policy_tokenizer(models: Mapping[str, Any]) -> Any:
 def start_stages(
     chain: Chain, roles: Collection[str], models: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`models` with the reference, if it is among `roles` and was not given, and with the stages' own models."""
-    models = dict(models)
-    if "reference" in roles and "reference" not in models:
+    """`models` with the copies of the policy made, the reference among them, and with the stages' own models."""
+    copies = {role: model for role, model in models.items() if is_policy_copy(model)}
+    models = {role: model for role, model in models.items() if role not in copies}
+    if "reference" in roles and "reference" not in models and "reference" not in copies:
         models["reference"] = models["policy"].frozen_copy()
+    models |= {role: copy.make(models) for role, copy in copies.items()}
     for stage in chain.stages:
         with wrap_errors(f"The stage {stage.name} failed to start"):
             models |= stage.start(models, settings)
     return models
 
 
+def names_policy_copy(role: str, source: Any) -> bool:
+    """Whether a model is given as `policy`, `ema(rate=0.05)` or the like."""
+    if role in ("policy", "reward") or not isinstance(source, str):
+        return False
+    from credit.teachers import PolicyCopy
+
+    return PolicyCopy.named(source) is not None and not os.path.isfile(os.path.join(source, "config.json"))
+
+
+def is_policy_copy(model: Any) -> bool:
+    from credit.teachers import PolicyCopy
+
+    return isinstance(model, PolicyCopy)
+
+
 def _load_model(role: str, model: Any, device: torch.device, dtype: Any) -> Any:
     # These bring in transformers, which most estimators do without.
     from credit.policy import Policy
     from credit.rewards.reward import Reward
+    from credit.rewards.step_reward_model import StepRewardModel
+    from credit.teachers import PolicyCopy
 
+    if role == PROCESS_REWARD:
+        return model if hasattr(model, "probabilities") else StepRewardModel(model, device, dtype)
+    if names_policy_copy(role, model):
+        return PolicyCopy.named(model)
     if role == "reward":
         return model if isinstance(model, Reward) else Reward(model)
     if isinstance(model, str | os.PathLike):
@@ -145,7 +173,8 @@ def _is_policy(model: Any) -> bool:
 
 
 def _require_same_vocabulary(role: str, model: Any, tokenizer: Any) -> None:
-    if tokenizer is None or not _is_policy(model) or model.tokenizer is None or model.tokenizer is tokenizer:
+    reads_ids = role == PROCESS_REWARD or _is_policy(model)
+    if tokenizer is None or not reads_ids or getattr(model, "tokenizer", None) is None or model.tokenizer is tokenizer:
         return
     model_tokens = {index: token for token, index in model.tokenizer.get_vocab().items()}
     batch_tokens = {index: token for token, index in tokenizer.get_vocab().items()}

@@ -21,7 +21,6 @@ from credit.core.ops import length_mask
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
 from credit.core.row_values import prompt_key, weighted_rewards
-from credit.core.signals import compute_signals
 from credit.core.tokenize import decode_completions
 from credit.distributed import init_distributed
 from credit.hosts.hosted_chain import (
@@ -38,6 +37,7 @@ from credit.hosts.trl_correction import with_whole_gap
 from credit.hosts.trl_models import TrlModels
 from credit.rewards.reward import Reward
 from credit.roles import Host, check_chain
+from credit.teachers import Followers
 from credit.text.prompts import as_columns
 from credit.training.metrics import batch_metrics
 
@@ -196,8 +196,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         """The credit of all ranks' rows."""
         with self._models.ready() as models:
             with self._ranks.fail_together():
-                share = self._compute_signals(share, models)
+                self._check_batch(share, models)
+            if training:
+                Followers(models).follow(steps_done=self._batch_number)
             rollouts = self._ranks.gather_rollouts(share, share.origin, share.device)
+            rollouts = self._ranks.compute_signals(rollouts, self.chain.needs, models)
             credit = self._ranks.estimate_on_main(rollouts, self.chain, models)
             unscored = rollouts.action_mask & credit.outcomes.isnan()[:, None]  # TRL keeps these in its loss
             credit = dataclasses.replace(credit, loss_mask=credit.loss_mask | unscored)
@@ -282,6 +285,11 @@ class GRPOTrainer(trl.GRPOTrainer):
             name: cells for name, cells in as_columns(scoring.examples).items() if name not in ("image", "images")
         }
         columns["prompt"] = scoring.prompts
+        if self.chat_template_kwargs:  # with which a context's prompts are then rendered too
+            columns.setdefault("chat_template_kwargs", [self.chat_template_kwargs] * len(scores))
+        if len(self.reward_func_names) > 1:
+            for name, parts in zip(self.reward_func_names, scores.T.tolist(), strict=True):
+                columns[f"reward/{name}"] = [None if math.isnan(part) else part for part in parts]
         columns["completion"] = decode_completions(self._tokenizer, scoring.completion_ids)
         return rollouts.with_columns(**columns)
 
@@ -309,13 +317,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
         return logprobs, entropy
 
-    def _compute_signals(self, rollouts: Rollouts, models: Mapping[str, Any]) -> Rollouts:
+    def _check_batch(self, rollouts: Rollouts, models: Mapping[str, Any]) -> None:
         self.chain.check(rollouts.signals, rollouts.columns, models)
         reward = models.get("reward")
         if reward:
             reward.trainer_state = self.state
             self._check_reward_once(reward, rollouts)
-        return compute_signals(rollouts, self.chain.needs, models)
 
     def _check_reward_once(self, reward: Reward, rollouts: Rollouts) -> None:
         """Warn if our way of calling the reward scores a response differently from TRL's."""
@@ -332,7 +339,8 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
-            save_stages(self.chain, Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}"))
+            checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            save_stages(self.chain, checkpoint, self._models.followers)
         super()._save_checkpoint(model, trial)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -342,7 +350,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
-            load_stages(self.chain, Path(checkpoint), self.accelerator.device)
+            load_stages(self.chain, Path(checkpoint), self.accelerator.device, self._models.followers)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuff
 from credit.estimators.counterfactual import Counterfactual
 from credit.estimators.dcpo import DCPO
 from credit.estimators.decs import DECS
+from credit.estimators.distillation import IWOPD, OPD, RLSD, SDAR, InTRO
 from credit.estimators.downsampling import D3S, PolicyFilter
 from credit.estimators.effective_rank import EffectiveRank
 from credit.estimators.endogenous import Endogenous
@@ -23,13 +24,16 @@ from credit.estimators.macro_gae import MacroGAE
 from credit.estimators.monte_carlo import SPOChain, VinePPO
 from credit.estimators.noisy_verifier import NoisyBackward, NoisyForward
 from credit.estimators.normalisers import BNPO, COPO, TokenGRPO
+from credit.estimators.optimal_baseline import OTB
 from credit.estimators.oracle import Oracle
 from credit.estimators.outcomes import PAR, ClipOutcome, Overlong
+from credit.estimators.peers import GDPO, OPO, MaxRL, PassK, PassKBest, ReMax
 from credit.estimators.preplan_anchor import PreplanAnchor
 from credit.estimators.probe import Probe
 from credit.estimators.prompt_ablation import VPPO
-from credit.estimators.returns import GAE, GroupReturns, ReinforcePP
+from credit.estimators.returns import GAE, VAPOGAE, GroupReturns, ReinforcePP
 from credit.estimators.segment_reward import SegmentReward
+from credit.estimators.step_rewards import AnswerProgress, ProcessReward
 from credit.estimators.tempo import PrefixTD, Tempo
 from credit.estimators.thr import THR
 from credit.estimators.token_weights import HICRA, AdvantageReweighting
@@ -46,22 +50,31 @@ __all__ = [
     "DECS",
     "FSPO",
     "GAE",
+    "GDPO",
     "GRPO",
     "GRPOS",
     "HICRA",
     "IGPO",
+    "IWOPD",
     "KTAE",
+    "OPD",
+    "OPO",
+    "OTB",
     "PAR",
     "POAD",
     "PRIME",
     "RED",
     "RLMEC",
     "RLOO",
+    "RLSD",
     "RLZVP",
+    "SDAR",
     "THR",
     "TTRL",
+    "VAPOGAE",
     "VPPO",
     "AdvantageReweighting",
+    "AnswerProgress",
     "ClipOutcome",
     "Confidence",
     "Counterfactual",
@@ -74,23 +87,29 @@ __all__ = [
     "GTPOConflict",
     "GiGPO",
     "GroupReturns",
+    "InTRO",
     "IntegratedGradients",
     "KLPenalty",
     "LeaveOneOut",
     "Lime",
     "MacroGAE",
     "MatchNorm",
+    "MaxRL",
     "Mix",
     "NoisyBackward",
     "NoisyForward",
     "Oracle",
     "Overlong",
+    "PassK",
+    "PassKBest",
     "PolicyFilter",
     "PrefixTD",
     "PreplanAnchor",
     "Probe",
+    "ProcessReward",
     "RandomMask",
     "RankGRPO",
+    "ReMax",
     "ReinforcePP",
     "RewardBlind",
     "SPOChain",

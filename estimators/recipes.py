@@ -4,6 +4,8 @@ from credit.core.recipes import Recipe
 
 # With one update per batch the ratio is 1, and objectives coincide. The number is our own.
 SEVERAL_UPDATES = {"minibatches": 4}
+# No advantages and no reward, so that the objective's divergence is the whole loss.
+_NO_ADVANTAGES = "opd(coef=0)"
 
 RECIPES = {
     "bnpo": Recipe(
@@ -291,5 +293,83 @@ RECIPES = {
         evidence="the advantages match the authors' code",
         estimator="turn_gae",
         settings={"eps_low": 0.1, "eps_high": 0.1, "value_clip": 0.1, "kl_coef": 0.04},
+    ),
+    "gkd": Recipe(
+        summary="On-policy distillation over the whole vocabulary, by the reverse KL. It needs teacher=NAME.",
+        paper="2306.13649",
+        evidence="the loss matches the code of SDPO's and OPSD's authors",
+        estimator=_NO_ADVANTAGES,
+        settings={"objective": "distill"},
+    ),
+    "opsd": Recipe(
+        summary="OPSD: the starting policy, shown the column solution, teaches by the Jensen-Shannon divergence.",
+        paper="2601.18734",
+        evidence="the loss matches the authors' code; the wording of the context is ours",
+        estimator=_NO_ADVANTAGES,
+        settings={
+            "objective": "distill",
+            "alpha": 0.5,
+            "context": "solution",
+            "top_k_of": "teacher",
+            "tail": False,
+            "temperature": 1.1,
+            "models": {"teacher": "reference"},
+        },
+    ),
+    "sdpo": Recipe(
+        summary="SDPO: a moving average of the policy teaches, shown a right response of the group or the feedback.",
+        paper="2601.20802",
+        evidence="the loss matches the authors' code; the wording of the context is ours",
+        estimator=_NO_ADVANTAGES,
+        settings={
+            "objective": "distill",
+            "alpha": 0.5,
+            "top_k": 100,
+            "ratio_cap": 2,
+            "context": "sibling",
+            "group_size": 8,
+            "models": {"teacher": "ema(rate=0.05)"},
+        },
+    ),
+    "rlsd": Recipe(
+        summary="RLSD: a periodic copy of the policy, shown the column answer, sizes GRPO's advantages for 60 steps.",
+        paper="2604.03128",
+        evidence="the weights match the authors' code; the wording of the context is ours",
+        estimator="grpo | rlsd(context=answer, decay_steps=60)",
+        settings={"models": {"teacher": "copy(every=20)"}},
+    ),
+    "intro": Recipe(
+        summary="InTRO with one candidate, on groups of four, averaged over each right response.",
+        paper="2511.09865",
+        evidence="follows the paper, with one candidate; the wording of the context is ours",
+        estimator="intro",
+        settings={"group_size": 4, "aggregation": "sequence_mean"},
+    ),
+    "pure": Recipe(
+        summary="PURE's soft minimum of a process reward model's scores. It needs process_reward=NAME.",
+        paper="2504.15275",
+        evidence="the rewards match the authors' code; the baseline is ours, since theirs depends on the padding",
+        estimator="process_reward(rule=min) | group_returns",
+    ),
+    "fipo": Recipe(
+        summary="FIPO: a token counts more where the rest of its response has become likelier.",
+        paper="2603.19835",
+        evidence="matches a copy of the authors' code",
+        estimator="grpo",
+        settings={"objective": "fipo", **SEVERAL_UPDATES},
+    ),
+    "dppo": Recipe(
+        summary="DPPO: tokens are masked by the change in their probability, and not by its ratio.",
+        paper="2602.04879",
+        evidence="matches another implementation (verl)",
+        estimator="grpo",
+        settings={"objective": "dppo", **SEVERAL_UPDATES},
+    ),
+    "gmpo": Recipe(
+        summary="GMPO, in a form that keeps each token's own advantage.",
+        paper="2507.20673",
+        evidence="matches another implementation (verl)",
+        estimator="grpo",
+        settings={"objective": "gmpo_token", **SEVERAL_UPDATES},
     ),
 }

@@ -12,6 +12,7 @@ from credit.core.ops import (
     centre,
     compact,
     discounted_sums,
+    discounted_sums_by_row,
     group_reduce,
     length_mask,
     returns_to_go,
@@ -101,11 +102,48 @@ class GAE(Discounted, name="gae"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         mask = rollouts.action_mask
-        values = compact(rollouts.signals["values"].double(), mask)
-        deltas = compact(so_far.token_rewards, mask) + self.gamma * shift_left(values) - values
+        deltas = _td_errors(rollouts, so_far, self.gamma)
         advantages = uncompact(discounted_sums(deltas, self.gamma * self.lam), mask)
         targets = advantages + rollouts.signals["values"]
         return Output(whiten(advantages, mask) if self.whiten else advantages, value_targets=targets)
+
+
+@dataclass(frozen=True)
+class VAPOGAE(Discounted, name="vapo_gae"):
+    """VAPO's GAE: a lam that grows with the length, and another for the critic.
+
+    The advantages are `gae`'s with lam = max(0, 1 - 1 / (alpha L)), for a response of L actions. So at the default, one
+    of 20 or fewer gets lam = 0. The critic's targets are `gae`'s with `critic_lam`.
+    """
+
+    paper = "2504.05118"
+    evidence = "matches another implementation (NeMo RL)"
+    needs = ("values",)
+
+    alpha: float = 0.05
+    critic_lam: float = 1.0
+    whiten: bool = True
+
+    def check(self) -> None:
+        super().check()
+        require(
+            self.alpha > 0 and 0 <= self.critic_lam <= 1, "vapo_gae: alpha must be above 0, and critic_lam from 0 to 1."
+        )
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
+        mask = rollouts.action_mask
+        deltas = _td_errors(rollouts, so_far, self.gamma)
+        lams = (1 - 1 / (self.alpha * mask.sum(-1, keepdim=True).double())).clamp(min=0)
+        advantages = uncompact(discounted_sums_by_row(deltas, self.gamma * lams), mask)
+        targets = uncompact(discounted_sums(deltas, self.gamma * self.critic_lam), mask) + rollouts.signals["values"]
+        return Output(whiten(advantages, mask) if self.whiten else advantages, value_targets=targets)
+
+
+def _td_errors(rollouts: Rollouts, so_far: Credit, gamma: float) -> Tensor:
+    """[B, T], compacted: r[t] + gamma V[t + 1] - V[t]."""
+    mask = rollouts.action_mask
+    values = compact(rollouts.signals["values"].double(), mask)
+    return compact(so_far.token_rewards, mask) + gamma * shift_left(values) - values
 
 
 @dataclass(frozen=True)

@@ -75,8 +75,8 @@ class AnswerLogprobs:
     opening: str = ""
 
     def __call__(self, policy: PolicyLike, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
-        require(rollouts.tokenizer is not None, "igpo encodes the answer, so it needs the policy's tokenizer=.")
-        turn_starts = find_turns(rollouts).starts
+        require(rollouts.tokenizer is not None, "The answer must be encoded, which needs the policy's tokenizer=.")
+        turn_starts = self.starts(rollouts)
         histories = []
         answers = []
         for row, position in turn_starts.nonzero().tolist():
@@ -94,6 +94,9 @@ class AnswerLogprobs:
             mean_logprobs = row_means(logprobs, answered.action_mask).float()
         return {"answer_logprob": scatter_to_mask(mean_logprobs, turn_starts)}
 
+    def starts(self, rollouts: Rollouts) -> Tensor:
+        return find_turns(rollouts).starts
+
     def _encode(self, rollouts: Rollouts, row: int) -> tuple[list[int], list[int]]:
         """The ids of the opening and of the answer. Spaces between them go with the answer, as tokenizers expect."""
         answer = rollouts.columns[self.column][row]
@@ -101,7 +104,7 @@ class AnswerLogprobs:
         spaces = self.opening.removeprefix(opening)
         opening_ids = encode_continuation(rollouts.tokenizer, opening)
         answer_ids = encode_continuation(rollouts.tokenizer, spaces + str(answer))
-        require(answer is not None and answer_ids, f"igpo: episode {row} has no answer in the column {self.column!r}.")
+        require(answer is not None and answer_ids, f"Response {row} has no answer in the column {self.column!r}.")
         return opening_ids, answer_ids
 
 

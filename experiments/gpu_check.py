@@ -23,6 +23,7 @@ from experiments.measuring import DEVICE, ROOT, write
 TESTS = [
     "tests/kernels/test_head.py",
     "tests/kernels/test_decode_attention.py",
+    "tests/kernels/test_distillation.py",
     "tests/estimators",
     "tests/models",
     "tests/envs",

@@ -34,6 +34,8 @@ PLACEHOLDER = "placeholder='='"
 # A token's advantage comes from its own reward alone.
 IMMEDIATE = "group_returns(gamma=0)"
 OUR_ESTIMATORS = ["counterfactual", "counterfactual(edits=4)", "probe"]
+# Their teacher is the task's own model after a default run with GRPO.
+TAUGHT_STAGES = ["opd", "iw_opd", "rlsd", "sdar"]
 TRAINED_ESTIMATORS = [*OUR_ESTIMATORS, "leave_one_out", "tempo", "gae", "red"]
 # For --confirm. Chosen from trials on the warm starts numbered 0 and 100; our estimators were developed on the second.
 FIXED_LRS = {
@@ -47,7 +49,7 @@ def by_name(names: list[str]) -> dict[str, Any]:
     return {name: name for name in names}
 
 
-def estimators(task: str, dpo: Path) -> dict[str, Any]:
+def estimators(task: str, dpo: Path, teacher: Path) -> dict[str, Any]:
     """The audit's entries, by the name of their row: those that apply to the task."""
     is_chain = "chain" in task
     plain = ["dr_grpo", "rloo", "reinforce_pp", "gae", "tempo", "entropy_forks", "preplan_anchor", "uniform", "prime"]
@@ -64,12 +66,12 @@ def estimators(task: str, dpo: Path) -> dict[str, Any]:
         "pf_ppo",
         "rl_zvp",
     ]
-    stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo"]
+    stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo", "otb", "opo", "remax", "maxrl", "passk_best"]
     if is_chain:  # these need a final answer to vote on
         recipes += ["copo", "spine"]
         stages += ["ttrl"]
     if task not in ("lookup", "relay"):  # these need rewards of 0 or 1
-        stages += ["noisy_backward", "noisy_forward"]
+        stages += ["noisy_backward", "noisy_forward", "passk"]
     segments = f"segments=tokens, every={3 if is_chain else 4}"
     branching = (2, 2, 2) if is_chain else (2, 2)
     return {
@@ -103,6 +105,9 @@ def estimators(task: str, dpo: Path) -> dict[str, Any]:
         "fspo": {"estimator": "fspo(threshold=0.5)", "reward": "marked"},
         "rlmec": {"estimator": "rlmec(threshold=0.5)", "reward": "marked"},
         "rank_grpo": {"estimator": "rank_grpo(delimiter=' ', items=32, length_bonus=0)", "reward": "marked"},
+        "vapo_gae": "vapo_gae(alpha=1.5)",
+        **{name: {"estimator": name, "teacher": teacher} for name in TAUGHT_STAGES},
+        "gkd": {"recipe": "gkd", "teacher": teacher},
         "dpo_reward": {"estimator": f"dpo_reward | {IMMEDIATE}", "dpo": dpo},
         "rto": {"estimator": "rto", "dpo": dpo},
     }
@@ -134,8 +139,14 @@ def audit_task(task: str) -> None:
     recorded = set(pd.read_csv(file)["estimator"]) if file.exists() else set()
     if not recorded.issuperset(["dpo_reward", "rto"]):
         credit.train_dpo(task, out=dpo, resume=True, progress=False)
+    teacher = Path("runs", "leaderboard", f"teacher-{file.stem}")
+    if not recorded.issuperset([*TAUGHT_STAGES, "gkd"]):
+        credit.train(task, out=teacher, resume=True, progress=False, rollouts_every=0)
     training = {"train": TRAINED_ESTIMATORS, "workers": 1} if task in TRAINING_TASKS else {}
-    credit.audit(estimators(task, dpo), task, add_to=file, progress=False, **training)
+    # The audit would make again a row whose model it cannot find.
+    entries = estimators(task, dpo, teacher)
+    entries = {name: entry for name, entry in entries.items() if name not in recorded or name in TRAINED_ESTIMATORS}
+    credit.audit(entries, task, add_to=file, progress=False, **training)
 
 
 def confirm(task: str) -> None:

@@ -24,7 +24,7 @@ _HAS_TRITON = find_spec("triton") is not None
 TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
 
 
-class _Shaping(NamedTuple):
+class Shaping(NamedTuple):
     scale: float
     softcap: float | None
     temperature: float
@@ -60,7 +60,7 @@ def logit_stats(
     logits: Tensor, tokens: Tensor, *, temperature: float = 1.0, softcap: float | None = None, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """`(logprobs, entropy)`, shaped like `tokens`, from `logits` [..., V]. Both are differentiable."""
-    shaping = _checked(logits, tokens, logits.shape[-1], scale, softcap, temperature)
+    shaping = checked_shaping(logits, tokens, logits.shape[-1], scale, softcap, temperature)
     rows = logits.reshape(-1, logits.shape[-1])
     logprobs, entropy = _FromLogits.apply(rows if rows.stride(1) == 1 else rows.contiguous(), _flat(tokens), shaping)
     return logprobs.view(tokens.shape), entropy.view(tokens.shape)
@@ -82,7 +82,7 @@ def token_stats(
     Only one tile of logits exists at a time; the backward pass computes each again (four matmuls in all).
     With bf16 inputs, `fp32_logits=False` halves the tile's traffic but rounds a logit near 20 by up to 0.06.
     """
-    shaping = _checked(hidden, tokens, len(weight), scale, softcap, temperature)
+    shaping = checked_shaping(hidden, tokens, len(weight), scale, softcap, temperature)
     rows = hidden.reshape(-1, hidden.shape[-1])
     logprobs, entropy = _FromHidden.apply(rows, weight, bias, _flat(tokens), shaping, fp32_logits)
     return logprobs.view(tokens.shape), entropy.view(tokens.shape)
@@ -105,7 +105,7 @@ def fused_loss(
     `token_loss(logprobs, entropy, rows)` gives the losses of the tokens in the slice `rows` of the N flattened ones.
     It is differentiated while their logits are still at hand, with respect to those two arguments alone.
     """
-    shaping = _checked(hidden, tokens, len(weight), scale, softcap, temperature)
+    shaping = checked_shaping(hidden, tokens, len(weight), scale, softcap, temperature)
     rows = hidden.reshape(-1, hidden.shape[-1])
     loss, logprobs, entropy = _FusedLoss.apply(
         rows, weight, bias, _flat(tokens), shaping, fp32_logits, token_loss, torch.is_grad_enabled()
@@ -115,7 +115,7 @@ def fused_loss(
 
 class _FromLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, shaping: _Shaping) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, shaping: Shaping) -> tuple[Tensor, Tensor]:
         logprobs, entropy, normalizer = _row_kernels(logits).statistics(logits, tokens, *shaping)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, tokens, normalizer, entropy)
@@ -127,7 +127,7 @@ class _FromLogits(torch.autograd.Function):
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, tokens, normalizer, entropy = ctx.saved_tensors
         out = logits.new_empty(logits.shape)
-        upstream = _or_zeros(grad_logprobs, entropy)
+        upstream = or_zeros(grad_logprobs, entropy)
         _row_kernels(logits).gradient(logits, tokens, normalizer, entropy, upstream, grad_entropy, out, *ctx.shaping)
         return out, None, None
 
@@ -135,11 +135,11 @@ class _FromLogits(torch.autograd.Function):
 class _FromHidden(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, shaping: _Shaping, fp32: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, shaping: Shaping, fp32: bool
     ) -> tuple[Tensor, Tensor]:
-        dtype = _matmul_dtype(hidden, weight)
+        dtype = matmul_dtype(hidden, weight)
         ctx.settings = shaping, dtype, fp32
-        tiles = _Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, needs_grad=(False, False, False))
+        tiles = Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, needs_grad=(False, False, False))
         for rows, logits in tiles:
             tiles.record_statistics(rows, logits)
         ctx.set_materialize_grads(False)
@@ -151,10 +151,10 @@ class _FromHidden(torch.autograd.Function):
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, tokens, normalizer, entropy = ctx.saved_tensors
         shaping, dtype, fp32 = ctx.settings
-        tiles = _Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, ctx.needs_input_grad[:3])
+        tiles = Tiles(hidden, weight, bias, tokens, shaping, dtype, fp32, ctx.needs_input_grad[:3])
         tiles.normalizer = normalizer
         tiles.entropy = entropy
-        upstream = _or_zeros(grad_logprobs, entropy)
+        upstream = or_zeros(grad_logprobs, entropy)
         for rows, logits in tiles:
             tiles.backpropagate(rows, logits, upstream[rows], None if grad_entropy is None else grad_entropy[rows])
         return *tiles.grads, None, None, None
@@ -168,14 +168,14 @@ class _FusedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         tokens: Tensor,
-        shaping: _Shaping,
+        shaping: Shaping,
         fp32: bool,
         token_loss: TokenLoss,
         grad_enabled: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         needs_grad = tuple(grad_enabled and needed for needed in ctx.needs_input_grad[:3])
         differentiate = any(needs_grad)
-        tiles = _Tiles(hidden, weight, bias, tokens, shaping, _matmul_dtype(hidden, weight), fp32, needs_grad)
+        tiles = Tiles(hidden, weight, bias, tokens, shaping, matmul_dtype(hidden, weight), fp32, needs_grad)
         loss = tiles.logprobs.new_zeros(())
         for rows, logits in tiles:
             tiles.record_statistics(rows, logits)
@@ -188,7 +188,7 @@ class _FusedLoss(torch.autograd.Function):
                 grad_logprobs = grad_entropy = None
                 if tile_loss.requires_grad:
                     grad_logprobs, grad_entropy = torch.autograd.grad(tile_loss, (logprobs, entropy), allow_unused=True)
-                tiles.backpropagate(rows, logits, _or_zeros(grad_logprobs, logprobs), grad_entropy)
+                tiles.backpropagate(rows, logits, or_zeros(grad_logprobs, logprobs), grad_entropy)
         ctx.grads = tiles.grads
         ctx.mark_non_differentiable(tiles.logprobs, tiles.entropy)
         return loss, tiles.logprobs, tiles.entropy
@@ -196,16 +196,19 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        # Handed over, not copied: the weight's gradient is as large as the head.
-        grads = ctx.grads
-        ctx.grads = None
-        if grads is None:
-            raise RuntimeError("fused_loss can be backpropagated only once. Use token_stats to keep the graph.")
-        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in grads]
-        return *scaled, None, None, None, None, None
+        return *hand_over_gradients(ctx, grad_loss), None, None, None, None, None
 
 
-class _Tiles:
+def hand_over_gradients(ctx: Any, grad_loss: Tensor) -> list[Tensor | None]:
+    """Those that the forward pass made. They are not copied: the weight's is as large as the head."""
+    grads = ctx.grads
+    ctx.grads = None
+    if grads is None:
+        raise RuntimeError("fused_loss can be backpropagated only once. Use token_stats to keep the graph.")
+    return [None if grad is None else grad.mul_(grad_loss) for grad in grads]
+
+
+class Tiles:
     """Walks over the logits a tile of rows at a time, in one buffer, and gathers statistics and gradients."""
 
     def __init__(
@@ -214,10 +217,11 @@ class _Tiles:
         weight: Tensor,
         bias: Tensor | None,
         tokens: Tensor,
-        shaping: _Shaping,
+        shaping: Shaping,
         dtype: torch.dtype,
         fp32_logits: bool,
         needs_grad: tuple[bool, ...],
+        tiles_at_once: int = 1,
     ) -> None:
         """`dtype` is that of the matmuls. `needs_grad` is for `hidden`, `weight` and `bias`, in that order."""
         self.hidden = hidden.to(dtype)
@@ -237,7 +241,7 @@ class _Tiles:
             tensor.new_zeros(tensor.shape, dtype=wide_dtype) if tensor is not None and needed else None
             for tensor, needed in zip((hidden, weight, bias), needs_grad, strict=True)
         ]
-        self.tile_rows = _tile_rows(count, vocab_size, hidden.device)
+        self.tile_rows = _tile_rows(count, tiles_at_once * vocab_size, hidden.device)
 
         def buffer(dtype: torch.dtype) -> Tensor:  # rows aligned for vector loads, whatever the vocabulary
             return hidden.new_empty(self.tile_rows, _round_up(vocab_size, 16), dtype=dtype)[:, :vocab_size]
@@ -258,11 +262,19 @@ class _Tiles:
         self.logprobs[rows], self.entropy[rows], self.normalizer[rows] = statistics
 
     def backpropagate(self, rows: slice, logits: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> None:
+        self.accumulate(rows, self.logit_gradient(rows, logits, grad_logprobs, grad_entropy))
+
+    def logit_gradient(self, rows: slice, logits: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> Tensor:
+        """It may overwrite `logits`."""
         grad = self.grad_logits[: len(logits)]
         tokens = self.tokens[rows]
         normalizer = self.normalizer[rows]
         entropy = self.entropy[rows]
         self.kernels.gradient(logits, tokens, normalizer, entropy, grad_logprobs, grad_entropy, grad, *self.shaping)
+        return grad
+
+    def accumulate(self, rows: slice, grad: Tensor) -> None:
+        """Add to the gradients of the inputs, from that of a tile of logits."""
         grad_hidden, grad_weight, grad_bias = self.grads
         if grad_hidden is not None:
             # A CPU multiplies half-precision inputs as fp32 copies, which for the whole weight would be large.
@@ -307,7 +319,7 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool) -> None:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(accumulate))
 
 
-def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+def matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
     device = hidden.device.type
     if dtype != torch.float64 and torch.is_autocast_enabled(device):
@@ -321,9 +333,9 @@ def _row_kernels(tensor: Tensor) -> Any:
     return import_module(f"credit.kernels.{name}_rows")
 
 
-def _checked(
+def checked_shaping(
     inputs: Tensor, tokens: Tensor, vocab_size: int, scale: float, softcap: float | None, temperature: float
-) -> _Shaping:
+) -> Shaping:
     if inputs.shape[:-1] != tokens.shape or tokens.is_floating_point() or tokens.device != inputs.device:
         raise ValueError(f"tokens must be integers of shape {list(inputs.shape[:-1])} on {inputs.device}.")
     if not (scale > 0 and temperature > 0 and (softcap is None or softcap > 0)):
@@ -334,12 +346,12 @@ def _checked(
         torch._assert_async(in_range, message)  # checked on the device: the host does not wait
     elif not in_range:
         raise ValueError(message)
-    return _Shaping(float(scale), softcap, float(temperature))
+    return Shaping(float(scale), softcap, float(temperature))
 
 
 def _flat(tokens: Tensor) -> Tensor:
     return tokens.reshape(-1).long().contiguous()
 
 
-def _or_zeros(grad: Tensor | None, like: Tensor) -> Tensor:
+def or_zeros(grad: Tensor | None, like: Tensor) -> Tensor:
     return torch.zeros_like(like) if grad is None else grad

@@ -1,5 +1,7 @@
 """Compares the Triton kernels with PyTorch on the device at hand, before a run relies on them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -83,3 +85,30 @@ def find_attention_fault(dtype: torch.dtype, device: torch.device) -> str | None
     difference = float((attend(queries, keys, values, lengths, 1 / 8) - expected).abs().max())
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
     return None if difference <= tolerance else f"its attention differs from PyTorch's by {difference:.2g}"
+
+
+@torch.no_grad()
+def find_divergence_fault(vocab_size: int, alpha: float, device: torch.device) -> str | None:
+    """The same for the kernel that compares two rows of logits."""
+    from credit.kernels import torch_divergence, triton_divergence
+
+    generator = torch.Generator().manual_seed(0)
+    all_logits = torch.randn(2, 3, vocab_size, generator=generator).mul_(4).to(device)
+    shaping = (1.0, None, _TEMPERATURE)
+    tokens = torch.zeros(3, dtype=torch.long, device=device)
+    normalizers = [torch_rows.statistics(logits, tokens, *shaping)[2] for logits in all_logits]
+
+    def results(kernels: Any) -> list[Tensor]:
+        pairs = zip(all_logits.clone(), normalizers, strict=True)
+        policy, teacher = (torch_divergence.Distribution(logits, normalizer, *shaping) for logits, normalizer in pairs)
+        divergences, slope_sums = kernels.divergence(policy, teacher, alpha)
+        kernels.gradient(policy, teacher, alpha, slope_sums, torch.ones_like(divergences))
+        return [divergences, teacher.logits]
+
+    try:
+        actual = results(triton_divergence)
+    except Exception as error:  # compiling or launching a kernel may fail in any way
+        return f"it raised {type(error).__name__}: {error}"
+    pairs = zip(actual, results(torch_divergence), strict=True)
+    agrees = all((ours - expected).abs().max() <= 1e-3 * expected.abs().max() + 1e-5 for ours, expected in pairs)
+    return None if agrees else "its divergence or its gradient differs from PyTorch's"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_FLOOR = -1e30  # stands in for -inf, so that 0 * -inf never arises
+FLOOR = -1e30  # stands in for -inf, so that 0 * -inf never arises
 
 
 def statistics(
@@ -17,12 +17,12 @@ def statistics(
     logprobs = logits.new_empty(len(logits), dtype=dtype)
     entropy = logits.new_empty(len(logits), dtype=dtype)
     normalizer = logits.new_empty(len(logits), 2, dtype=dtype)
-    for rows in _blocks(logits):
-        squashed, slope = _squash(logits[rows].to(dtype), scale, softcap, temperature)
+    for rows in row_blocks(logits):
+        squashed, slope = squash(logits[rows].to(dtype), scale, softcap, temperature)
         peak = squashed.amax(-1, keepdim=True)
         shifted = (squashed - peak).mul_(slope)
         chosen = shifted.gather(1, tokens[rows, None])[:, 0]
-        weights = shifted.clamp_(min=_FLOOR).exp()
+        weights = shifted.clamp_(min=FLOOR).exp()
         total = weights.sum(-1)
         log_total = total.log()
         logprobs[rows] = chosen - log_total
@@ -48,28 +48,28 @@ def gradient(
 
     d loss / d z_v = g_logprob (onehot_v - p_v) - g_entropy p_v (log p_v + H), then the chain rule through z.
     """
-    for rows in _blocks(logits):
-        squashed, slope = _squash(logits[rows].to(normalizer.dtype), scale, softcap, temperature)
+    for rows in row_blocks(logits):
+        squashed, slope = squash(logits[rows].to(normalizer.dtype), scale, softcap, temperature)
         log_p = (squashed - normalizer[rows, :1]).mul_(slope).sub_(normalizer[rows, 1:])
         upstream = grad_logprobs[rows, None] * (scale / temperature)
         if grad_entropy is None:
             grad = log_p.exp_().mul_(-upstream)
         else:
-            grad = log_p.clamp_(min=_FLOOR).exp()
+            grad = log_p.clamp_(min=FLOOR).exp()
             surprise = log_p.add_(entropy[rows, None]).mul_(grad)
             grad.mul_(-upstream).addcmul_(surprise, grad_entropy[rows, None], value=-scale / temperature)
         grad.scatter_add_(1, tokens[rows, None], upstream)
         out[rows] = grad.mul_(1 - squashed.square()) if softcap else grad
 
 
-def _squash(logits: Tensor, scale: float, softcap: float | None, temperature: float) -> tuple[Tensor, float]:
+def squash(logits: Tensor, scale: float, softcap: float | None, temperature: float) -> tuple[Tensor, float]:
     """(u, slope) such that the distribution is softmax(slope * u)."""
     if softcap:
         return (logits * (scale / softcap)).tanh_(), softcap / temperature
     return logits, scale / temperature
 
 
-def _blocks(logits: Tensor) -> list[slice]:
+def row_blocks(logits: Tensor) -> list[slice]:
     """A few rows at a time: temporaries stay small and, on a CPU, in cache."""
     step = max(1, (2**19 if logits.is_cpu else 2**25) // logits.shape[1])
     return [slice(start, start + step) for start in range(0, len(logits), step)]

@@ -13,9 +13,9 @@ from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
 from credit.models.speedups import SPEEDUPS
 from credit.sweeps.search_config import SearchConfig
-from credit.training.build import check_roles
 from credit.training.config import Config
 from credit.training.plan import make_plan
+from credit.training.run_roles import check_roles
 from tests.helpers import ROOT
 
 SETTINGS_PAGE = ROOT / "docs/settings.md"
@@ -50,6 +50,7 @@ def built_in(base):
                 "objectives",
                 "spans",
                 "environments",
+                "teachers",
             )
         ),
     ],
@@ -68,10 +69,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         ("training.md", [*built_in(Task).keys() - {"custom"}, *Task.registry.aliases]),
         ("preferences.md", list(built_in(PairLoss))),
         (
-            "estimators.md model_stages.md shaping.md objectives.md spans.md environments.md",
+            "estimators.md model_stages.md shaping.md objectives.md spans.md environments.md teachers.md",
             [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
         ),
-        ("objectives.md shaping.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
+        ("objectives.md shaping.md teachers.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
         ("performance.md", SPEEDUPS),
     ],
 )

@@ -33,7 +33,7 @@ MEMBERS = {
     credit.Objective: "needs passes weights active constants token_loss metrics check "
     "local reads_current several_passes",
     credit.Policy: "load sample play read choose model device",
-    credit.PolicyLike: "model tokenizer device stop_ids sample read read_head read_attention true_credit "
+    credit.PolicyLike: "model tokenizer device stop_ids sample read read_head read_layer read_attention true_credit "
     "continued_rewards frozen_copy trainable_copy",
     credit.RewardLike: "has_environment progress rescorer model causal_model count_calls",
     credit.RewardModelLike: "model tokenizer scores attention prefix_gains spread",
@@ -43,7 +43,7 @@ MEMBERS = {
     "with_signals with_columns with_rewards with_tokenizer",
     credit.Run: "policy responses_to_target rollouts credit to_frame plot",
     credit.Stage: "apply check start update state_dict load_state_dict needs needs_columns needs_models "
-    "instead_of_models makes_models logged",
+    "instead_of_models makes_models logged needs_reward",
     credit.Task: "build presets model reward environment data prepare",
     credit.Tokens: "ratio",
     credit.Weighted: "weight value",

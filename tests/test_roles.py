@@ -52,5 +52,5 @@ def test_training_does_not_send_a_user_to_estimate_for_a_role_that_it_lacks(host
     def judged(rollouts, so_far):
         return so_far.advantages
 
-    with pytest.raises(CreditError, match=r"reads the judge model\. Training has no such model"):
+    with pytest.raises(CreditError, match=r"reads the judge model\. Give it: judge=NAME"):
         hosts["train"](judged)

@@ -66,3 +66,11 @@ def test_what_was_trained_inside_trl_opens_as_a_run(name):
     assert run.metrics[1]["reward"] == pytest.approx(float(used.rollouts.rewards.mean()))
     assert used.advantages.allclose(credit.estimate(used.rollouts, "tempo").advantages)
     assert "Step 2" in run._repr_html_()
+
+
+def test_a_run_whose_teacher_follows_the_policy_goes_on(stored):
+    shutil.copytree(ROOT / "tests/stored/taught-run-v1", "taught")
+    before = credit.load_run("taught").metrics
+    run = credit.train(out="taught", resume=True, steps=3)
+    assert run.metrics[:-1] == before
+    assert run.metrics[-1]["teacher_kl"] != 0

@@ -23,7 +23,8 @@ _COMMON_TOKENS = (" wait", " 1", " 2", " so", " but", ".")
 _VOCABULARY = (*_COMMON_TOKENS, *(f" w{number}" for number in range(26)))
 _MAX_LENGTH = 13
 _MAX_SHARED_PREFIX = 9
-_VECTOR_SIZES = {"hidden": 3, "logits": len(_VOCABULARY)}  # of the signals that have a vector per token
+# Of the signals that have a vector per token.
+_VECTOR_SIZES = {"hidden": 3, "logits": len(_VOCABULARY), "layer_states": 3, "layer_gradient": 3}
 _EXTRA_PADDING = 3
 
 
@@ -162,8 +163,9 @@ def _random_action_mask(rng: random.Random, ids: Sequence[int]) -> list[int]:
 
 
 def _random_signal_value(rng: random.Random, name: str) -> float | list[float]:
-    if name in _VECTOR_SIZES:
-        return [rng.gauss(0, 1) for _ in range(_VECTOR_SIZES[name])]
+    quantity, _, _ = name.partition("(")
+    if quantity in _VECTOR_SIZES:
+        return [rng.gauss(0, 1) for _ in range(_VECTOR_SIZES[quantity])]
     # The constants make ties, and 0 is a token that was certain.
     magnitude = rng.choice([0.0, 0.5, 2.0, rng.random(), rng.random()])
     return -magnitude if "logprobs" in name else magnitude

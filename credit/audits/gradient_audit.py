@@ -178,7 +178,10 @@ def _fixed_policy(plan: Plan) -> Iterator[tuple[Setup, Learner]]:
     config = dataclasses.replace(plan.config, critic="separate")
     with set_up(dataclasses.replace(plan, config=config)) as setup, torch.enable_grad():
         only_critic_learns = dataclasses.replace(config, lr=0, critic_lr=config.effective_critic_lr)
-        yield setup, Learner(setup.policy.network, setup.critic, plan.objective, only_critic_learns)
+        yield (
+            setup,
+            Learner(setup.policy.network, setup.critic, plan.objective, only_critic_learns, models=setup.models),
+        )
 
 
 def _draw(examples: list[Example], count: int, generator: np.random.Generator) -> list[Example]:

@@ -8,8 +8,8 @@ from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
 from credit.core.recipes import with_own_objective
 from credit.core.settings import coerce_fields
-from credit.training.build import check_roles
-from credit.training.plan import Plan, make_plan
+from credit.training.plan import Plan, make_plan, named_roles, without_roles
+from credit.training.run_roles import check_roles
 from credit.views.comparison import name_estimators
 
 CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")
@@ -20,6 +20,7 @@ _PER_ESTIMATOR_KEYS = (
     "objective",
     "dpo",
     "dpo_reference",
+    "models",
     "critic_lr",
     "value_clip",
     "reward",
@@ -49,7 +50,13 @@ def make_entries(estimators: Any, base: Mapping[str, Any], samples: int) -> dict
     rows: dict[str, Any] = {name: name for name in CONTROLS}
     rows["oracle"] = f"oracle(samples={samples})"
     rows |= {name: estimator for name, estimator in requested.items() if name not in CONTROLS}
-    entries = {name: _make_entry(name, estimator, base) for name, estimator in rows.items()}
+    overrides = {name: _overrides(name, estimator) for name, estimator in rows.items()}
+    shared = {key: value for key, value in base.items() if key not in ("estimator", "recipe")}
+    roles = {name: named_roles(shared | own) for name, own in overrides.items()}
+    all_roles = set().union(*roles.values())
+    entries = {
+        name: _make_entry(without_roles(shared, all_roles - roles[name]), own) for name, own in overrides.items()
+    }
 
     for name, estimator in requested.items():
         if name in CONTROLS:
@@ -77,7 +84,7 @@ def make_plans(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Plan]:
     return plans
 
 
-def _make_entry(name: str, estimator: Any, base: Mapping[str, Any]) -> dict[str, Any]:
+def _overrides(name: str, estimator: Any) -> dict[str, Any]:
     if isinstance(estimator, Mapping):
         overrides = dict(estimator)
     elif isinstance(estimator, str) and with_own_objective(estimator) == [estimator]:
@@ -85,11 +92,13 @@ def _make_entry(name: str, estimator: Any, base: Mapping[str, Any]) -> dict[str,
     else:
         overrides = {"estimator": estimator}
     for key in overrides:
-        if key not in _PER_ESTIMATOR_KEYS:
+        if key not in (*_PER_ESTIMATOR_KEYS, *named_roles(overrides)):
             raise unknown(f"setting for {name} alone:", key, _PER_ESTIMATOR_KEYS)
+    return overrides
 
-    shared = {key: value for key, value in base.items() if key not in ("estimator", "recipe")}
-    entry = shared | overrides
+
+def _make_entry(shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    entry = {**shared, **overrides}
     signals = make_plan(None, entry).chain.needs
     if any(signal.model == "dpo" for signal in signals):
         return entry

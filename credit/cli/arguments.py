@@ -128,8 +128,9 @@ def _explain(add: Add) -> None:
     add("--allow-padding", action="store_true", help="load responses of very uneven lengths, whatever memory it takes")
     add("--tokenizer", metavar="NAME", help="if not the model's")
     add("--scorer", metavar="NAME", help="the reward model or file.py:name that abc, shap and the like explain")
-    for role in ("reference", "dpo", "dpo-reference"):
+    for role in ("reference", "dpo", "dpo-reference", "teacher"):
         add(f"--{role}", metavar="NAME", help=f"the {role} model, for an estimator that reads one")
+    add("--role", metavar="ROLE=NAME", action="append", help="the model in any other role. May be repeated")
     add("--step", metavar="N", type=int, help="of a run (default: the last whose rollouts were saved)")
 
 

@@ -123,7 +123,11 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
         key: getattr(args, key)
         for key in ("prompt", "response", "reward", "group", "reward_weights", "chat", "allow_padding")
     }
-    models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference")}
+    models = {role: getattr(args, role) for role in ("reference", "dpo", "dpo_reference", "teacher")}
+    for word in args.role or ():
+        role, _, name = word.partition("=")
+        require(role and name, f"Cannot read --role {word}. Write ROLE=NAME.")
+        models[role] = name
     models |= {"policy": args.model, "reward": args.scorer}
     estimators = args.estimator or ["grpo"]
     print(explain(args.file, estimators, args.out, args.show or [], args.tokenizer, layout, models, args.step))

@@ -20,8 +20,11 @@ _EXPLAIN = Host(
         "reward": "Name it with --scorer.",
         "reference": "Name it with --reference.",
         "dpo": "Name it with --dpo.",
+        "teacher": "Name it with --teacher.",
+        "critic": "Only a training run has one.",
+        "prm": "Only a training run has one.",
     },
-    default_remedy="Only a training run has one.",
+    default_remedy="Name it with --role {role}=NAME.",
 )
 logger = logging.getLogger("credit")
 

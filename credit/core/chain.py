@@ -9,7 +9,7 @@ from torch import Tensor
 
 from credit.core.columns import ANNOTATIONS
 from credit.core.credit import Credit
-from credit.core.dataflow import check_dataflow
+from credit.core.dataflow import check_dataflow, reads_reward
 from credit.core.errors import require, wrap_errors
 from credit.core.parsing import parse
 from credit.core.recipes import recipes
@@ -36,10 +36,14 @@ class Chain:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """The stages that run. A baseline left out is `grpo`, or `group_returns` after a reward stage."""
+        """The stages that run. A baseline left out is `grpo`, or `group_returns` after a reward stage.
+
+        None is added before a modifier that comes first and needs no reward. Its advantages start from 0.
+        """
         stages = list(self._written)
         kinds = {stage.kind for stage in stages}
-        if "baseline" not in kinds:
+        stands_alone = kinds == {"modifier"} and not stages[0].needs_reward
+        if "baseline" not in kinds and not stands_alone:
             stages.append(Stage.build("group_returns" if "reward" in kinds else "grpo"))
         return tuple(sorted(stages, key=_order_of))
 
@@ -55,9 +59,21 @@ class Chain:
     def makes_models(self) -> list[str]:
         return [role for stage in self.stages for role in as_list(stage.makes_models)]
 
-    def roles(self, models: Collection[str], signals: Collection[str] = ()) -> set[str]:
+    @property
+    def needs_reward(self) -> bool:
+        """False if the first stage does without one, and the later ones read only advantages or say the same."""
+        first, *later = self.stages
+        return first.needs_reward or any(map(reads_reward, later))
+
+    @property
+    def named_roles(self) -> set[str]:
+        """Every role under which it could be given a model."""
+        roles = {role for stage in self.stages for role in as_list(stage.needs_models)}
+        return roles | {role for need in self.needs for role in (need.model, need.otherwise) if role}
+
+    def roles(self, models: Collection[str], signals: Collection[str] = (), columns: Collection[str] = ()) -> set[str]:
         """The roles of the models that the chain would read, given the models and the signals that are available."""
-        roles = {role for stage in self.stages for role in models_wanted(stage, signals)}
+        roles = {role for stage in self.stages for role in models_wanted(stage, signals, columns)}
         for need in self.needs:
             role = need.role(models)
             if role and need.name not in signals:
@@ -69,7 +85,7 @@ class Chain:
         check_dataflow(self.stages)
         for stage in self.stages:
             _require_signals(stage, signals, columns, models)
-            _require_models(stage, signals, models)
+            _require_models(stage, signals, columns, models)
             _require_columns(stage, columns)
 
     def update(self, credit: Credit) -> None:
@@ -111,10 +127,11 @@ class Chain:
         return f"Chain({str(self)!r})"
 
 
-def models_wanted(stage: Stage, signals: Collection[str]) -> Sequence[str]:
+def models_wanted(stage: Stage, signals: Collection[str], columns: Collection[str] = ()) -> Sequence[str]:
     """The roles of the models that `stage.apply` takes, unless the signals that stand in for them are all there."""
     stand_ins = as_list(stage.instead_of_models)
-    if stand_ins and all(name in signals for name in stand_ins):
+    present = {*signals, *columns} if stage.columns_stand_in else signals
+    if stand_ins and all(name in present for name in stand_ins):
         return ()
     return as_list(stage.needs_models)
 
@@ -161,10 +178,10 @@ def _require_signals(stage: Stage, signals: Collection[str], columns: Collection
     require_available(stage.name, as_list(stage.needs), signals, models)
 
 
-def _require_models(stage: Stage, signals: Collection[str], models: Collection[str]) -> None:
+def _require_models(stage: Stage, signals: Collection[str], columns: Collection[str], models: Collection[str]) -> None:
     stand_ins = " and ".join(as_list(stage.instead_of_models))
     alternative = f", or supply the signals {stand_ins}" if stand_ins else ""
-    for role in models_wanted(stage, signals):
+    for role in models_wanted(stage, signals, columns):
         require(role in models, f"{stage.name} reads a model. Pass {role}=MODEL to credit.estimate{alternative}.")
 
 

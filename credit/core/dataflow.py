@@ -11,7 +11,7 @@ _FIELDS = ("outcomes", "totals", "token_rewards", "advantages")
 
 
 def check_dataflow(stages: Sequence[Stage]) -> None:
-    """`stages` are those that run, so there is a baseline among them."""
+    """`stages` are those that run."""
     _refuse_erasure(stages)
     _refuse_label_leak(stages)
     effective = _effective_stages(stages)
@@ -30,6 +30,11 @@ def check_dataflow(stages: Sequence[Stage]) -> None:
 
 def replaces_reward(stage: Stage) -> bool:
     return isinstance(stage, OutcomeStage) and stage.replaces_reward
+
+
+def reads_reward(stage: Stage) -> bool:
+    reads_more_than_advantages = set(as_list(stage.reads_so_far)) - {"advantages"}
+    return stage.needs_reward and bool(reads_more_than_advantages or _asks_reward(stage))
 
 
 def _effective_stages(stages: Sequence[Stage]) -> set[int]:
@@ -96,7 +101,9 @@ def _object_to(stage: Stage, message: str) -> None:
 
 
 def _refuse_erasure(stages: Sequence[Stage]) -> None:
-    baseline = next(stage for stage in stages if isinstance(stage, Baseline))
+    baseline = next((stage for stage in stages if isinstance(stage, Baseline)), None)
+    if baseline is None:
+        return
     spreaders = [stage.name for stage in stages if _redistributes(stage)]
     require(len(spreaders) <= 1, f"{' and '.join(spreaders)} each redistribute the outcome. Keep one.")
     if spreaders and not baseline.keeps_positions:

@@ -34,6 +34,8 @@ def run_chain(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Cr
 
 def _run_stages(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
     outcomes = rollouts.rewards.double()
+    if not chain.needs_reward:  # so a response without one is trained on too
+        outcomes = outcomes.nan_to_num()
     for stage in chain.stages:
         if isinstance(stage, OutcomeStage):
             outcomes = _apply(stage, _initial_credit(rollouts, outcomes), models).values.double()
@@ -76,7 +78,7 @@ def _initial_credit(rollouts: Rollouts, outcomes: Tensor) -> Credit:
 
 
 def _apply(stage: Stage, so_far: Credit, models: Mapping[str, Any]) -> Output:
-    wanted = {role: models[role] for role in models_wanted(stage, so_far.rollouts.signals)}
+    wanted = {role: models[role] for role in models_wanted(stage, so_far.rollouts.signals, so_far.rollouts.columns)}
     with wrap_errors(f"The stage {stage.name} failed"):
         result = stage.apply(so_far.rollouts, so_far, **wanted)
     output = result if isinstance(result, Output) else Output(result)

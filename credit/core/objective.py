@@ -1,8 +1,8 @@
 """Objectives: how advantages become a loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.registry import Named, Registry
+from credit.core.rollouts import Rollouts
 from credit.core.settings import setting
 from credit.core.signals import Signal
 
@@ -26,6 +27,7 @@ class Tokens:
         advantages: [N].
         rows: [N], the response that each token belongs to.
         constants: these tokens' part of what `Objective.constants` returned.
+        divergence: [N], from the teacher's distribution, for a `TeacherObjective`. It carries a gradient too.
     """
 
     logprobs: Tensor
@@ -34,6 +36,7 @@ class Tokens:
     advantages: Tensor
     rows: Tensor
     constants: Mapping[str, Tensor]
+    divergence: Tensor | None = None
 
     @property
     def ratio(self) -> Tensor:
@@ -104,6 +107,26 @@ class Objective(Named):
     def metrics(self, tokens: Tokens) -> Mapping[str, Tensor]:
         """[N] values to log, each averaged over the tokens that were computed."""
         return {}
+
+
+class TeacherObjective:
+    """Beside `Objective`, a base of one whose loss reads the whole next-token distribution of the model `teacher`."""
+
+    def teacher_role(self, models: Collection[str]) -> str:
+        """Which of `models` teaches."""
+        raise NotImplementedError
+
+    def teacher_columns(self) -> Sequence[str]:
+        """Those of the data that the teacher is shown."""
+        raise NotImplementedError
+
+    def teacher_prompts(self, rollouts: Rollouts) -> Sequence[Sequence[int] | None]:
+        """The ids that it reads before each response of a whole batch. None takes the response out of the loss."""
+        raise NotImplementedError
+
+    def divergence(self) -> Any:
+        """A `credit.kernels.distillation.Divergence`."""
+        raise NotImplementedError
 
 
 def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:

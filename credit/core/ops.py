@@ -125,6 +125,15 @@ def discounted_sums(values: Tensor, discount: float) -> Tensor:
     return blocks.addcmul_(carried[:, :, None], discount ** (size - steps)).flatten(1)[:, :width]
 
 
+def discounted_sums_by_row(values: Tensor, discounts: Tensor) -> Tensor:
+    """As `discounted_sums`, with [B, 1] discounts. Each pass doubles how far a sum reaches."""
+    reach = 1
+    while reach < values.shape[1]:
+        values = values + discounts**reach * F.pad(values[:, reach:], (0, reach))
+        reach *= 2
+    return values
+
+
 def returns_to_go(rewards: Tensor, mask: Tensor, discount: float) -> Tensor:
     """[B, T] discounted returns in float64. Masked gaps are stepped over without discounting."""
     return uncompact(discounted_sums(compact(rewards.double(), mask), discount), mask)

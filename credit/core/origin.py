@@ -20,13 +20,14 @@ class SignalSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """A file keeps the last three attributes. A deep copy or a pickle lets go of the models.
+    """A file keeps `max_new_tokens`, `sources` and `stop`. A deep copy or a pickle lets go of the models.
 
     Attributes:
         getters: by role, what returns the model, or None once it is no longer the one that made the batch.
         max_new_tokens: the sampler's limit.
         sources: by name, of the signals that were computed, and so can be computed again.
         stop: the strings that ended a response or a turn.
+        unsaved: the signals that are left out when credit is saved.
     """
 
     tokenizer: Any = None
@@ -34,6 +35,7 @@ class Origin:
     max_new_tokens: int | None = None
     sources: Mapping[str, SignalSource] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
+    unsaved: frozenset[str] = frozenset()
 
     def models(self) -> dict[str, Any]:
         models = {role: get() for role, get in self.getters.items()}
@@ -44,7 +46,7 @@ class Origin:
 
     def without_sources(self, names: Collection[str]) -> "Origin":
         sources = {name: source for name, source in self.sources.items() if name not in names}
-        return dataclasses.replace(self, sources=sources)
+        return dataclasses.replace(self, sources=sources, unsaved=self.unsaved.difference(names))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources, self.stop)
+        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources, self.stop, self.unsaved)

@@ -137,6 +137,13 @@ class PolicyLike(Protocol):
     def read_head(self, rollouts: Rollouts) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The hidden states that predict the actions, [N, d]; and the LM head, from [n, d] to logits [n, V]."""
 
+    def read_layer(self, rollouts: Rollouts, layer: int, *, gradient: bool = False, at_token: bool = False) -> Tensor:
+        """[B, T, d]: the hidden states after `layer` layers; or the gradient in them of a response's log-probability.
+
+        Layer 0 is the embeddings, and -1 what enters the head. Column t is the position that predicts token t, or with
+        `at_token` the one that holds it.
+        """
+
     def read_attention(
         self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]
     ) -> dict[int, Tensor]:

@@ -11,6 +11,12 @@ from credit.core.parsing import parse, spell_term
 from credit.core.settings import coerce_fields
 from credit.core.user_code import load_object
 
+# Built in after the first release. A user's class or plug-in may have had such a name before, and keeps it.
+_LATER_NAMES = {
+    *("opd", "iw_opd", "rlsd", "sdar", "intro", "process_reward", "answer_progress", "otb", "vapo_gae", "gdpo"),
+    *("maxrl", "passk", "passk_best", "opo", "remax", "distill", "fipo", "dppo", "gmpo_token"),
+}
+
 
 class Registry:
     """The named classes of one sort.
@@ -37,19 +43,22 @@ class Registry:
 
     def add(self, name: str, cls: type) -> None:
         """A user's own name may be defined again, as happens when a notebook cell is re-run; ours may not."""
-        if not is_built_in(cls) and name in self.built_in_classes():
+        if not is_built_in(cls) and name in self.built_in_classes().keys() - _LATER_NAMES:
             raise CreditError(f"{name!r} is the name of a built-in {self.what}. Give yours another name.")
         self._classes[name] = cls
 
     def find(self, name: str) -> Any:
         if ":" in name:
             return load_object(name)
-        if name in self.classes():
-            return self._classes[name]
+        found = self.classes().get(name)
+        if found and not (name in _LATER_NAMES and is_built_in(found)):
+            return found
         plugins = entry_points(group=self._entry_point_group)
         if name in plugins.names:
             with wrap_errors(f"The plug-in {name!r} failed to load"):
                 return plugins[name].load()
+        if found:
+            return found
         if name in self.aliases:
             return self._classes[self.aliases[name]]
         raise unknown(self.what, name, [*self._classes, *plugins.names, *self.aliases])

@@ -309,6 +309,11 @@ class Rollouts:
         origin = rollouts.origin.with_model("reward", None)
         return dataclasses.replace(rollouts, rewards=reward_tensor(rewards).to(self.device), origin=origin)
 
+    def with_prompt_ids(self, prompts: Sequence[Sequence[int]]) -> Self:
+        """The same responses after other prompts."""
+        ids, lengths = pad_ids("The changed prompts", prompts)
+        return dataclasses.replace(self, prompt_ids=ids.to(self.device), prompt_lengths=lengths.to(self.device))
+
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""
         return dataclasses.replace(self, origin=dataclasses.replace(self.origin, tokenizer=tokenizer))

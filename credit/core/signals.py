@@ -29,6 +29,7 @@ class Signal:
         context: changes what the model is shown, for example by removing part of the prompt.
         reader: `(model, rollouts, temperature) -> {quantity: [B, T]}`, in place of the model's own `read`.
         otherwise: the keyword of the model to use if none is given under `model`.
+        saved: false keeps it out of the files of a run and of a `Credit`, as suits a vector for each token.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Signal:
     context: Callable[[Rollouts], Rollouts] | None = None
     reader: Callable[[Any, Rollouts, float], Mapping[str, Tensor]] | None = None
     otherwise: str | None = None
+    saved: bool = True
 
     def role(self, models: Collection[str]) -> str | None:
         """Which of `models` computes it."""
@@ -72,11 +74,16 @@ STANDARD = {
 }
 
 
+# Known by name too. But the name is not reserved, so a signal with a context may take it.
+TEACHER_LOGPROBS = Signal("teacher_logprobs", model="teacher")
+_BY_NAME = STANDARD | {TEACHER_LOGPROBS.name: TEACHER_LOGPROBS}
+
+
 def resolve(needs: Iterable[str | Signal]) -> list[Signal]:
     """The distinct signals among `needs`. One name may not stand for two things."""
     signals: dict[str, Signal] = {}
     for need in needs:
-        signal = STANDARD.get(need, Signal(need, model=None)) if isinstance(need, str) else need
+        signal = _BY_NAME.get(need, Signal(need, model=None)) if isinstance(need, str) else need
         earlier = signals.setdefault(signal.name, signal)
         standard = STANDARD.get(signal.name, signal)
         require(
@@ -146,11 +153,15 @@ def with_computed(
 ) -> Rollouts:
     """The rollouts with the values that were `computed` for `signals`, and a record of how."""
     sources = dict(rollouts.origin.sources)
+    unsaved = set(rollouts.origin.unsaved)
     for signal in signals:
         if signal.name in computed:
             sources[signal.name] = SignalSource(signal.role(models), _conditions_digest(signal, rollouts))
+            if not signal.saved:
+                unsaved.add(signal.name)
     rollouts = rollouts.with_signals(**computed)
-    return dataclasses.replace(rollouts, origin=dataclasses.replace(rollouts.origin, sources=sources))
+    origin = dataclasses.replace(rollouts.origin, sources=sources, unsaved=frozenset(unsaved))
+    return dataclasses.replace(rollouts, origin=origin)
 
 
 def without_mismatched(rollouts: Rollouts, signals: Iterable[Signal]) -> Rollouts:

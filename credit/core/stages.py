@@ -43,6 +43,9 @@ class Stage(Named):
     paper: ClassVar[str] = ""
     evidence: ClassVar[str] = ""
     logged: ClassVar[Sequence[str]] = ()  # details with one value per response, whose sums the trainer logs
+    # False for a baseline or a modifier that makes advantages with no reward, as distillation does.
+    needs_reward: ClassVar[bool] = True
+    columns_stand_in: ClassVar[bool] = False  # true if those of `instead_of_models` may be columns too
 
     @property
     def needs(self) -> Sequence[str | Signal]:
@@ -146,6 +149,8 @@ class Baseline(Stage):
 
     @property
     def reads_so_far(self) -> Sequence[str]:
+        if not self.needs_reward:
+            return ()
         return ("outcomes", "totals", "token_rewards") if self.keeps_positions else ("outcomes", "totals")
 
     @property

@@ -12,6 +12,7 @@ from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, warn_once
 from credit.core.files import atomic
 from credit.core.recipes import with_own_objective
+from credit.teachers import Followers
 
 STATE = "credit_stages.safetensors"
 ONE_PER_ROW = "assumes one advantage per response, and would blur the credit of its tokens"
@@ -41,19 +42,24 @@ def refuse_own_objective(estimator: Any, host_name: str) -> None:
         )
 
 
-def save_stages(chain: Chain, checkpoint: Path) -> None:
-    state = {name: value.contiguous() for name, value in chain.state_dict().items()}
+def save_stages(chain: Chain, checkpoint: Path, followers: Followers | None = None) -> None:
+    state = chain.state_dict() | (followers.state_dict() if followers else {})
+    state = {name: value.contiguous() for name, value in state.items()}
     if state:
         checkpoint.mkdir(parents=True, exist_ok=True)
         with atomic(checkpoint / STATE) as draft:
             save_file(state, draft, {"format_version": "1"})
 
 
-def load_stages(chain: Chain, checkpoint: Path, device: torch.device) -> None:
+def load_stages(chain: Chain, checkpoint: Path, device: torch.device, followers: Followers | None = None) -> None:
     file = checkpoint / STATE
+    state = {}
     if file.exists():
         with safe_open(file, "pt") as stored:
             require(stored.metadata()["format_version"] == "1", f"Upgrade token-credit to read {file}.")
-        chain.load_state_dict(load_file(file), device)
+        state = load_file(file)
+        chain.load_state_dict(state, device)
     elif chain.state_dict():
         warn_once(f"{checkpoint} has no {STATE}, so the stages of {chain} start afresh.")
+    if followers:
+        followers.load_state_dict(state)

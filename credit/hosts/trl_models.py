@@ -16,7 +16,8 @@ from credit.models.network import Network
 from credit.policy import Policy
 from credit.rewards.reward import Reward
 from credit.rewards.reward_model import RewardModel
-from credit.roles import load_models, start_stages
+from credit.roles import load_models, names_policy_copy, start_stages
+from credit.teachers import Followers
 
 
 class TrlModels:
@@ -35,7 +36,8 @@ class TrlModels:
         self._models: dict[str, Any] | None = None
         self._gathered_copy: GatheredCopy | None = None
         roles_from_policy = {"policy", "reference", *chain.makes_models} - given.keys()
-        self.needs_policy = not roles_from_policy.isdisjoint(roles)
+        copies = {role for role, source in given.items() if names_policy_copy(role, source)}
+        self.needs_policy = not (roles_from_policy | copies).isdisjoint(roles)
         self._refuse_other_sharding()
 
     def start(self, settings: Mapping[str, Any]) -> None:
@@ -63,6 +65,10 @@ class TrlModels:
             if "reward" in self._roles:
                 models["reward"] = self._reward()
             self._models = start_stages(self._chain, self._roles, models, settings)
+
+    @property
+    def followers(self) -> Followers:
+        return Followers(self._models or {})
 
     @contextmanager
     def ready(self) -> Iterator[dict[str, Any]]:

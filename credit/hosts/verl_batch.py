@@ -51,7 +51,7 @@ class VerlBatch:
 
     def rollouts(self, columns: Mapping[str, str], tokenizer: Any, settings: Mapping[str, Any]) -> Rollouts:
         """The responses, by group. `columns` is from `data_columns`."""
-        tensors = ("prompts", "responses", "rm_scores", "token_level_rewards", *_SIGNALS.values())
+        tensors = ("prompts", "responses", "rm_scores", "token_level_rewards", "extra_fields", *_SIGNALS.values())
         fields = {name: self._responses_of(cells) for name, cells in self._get(*tensors, *columns.values()).items()}
         responses = [ids.tolist() for ids in fields["responses"]]
         signals = {name: fields[field] for name, field in _SIGNALS.items() if field in fields}
@@ -72,6 +72,7 @@ class VerlBatch:
         width = rollouts.action_mask.shape[1]
         rollouts = rollouts.with_signals(**{name: _padded(rows, width) for name, rows in signals.items()})
         cells = {name: [as_plain(cell) for cell in fields[field]] for name, field in columns.items()}
+        cells |= _reward_columns(fields.get("extra_fields", ()))
         rollouts = rollouts.with_columns(**cells, completion=decode_completions(tokenizer, responses))
         return dataclasses.replace(rollouts, origin=Origin(tokenizer, max_new_tokens=limit))
 
@@ -116,6 +117,13 @@ class VerlBatch:
         }
         data = TensorDict(nested, batch_size=len(batch))
         return transfer_queue.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=data)
+
+
+def _reward_columns(extra_fields: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """What `compute_score` returned beside its score, under the names that our trainer gives it."""
+    details = [fields.get("reward_extra_info") or {} for fields in extra_fields]
+    names = dict.fromkeys(name for detail in details for name in detail if name != "score")
+    return {f"reward/{name}": [as_plain(detail.get(name)) for detail in details] for name in names}
 
 
 def _place(key: str) -> tuple[str, int]:

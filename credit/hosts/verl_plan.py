@@ -8,7 +8,7 @@ from credit.core.chain import Chain
 from credit.core.errors import require, require_known
 from credit.hosts.hosted_chain import ONE_PER_ROW, REPLACED, Refusal, refuse_options, refuse_own_objective
 from credit.hosts.recorder import flattened
-from credit.roles import Host, check_chain
+from credit.roles import Host, check_chain, names_policy_copy
 
 MODE = "credit"
 _KEYS = ("estimator", "models", "rollouts_every")
@@ -81,6 +81,11 @@ class VerlPlan:
         require(
             "policy" not in models, "The policy is verl's own, and a copy would not train. Drop credit.models.policy."
         )
+        for role, source in models.items():
+            require(
+                not names_policy_copy(role, source),
+                f"{role}={source} copies the policy, which verl's driver lacks. Use credit.trl.",
+            )
 
         options = dict(flattened(whole))
         refuse_options(_REFUSALS, options)

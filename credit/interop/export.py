@@ -49,7 +49,8 @@ def with_credit(credit: Credit) -> Rollouts:
         values = getattr(credit, field)
         if values is not None:
             signals[signal] = values
-    rollouts = _without_credit(credit.rollouts).with_signals(**signals, **prefixed_details(credit))
+    rollouts = _without_credit(credit.rollouts).without_signals(*credit.rollouts.origin.unsaved)
+    rollouts = rollouts.with_signals(**signals, **prefixed_details(credit))
     if torch.allclose(credit.outcomes, rollouts.rewards, rtol=0, atol=0, equal_nan=True):
         return rollouts
     return rollouts.with_columns(**{_OUTCOME_COLUMN: credit.outcomes.tolist()})

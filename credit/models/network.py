@@ -13,6 +13,7 @@ from torch import Tensor
 from credit.core.errors import CreditError, require, warn_once, wrap_errors
 from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
+from credit.kernels import distillation
 from credit.kernels import head as kernels
 from credit.models import capabilities
 from credit.models.adapters import unwrapped
@@ -282,6 +283,15 @@ class Network:
             return kernels.fused_loss(
                 head_inputs, tokens=tokens, token_loss=token_loss, temperature=temperature, **self._head_arguments()
             )
+
+    def as_head(self, hidden: Tensor, vocab_size: int | None = None) -> distillation.Head:
+        """With `vocab_size`, only the first so many ids."""
+        assert self.head
+        layer = self.head.layer
+        if vocab_size is None:
+            return distillation.Head(hidden, layer.weight, layer.bias, self.head.scale, self.head.softcap)
+        bias = None if layer.bias is None else layer.bias[:vocab_size]
+        return distillation.Head(hidden, layer.weight[:vocab_size], bias, self.head.scale, self.head.softcap)
 
     @contextmanager
     def autocast(self) -> Iterator[None]:

@@ -17,9 +17,9 @@ from credit.core.chain import Chain
 from credit.core.digests import without_addresses
 from credit.core.errors import CreditError, require, unknown
 from credit.core.stages import Stage
-from credit.training.build import check_roles
 from credit.training.config_file import read_settings
-from credit.training.plan import Plan, make_plan
+from credit.training.plan import Plan, make_plan, named_roles, without_roles
+from credit.training.run_roles import check_roles
 
 MAX_RUNS = 10_000
 SECTIONS = ("preset", "base", "grid", "seeds")
@@ -57,11 +57,12 @@ def expand(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) 
 
     # So that a sweep cut short has every method on its first seeds.
     seed_first = sorted(axes, key=lambda key: key != "seed")
-    points = []
+    grid_points = []
     for combination in itertools.product(*(axes[key] for key in seed_first)):
         choices = dict(zip(seed_first, combination, strict=True))
-        in_grid_order = {key: choices[key] for key in axes}
-        points.append(_make_point(base, in_grid_order))
+        grid_points.append({key: choices[key] for key in axes})
+    all_roles = set().union(*(named_roles(base | _varied_settings(choices)) for choices in grid_points))
+    points = [_make_point(base, choices, all_roles) for choices in grid_points]
 
     seen: set[str] = set()
     for point in points:
@@ -141,14 +142,21 @@ def _axis(key: Any, values: Any) -> list[_Choice]:
     return choices
 
 
-def _make_point(base: Mapping[str, Any], choices: Mapping[str, _Choice]) -> Point:
+def _varied_settings(choices: Mapping[str, _Choice]) -> dict[str, Any]:
     varied: dict[str, Any] = {}
     for choice in choices.values():
         set_twice = choice.settings.keys() & varied.keys()
         if set_twice:
             raise CreditError(f"Two parts of the grid both set {min(set_twice)}. Keep one.")
         varied |= choice.settings
+    return varied
+
+
+def _make_point(base: Mapping[str, Any], choices: Mapping[str, _Choice], all_roles: set[str]) -> Point:
+    """`all_roles` are those that any point names."""
+    varied = _varied_settings(choices)
     settings = {**base, **varied, "progress": False}
+    settings = without_roles(settings, all_roles - named_roles(settings))
     try:
         plan = make_plan(None, settings)
         check_roles(plan)
@@ -167,6 +175,9 @@ def _canonical_value(key: str, given: Any, plan: Plan) -> Any:
         return without_addresses(str(given))
     if key in ("task", "objective"):
         return str(getattr(plan, key))
+    if key not in plan.settings():  # a role
+        require(isinstance(given, str | os.PathLike), f"In the grid, give each {key} by name, or name the choices.")
+        return os.fspath(given)
     value = plan.settings()[key]
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)

@@ -19,7 +19,7 @@ from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder
 _FIRST_KEYS = ("estimator", "recipe", "host")
 _IGNORED_KEYS = RESUMABLE_CHANGES - {"steps"}
 # Runs that agree on these were meant to have the same data and the same starting models.
-_INPUT_KEYS = ("task", "reward", "seed", *MODEL_KEYS, *DATA_KEYS)
+_INPUT_KEYS = ("task", "reward", "seed", "models", *MODEL_KEYS, *DATA_KEYS)
 
 
 class LooseRuns(Sweep):

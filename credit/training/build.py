@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,8 @@ from credit.core.columns import ANNOTATIONS
 from credit.core.dataflow import replaces_reward
 from credit.core.digests import weight_samples, weights_digest, without_addresses
 from credit.core.errors import require
-from credit.core.signals import Signal, require_available, resolve
+from credit.core.objective import TeacherObjective
+from credit.core.signals import Signal, resolve
 from credit.core.time_limit import can_limit_time
 from credit.distributed import DistContext, is_sharded
 from credit.envs.environment import EnvRunner
@@ -26,8 +27,9 @@ from credit.models.precision import MasterWeights, Precision, round_to_bf16
 from credit.policy import Policy
 from credit.rewards.reward import Reward
 from credit.rewards.reward_model import RewardModel
-from credit.roles import Host, check_chain, load_models, start_stages
+from credit.roles import load_models, start_stages
 from credit.sampling.sampler import Sampler
+from credit.text.context import SIBLING
 from credit.text.prompts import Example
 from credit.training.checkpoint_file import RunInputs
 from credit.training.config import Config
@@ -39,22 +41,14 @@ from credit.training.policy_loading import choose_device, load_policy
 from credit.training.prompt_checks import EncodedPrompts, check_template_settings, encode_prompts, uses_chat
 from credit.training.provenance import Provenance, data_digests
 from credit.training.run_folder import fixed_settings
+from credit.training.run_roles import bytes_of_copies, check_roles, copied_roles, given_sources
 from credit.training.samplers import check_sampler_settings, started_sampler
 from credit.training.seeding import seed_everything
+from credit.training.teaching import require_distillable
 from credit.training.trainable import choose_precision, computing, trainable
 from credit.training.unused_settings import warn_of_unused_settings
 
 logger = logging.getLogger("credit")
-
-_TRAINER = Host(
-    provides=("policy", "reference", "critic", "reward"),
-    trains=True,
-    remedies={"dpo": "Train one with `credit dpo`; set dpo=DIR."},
-    default_remedy="Training has no such model, unless a stage makes it: see makes_models in docs/extending.md.",
-)
-_ROLES_IN_CONFIG = ("dpo", "dpo_reference")
-_EPISODE_SIGNALS = ("state", "turn", "turn_rewards")
-_RECORDED_SIGNALS = ("sampler_logprobs", "node", *_EPISODE_SIGNALS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,14 +120,22 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
         tokenizer=policy.tokenizer,
         reference=policy,
         dtype="auto" if precision == "bf16" else torch.float32,
+        needs=resolve([*plan.chain.needs, *plan.objective.needs]),
     )
+    loaded = [
+        given.model for given in given_models.values() if isinstance(getattr(given, "model", None), torch.nn.Module)
+    ]
+    if isinstance(plan.objective, TeacherObjective):
+        require_distillable(policy, given_models.get("teacher"), plan.objective, config)
     prompts = prepare_prompts(plan, reward, examples, held_out, policy.model, policy.tokenizer, warn=warn)
     provenance = Provenance.of(plan, data_digests(examples, held_out))
 
     seed_everything(config.seed, 0)
     with trainable(policy, config) as model:
         # Before any weight is rounded.
-        fixed_weights = _fixed_weights(policy, given_models, has_reference="reference" in roles)
+        fixed_weights = _fixed_weights(
+            policy, loaded, has_reference="reference" in copied_roles(config, roles).values()
+        )
         fixed_prompts = [examples, held_out] if plan.environment else [prompts.ids, prompts.held_out_ids]
         inputs = RunInputs(
             settings=fixed_settings(plan.settings()),
@@ -142,10 +144,10 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
             fixed_weights=weights_digest(fixed_weights),
         )
         for role, source in given_sources(config).items():
-            if isinstance(source, str | os.PathLike):
+            if isinstance(source, str | os.PathLike) and isinstance(given_models[role], Policy):
                 use_precision(given_models[role], precision)
 
-        other_models = [given.model for given in given_models.values()] + reward_models(reward)
+        other_models = loaded + reward_models(reward)
         workload = workload_of(plan, ModelSize.of(model, precision), roles, prompts, held_out, other_models)
         memory = fit_to_memory(config, workload, policy, dist)
         with (
@@ -221,8 +223,8 @@ def workload_of(
     evaluated = [len(examples_of_set(held_out, each)) * each.config.eval_samples for each in eval_sets(config)]
     return Workload(
         model=size,
-        roles=roles,
-        other_model_bytes=sum(map(weight_bytes, other_models)),
+        roles=set(roles) - given_sources(config).keys(),
+        other_model_bytes=sum(map(weight_bytes, other_models)) + bytes_of_copies(config, size),
         fused_head="fused_head" not in config.disable,
         responses=config.prompts_per_step * config.group_size if prompts.examples else 0,
         length=prompts.longest_trained,
@@ -249,37 +251,6 @@ def use_precision(policy: Policy, precision: Precision) -> None:
     if precision == "bf16":
         round_to_bf16(policy.model)
         policy.network.precision = precision
-
-
-def check_roles(plan: Plan, columns: Sequence[str] | None = None) -> set[str]:
-    """The roles of the models that a run would read, having checked that it can have them. Loads nothing.
-
-    Without `columns`, the data is taken to have those that the chain needs.
-    """
-    chain = plan.chain
-    needed = {signal.name for signal in resolve([*chain.needs, *plan.objective.needs])}
-    require(
-        plan.config.branching or "node" not in needed,
-        "The estimator reads a sampled tree. Give its shape, as in branching=2,2,2 with group_size=8.",
-    )
-    require(
-        plan.environment or needed.isdisjoint(_EPISODE_SIGNALS),
-        "The estimator reads the turns of episodes. Give an environment=file.py:name, or use the preset maze.",
-    )
-    require(not (plan.environment and plan.config.branching), "Episodes cannot be sampled as trees. Drop branching.")
-
-    given = given_sources(plan.config)
-    roles = check_chain(
-        _TRAINER,
-        chain,
-        given=given,
-        signals=_RECORDED_SIGNALS,
-        columns=chain.needs_columns if columns is None else columns,
-        other_needs=resolve(plan.objective.needs),
-    )
-    available = _TRAINER.available_roles(chain, given)
-    require_available(plan.objective.name, plan.objective.needs, _RECORDED_SIGNALS, available)
-    return roles
 
 
 def load_reward(plan: Plan, device: torch.device, sources: Sequence[Any] | None = None) -> Reward:
@@ -317,8 +288,14 @@ def reward_sources(plan: Plan) -> Sequence[Any]:
     sources = plan.reward_sources()
     if sources or plan.environment:
         return sources
-    needs_none = any(map(replaces_reward, plan.chain.stages))
-    require(needs_none, "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model.")
+    needs_none = not plan.chain.needs_reward or any(map(replaces_reward, plan.chain.stages))
+    require(
+        needs_none,
+        "Say how responses are scored: reward=file.py:name, or reward=MODEL for a reward model. A stage of your own "
+        "that reads no reward declares needs_reward=False.",
+    )
+    reads_siblings = any(getattr(part, "context", None) == SIBLING for part in (*plan.chain.stages, plan.objective))
+    require(not reads_siblings, "context=sibling shows the teacher a response that was right. Give a reward=.")
     require(not plan.config.dynamic_sampling, "dynamic_sampling compares a group's rewards. Give a reward=.")
     return [unscored]
 
@@ -328,15 +305,11 @@ def unscored(completions: Sequence[Any]) -> list[None]:
     return [None] * len(completions)
 
 
-def given_sources(config: Config) -> dict[str, Any]:
-    return {role: getattr(config, role) for role in _ROLES_IN_CONFIG if getattr(config, role) is not None}
-
-
-def _fixed_weights(policy: Policy, given_models: Mapping[str, Any], *, has_reference: bool) -> list[torch.Tensor]:
+def _fixed_weights(policy: Policy, given_models: Sequence[Any], *, has_reference: bool) -> list[torch.Tensor]:
     """Those that a checkpoint leaves out. The reference is a copy of all the policy's starting weights."""
     weights = [weight for weight in policy.model.parameters() if has_reference or not weight.requires_grad]
-    for model in given_models.values():
-        weights += model.model.parameters()
+    for model in given_models:
+        weights += model.parameters()
     return weights
 
 

@@ -5,6 +5,7 @@ import logging
 from credit.core.chain import under_prefix
 from credit.core.errors import require
 from credit.models.optimizer import Optimizer
+from credit.teachers import Followers
 from credit.training.batch_source import BatchSource
 from credit.training.build import Setup
 from credit.training.recorder import Recorder
@@ -30,6 +31,7 @@ class Checkpoints:
         if step > 0:
             self._optimizer.load_state_dict(state)
             setup.plan.chain.load_state_dict(state, setup.policy.device)
+            Followers(setup.models).load_state_dict(state)
             self._source.load_state_dict(under_prefix(state, _SOURCE_PREFIX))
             logger.info("Resuming after step %d", step)
         return step, changes
@@ -43,6 +45,7 @@ class Checkpoints:
         if not dist.is_main:
             return
         state |= self._setup.plan.chain.state_dict()
+        state |= Followers(self._setup.models).state_dict()
         for name, value in self._source.state_dict().items():
             state[_SOURCE_PREFIX + name] = value
         self._recorder.save_checkpoint(step, state, self._setup.inputs)

@@ -11,7 +11,7 @@ import torch
 from credit.core.costs import Costs
 from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
-from credit.core.signals import Signal, compute_signals, resolve, with_computed
+from credit.core.signals import Signal, resolve
 from credit.policy import Generated
 from credit.sampling.sampler import SamplingParams
 from credit.text.prompts import Example
@@ -92,21 +92,8 @@ class Collector:
         """The batch with every needed signal, and what computing them cost this rank."""
         if all(signal.name in rollouts.signals for signal in resolve(needs)):
             return rollouts, Costs()
-        compute = compute_signals if self._dist.world_size == 1 else self._compute_signals_in_shares
-        return self._setup.policy.cost_meter.measure(partial(compute, rollouts, needs, self._setup.models))
-
-    def _compute_signals_in_shares(
-        self, rollouts: Rollouts, needs: Sequence[str | Signal], models: dict[str, Any]
-    ) -> Rollouts:
-        """Each rank takes whole groups, whose responses can then share their prompt's forward pass."""
-        groups = rollouts.groups.unique()
-        rows = torch.isin(rollouts.groups, groups[list(self._dist.shard(len(groups)))])
-        computed = {}
-        with self._dist.fail_together():
-            if rows.any():
-                signals = compute_signals(rollouts[rows], needs, models).signals
-                computed = {name: values for name, values in signals.items() if name not in rollouts.signals}
-        return with_computed(rollouts, self._dist.gather_rows(computed, rows), resolve(needs), models)
+        compute = partial(self._dist.compute_signals, rollouts, needs, self._setup.models)
+        return self._setup.policy.cost_meter.measure(compute)
 
     def _mean_over_ranks(self, metrics: dict[str, float], weight: int) -> dict[str, float]:
         """A rank's NaN is left out of the mean."""

@@ -53,6 +53,9 @@ class Config:
     )
     dpo: Any = setting(None, "a model trained by credit dpo, for the estimator dpo_reward")
     dpo_reference: Any = setting(None, "the model that dpo was trained from; none is the starting policy")
+    models: dict[str, Any] | None = setting(
+        None, "other models by role, as {teacher: NAME}; a role is also a key of its own, as teacher=NAME"
+    )
     environment: Any = setting(None, "for multi-turn episodes: a class with reset and step, or file.py:name")
     max_turns: int = setting(16, "the most turns per episode", positive=True)
     environment_timeout: float | None = setting(
@@ -193,7 +196,7 @@ LATER_KEYS = {
     *("model_kwargs", "system_prompt", "chat_template_kwargs", "max_prompt_tokens", "stop", "reward_timeout"),
     *("lr_schedule", "warmup_steps", "adam_betas", "quantization", "memory_limit", "shard_optimizer"),
     *("eval_temperature", "eval_top_p", "eval_max_new_tokens", "keep_every", "keep_best", "save_merged"),
-    *("sampler", "vllm_kwargs", "compile"),
+    *("sampler", "vllm_kwargs", "compile", "models"),
 }
 
 

@@ -25,6 +25,7 @@ from credit.training.memory_plan import GIB, MemoryPlan, memory_capacity, plan_m
 from credit.training.plan import Plan, make_plan
 from credit.training.policy_loading import choose_device, loading_options, policy_source, require_checkpointable
 from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder, locate_run
+from credit.training.run_roles import check_roles, copied_roles, given_sources
 from credit.training.samplers import check_sampler_settings
 from credit.training.trackers import Trackers
 from credit.training.trainable import choose_precision, choose_weights, drop_added_adapters, flags_restored
@@ -88,7 +89,7 @@ def dry_run(
     build.refuse_sharded_weights(config.model)
     check_sampler_settings(plan, warn=True, needs_package=gpus is None)
     examples, held_out = load_examples(plan, warn=True)
-    roles = build.check_roles(plan)
+    roles = check_roles(plan)
     check_keep_best(config, held_out)
 
     if gpus is None:
@@ -109,7 +110,9 @@ def dry_run(
     without_label = dataclasses.replace(config, reward_label=None) if other_models else config
     warn_of_unused_settings(dataclasses.replace(plan, config=without_label), roles, reward, held_out)
     other_models += build.reward_models(reward)
-    other_models += [_given_model(given, precision) for given in build.given_sources(config).values()]
+    copies = copied_roles(config)
+    given = [_given_model(source, precision) for role, source in given_sources(config).items() if role not in copies]
+    other_models += [model for model in given if isinstance(model, torch.nn.Module)]
 
     model, tokenizer = _model_and_tokenizer(plan, device, precision)
     prompts = build.prepare_prompts(plan, reward, examples, held_out, model, tokenizer, warn=True)

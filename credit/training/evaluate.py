@@ -67,6 +67,7 @@ def _source_settings(source: str | os.PathLike[str] | None, overrides: Mapping[s
     settings = read_settings(config_file) | {"model": os.fspath(source), "tokenizer": None, "eval_prompts": "all"}
     # The saved model has its own revision and quantisation, and the models that its estimator read are not needed.
     settings |= {"model_kwargs": None, "quantization": None, "device": None, "dpo": None, "dpo_reference": None}
+    settings["models"] = None
     settings |= {"recipe": None, "estimator": "grpo"}
     if "eval_data" in overrides:
         settings |= {"data": None, "held_out": 0}

@@ -7,16 +7,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require, wrap_errors
-from credit.core.objective import Objective, Tokens, value_loss
+from credit.core.objective import Objective, TeacherObjective, Tokens, value_loss
 from credit.core.ops import group_index
 from credit.core.stopping import interruptible
 from credit.distributed import DistContext
+from credit.kernels.distillation import distillation_loss
 from credit.models.checkpointing import gradient_checkpointing
 from credit.models.critic import Critic
 from credit.models.network import Network
@@ -24,6 +26,7 @@ from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
 from credit.models.precision import MasterWeights
 from credit.training.config import Config
+from credit.training.teaching import teacher_head, with_teacher_prompts
 
 _LOSSES = ("loss", "value_loss")
 
@@ -59,16 +62,16 @@ class _TokenLoss:
         self._constants = {name: batch.pick(values) for name, values in minibatch.constants.items()}
         self._old_logprobs = batch.pick(signals["logprobs"]) if "logprobs" in signals else None
 
-    def __call__(self, logprobs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
+    def __call__(self, logprobs: Tensor, entropy: Tensor, chunk: slice, divergence: Tensor | None = None) -> Tensor:
         """The weighted loss of each token of the chunk."""
         name = self._objective.name
         with wrap_errors(f"The objective {name} failed"):
-            losses = self._objective.token_loss(self.tokens(logprobs, entropy, chunk))
+            losses = self._objective.token_loss(self.tokens(logprobs, entropy, chunk, divergence))
         require(losses.shape == logprobs.shape, f"{name}.token_loss must return one loss for each token.")
         weights = self._weights[chunk]
         return losses.where(weights != 0, 0) * weights
 
-    def tokens(self, logprobs: Tensor, entropy: Tensor, chunk: slice) -> Tokens:
+    def tokens(self, logprobs: Tensor, entropy: Tensor, chunk: slice, divergence: Tensor | None = None) -> Tokens:
         return Tokens(
             logprobs=logprobs,
             entropy=entropy,
@@ -76,6 +79,7 @@ class _TokenLoss:
             advantages=self._advantages[chunk],
             rows=self._rows[chunk],
             constants={name: values[chunk] for name, values in self._constants.items()},
+            divergence=divergence,
         )
 
 
@@ -90,7 +94,9 @@ class Learner:
         config: Config,
         dist: DistContext | None = None,
         master_weights: MasterWeights | None = None,
+        models: Mapping[str, Any] | None = None,
     ) -> None:
+        self._models = models or {}
         self.network = network
         self.critic = critic
         self.objective = objective
@@ -127,7 +133,7 @@ class Learner:
             )
         history: dict[str, list[float]] = defaultdict(list)
         skipped_updates = 0
-        for pass_credit in self.objective.passes(credit):
+        for pass_credit in self.objective.passes(self._with_teacher_prompts(credit)):
             for minibatch_credit in self._minibatches(pass_credit):
                 # Once the weights have changed, a stop waits for the step's end. The ranks meet on the next line, so
                 # none can leave while another is about to change them.
@@ -146,7 +152,8 @@ class Learner:
 
         Returns this rank's part of each metric: summed over the ranks, they are the step's.
         """
-        return self.network.retrying(partial(self._backward, self._prepare(credit)), credit.rollouts)
+        minibatch = self._prepare(self._with_teacher_prompts(credit))
+        return self.network.retrying(partial(self._backward, minibatch), credit.rollouts)
 
     def _backward(self, minibatch: _Minibatch) -> dict[str, Tensor]:
         self.optimizer.zero_grad()  # of an attempt that ran out of memory
@@ -204,6 +211,9 @@ class Learner:
             value_mask = action_mask & ~credit.outcomes.isnan()[:, None]
         return _Minibatch(credit, policy_mask, policy_weights, constants, value_mask, objective.weights(value_mask))
 
+    def _with_teacher_prompts(self, credit: Credit) -> Credit:
+        return with_teacher_prompts(credit, self.objective) if isinstance(self.objective, TeacherObjective) else credit
+
     def _with_current_signals(self, credit: Credit) -> Credit:
         """With `current_logprobs` and `current_entropy` on the loss mask, under the weights as they are now."""
         rollouts = credit.rollouts
@@ -219,10 +229,21 @@ class Learner:
         """The micro-batch's part of the loss, and the objective's metrics for each of its tokens."""
         rollouts = minibatch.credit.rollouts
         token_loss = _TokenLoss(self.objective, minibatch, batch)
-        loss, logprobs, entropy = self.network.loss(
-            head_inputs, batch.pick(rollouts.response_ids), rollouts.temperature, token_loss, local=self.objective.local
-        )
-        return loss, self.objective.metrics(token_loss.tokens(logprobs, entropy, slice(None)))
+        objective = self.objective
+        tokens = batch.pick(rollouts.response_ids)
+        temperature = rollouts.temperature
+        divergence = None
+        if isinstance(objective, TeacherObjective):
+            teacher = teacher_head(self._models[objective.teacher_role(self._models)], rollouts, batch, self.network)
+            with self.network.autocast():
+                loss, logprobs, entropy, divergence = distillation_loss(
+                    self.network.as_head(head_inputs), teacher, tokens, token_loss, objective.divergence(), temperature
+                )
+        else:
+            loss, logprobs, entropy = self.network.loss(
+                head_inputs, tokens, temperature, token_loss, local=objective.local
+            )
+        return loss, objective.metrics(token_loss.tokens(logprobs, entropy, slice(None), divergence))
 
     def _value_loss(self, minibatch: _Minibatch, batch: MicroBatch, values: Tensor) -> Tensor:
         credit = minibatch.credit

@@ -13,6 +13,7 @@ from credit.core.costs import Costs
 from credit.core.credit import Credit
 from credit.core.stopping import deferred_stops, interruptible
 from credit.models.out_of_memory import explained
+from credit.teachers import Followers
 from credit.training.batch_source import BatchSource
 from credit.training.build import Setup
 from credit.training.callbacks import Callbacks, Event
@@ -45,7 +46,13 @@ class Trainer:
         self.callbacks = callbacks or Callbacks((), setup.dist)
         self.collector = Collector(setup)
         self.learner = Learner(
-            setup.policy.network, setup.critic, setup.plan.objective, setup.config, setup.dist, setup.master_weights
+            setup.policy.network,
+            setup.critic,
+            setup.plan.objective,
+            setup.config,
+            setup.dist,
+            setup.master_weights,
+            setup.models,
         )
         self.evaluator = Evaluator(setup, self.collector, recorder)
         self.checkpoints = Checkpoints(setup, self.learner.optimizer, source, recorder)
@@ -96,6 +103,7 @@ class Trainer:
         started = time.perf_counter()
         seed_everything(self.config.seed, step)
         setup.reward.trainer_state.global_step = step - 1
+        Followers(setup.models).follow(steps_done=step - 1)
 
         with interruptible():
             # 1. Choose prompts. There is one round, unless the source asks for more, as dynamic sampling does.

@@ -44,6 +44,8 @@ def batch_metrics(credit: Credit, chain: Chain) -> dict[str, float]:
     logprobs = signals.get("logprobs", signals.get("sampler_logprobs"))
     if "ref_logprobs" in signals and logprobs is not None:
         metrics["kl"] = _masked_mean(logprobs - signals["ref_logprobs"], mask)
+    if "teacher_logprobs" in signals and logprobs is not None:
+        metrics["teacher_kl"] = _masked_mean(logprobs - signals["teacher_logprobs"], mask)
     return metrics
 
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from credit.core.chain import Chain
 from credit.core.digests import without_addresses
 from credit.core.errors import CreditError, require, require_known, unknown
-from credit.core.objective import Objective
+from credit.core.objective import Objective, TeacherObjective
 from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
+from credit.core.signals import resolve
 from credit.interop.batch_size import MAX_CELLS
 from credit.sampling.tree import Branching
 from credit.tasks import Task
@@ -32,7 +34,10 @@ _MAY_BE_OBJECTS = (
     "dpo_reference",
     "environment",
     "model_kwargs",
+    "models",
 )
+_KNOWN_ROLES = ("teacher", "process_reward", "reference")
+_RUNS_OWN_ROLES = ("policy", "reward", "critic")
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,8 @@ class Plan:
 def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Plan:
     """Later ones win: the defaults, the task's, the recipe's, those in the file `source`, and `overrides`."""
     user_settings = given_settings(source, overrides)
-    settings = _recipe_settings(user_settings) | user_settings
-    _refuse_stored_objects(settings)
+    recipe_settings = _recipe_settings(user_settings)
+    settings = recipe_settings | user_settings
 
     task = Task.build(settings.get("task", "custom"))
     objective = Objective.build(settings.get("objective", "clip"))
@@ -83,6 +88,8 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
         settings.setdefault("mismatch", "token")
     task = _with_its_settings(task, settings)
     objective = _with_its_settings(objective, settings)
+    _gather_models(settings, recipe_settings.get("models", {}))
+    _refuse_stored_objects(settings)
 
     unknown_keys = sorted(settings.keys() - set(CONFIG_KEYS), key=str)
     if unknown_keys:
@@ -106,6 +113,46 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     return Plan(config, task, Chain(config.estimator), objective)
 
 
+def named_roles(settings: Mapping[str, Any]) -> set[str]:
+    """Those under which a run with these settings could read a model. Their faults are left to `make_plan`."""
+    roles: set[str] = set()
+    with suppress(CreditError):
+        settings = _recipe_settings(settings) | dict(settings)
+        roles |= Chain(settings.get("estimator", "grpo")).named_roles
+        objective = Objective.build(settings.get("objective", "clip"))
+        objective = objective.build(
+            objective, **{key: settings[key] for key in objective.settings() if key in settings}
+        )
+        roles |= {signal.model for signal in resolve(objective.needs) if signal.model}
+        if isinstance(objective, TeacherObjective):
+            roles.add("teacher")
+    return roles - {*CONFIG_KEYS, *_RUNS_OWN_ROLES}
+
+
+def without_roles(settings: Mapping[str, Any], roles: Collection[str]) -> dict[str, Any]:
+    """Runs that share their settings, as in a sweep, each drop the models that only the others read."""
+    kept = {key: value for key, value in settings.items() if key not in roles}
+    if roles and kept.get("models"):
+        models = Config(models=kept["models"]).models or {}
+        kept["models"] = {role: model for role, model in models.items() if role not in roles} or None
+    return kept
+
+
+def _gather_models(settings: dict[str, Any], recipe_models: Mapping[str, Any]) -> None:
+    """Move the keys that are roles, as in teacher=NAME, into `models`."""
+    models = {**recipe_models, **(Config(models=settings.get("models")).models or {})}
+    other_keys = settings.keys() - set(CONFIG_KEYS)
+    roles = {*_KNOWN_ROLES, *models, *named_roles(settings)} if other_keys else set()
+    models |= {role: settings.pop(role) for role in sorted(other_keys & roles)}
+    for role in list(models):
+        require(role not in _RUNS_OWN_ROLES, f"The {role} is the run's own, and cannot be given in models.")
+        if role in ("dpo", "dpo_reference"):  # which are settings of their own
+            settings[role] = models.pop(role)
+    models = {role: model for role, model in models.items() if model is not None and model != "none"}
+    if models or "models" in settings:
+        settings["models"] = models or None
+
+
 def _recipe_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
     name = str(user_settings.get("recipe"))
     if name.lower() not in ("none", "null"):
@@ -124,7 +171,7 @@ def _refuse_stored_objects(settings: Mapping[str, Any]) -> None:
     for key in _MAY_BE_OBJECTS:
         value = settings.get(key)
         items = value if key == "reward" and isinstance(value, list) else [value]
-        if key == "model_kwargs" and isinstance(value, Mapping):
+        if key in ("model_kwargs", "models") and isinstance(value, Mapping):
             items = list(value.values())
         for item in items:
             if isinstance(item, str) and item.startswith(_OBJECT_MARK):

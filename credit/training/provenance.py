@@ -54,7 +54,9 @@ class Provenance:
     @classmethod
     def of(cls, plan: Plan, data: Mapping[str, str], models: Mapping[str, Any] | None = None) -> "Provenance":
         """`data` is from `data_digests`. `models` are further ones, by their settings."""
-        sources = {key: getattr(plan.config, key) for key in MODEL_KEYS} | dict(models or {})
+        sources = (
+            {key: getattr(plan.config, key) for key in MODEL_KEYS} | (plan.config.models or {}) | dict(models or {})
+        )
         code = dict(_code_of_parts(plan))
         for number, source in enumerate(plan.reward_sources(), 1):
             if _is_code(source):

@@ -3,7 +3,7 @@
 In each, d loss / d logprob = -A weight. docs/objectives.md draws them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,9 +13,10 @@ from torch import Tensor
 from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.objective import Aggregation, Tokens
-from credit.core.ops import group_reduce
+from credit.core.ops import discounted_sums, group_reduce
 from credit.core.ppo import Clip, Weighted
 from credit.core.settings import setting
+from credit.core.signals import Signal
 
 
 @dataclass(frozen=True)
@@ -150,3 +151,122 @@ class GSPOToken(Clip, name="gspo_token"):
             return super().constants(credit)
         require("segment" in credit.details, "over=segment needs an estimator with segments, such as rank_grpo.")
         return {**super().constants(credit), "segment": credit.details["segment"].long()}
+
+
+@dataclass(frozen=True)
+class GMPOToken(Weighted, name="gmpo_token"):
+    """weight = exp(the response's mean of x'), or 0 where x' is clipped (arXiv 2507.20673).
+
+    With x = log r, x' is min(x, eps) where A > 0, and otherwise max(x, -eps). Each token keeps its own advantage. Plain
+    GMPO is the same where a response has one advantage, and otherwise averages the credit away, so it is not offered.
+    """
+
+    local = False
+    same_on_policy = True
+
+    aggregation: Aggregation = "sequence_mean"
+    eps: float = setting(0.4, "how far the log of the probability ratio may move before it is clipped")
+
+    def weight(self, tokens: Tokens) -> Tensor:
+        return self.value(tokens).where(self._clipped_log_ratio(tokens) == tokens.logprobs - tokens.old_logprobs, 0)
+
+    def value(self, tokens: Tokens) -> Tensor:
+        return group_reduce(self._clipped_log_ratio(tokens), tokens.rows, "mean").clamp(max=10).exp()
+
+    def _clipped_log_ratio(self, tokens: Tokens) -> Tensor:
+        log_ratio = tokens.logprobs - tokens.old_logprobs
+        return log_ratio.clamp(max=self.eps).where(tokens.advantages > 0, log_ratio.clamp(min=-self.eps))
+
+    def metrics(self, tokens: Tokens) -> Mapping[str, Tensor]:
+        return {"clipped": (self.weight(tokens) == 0) & (tokens.advantages != 0)}
+
+    def check(self) -> None:
+        super().check()
+        require(self.eps >= 0, "eps must be 0 or more.")
+
+
+@dataclass(frozen=True)
+class DPPO(Weighted, name="dppo"):
+    """weight = min(r, ratio_cap), or 0 once the probability has moved by over `delta` in the direction of A.
+
+    With p and q the token's probability now and before, the move is |p - q| ("tv"), or the KL from (q, 1 - q) to
+    (p, 1 - p) ("kl", for which verl's example has delta=0.05). arXiv 2602.04879.
+    """
+
+    same_on_policy = True
+
+    divergence: Literal["tv", "kl"] = setting("tv", "how the change of a token's probability is measured")
+    delta: float = setting(0.15, "the change past which a token is masked")
+    ratio_cap: float = setting(20.0, "the largest weight")
+
+    def weight(self, tokens: Tokens) -> Tensor:
+        p = tokens.logprobs.exp()
+        q = tokens.old_logprobs.exp()
+        if self.divergence == "tv":
+            moved = (p - q).abs()
+        else:
+            moved = q * (tokens.old_logprobs - tokens.logprobs) + (1 - q) * ((1 - q + 1e-8) / (1 - p + 1e-8)).log()
+        is_masked = (moved > self.delta) & (tokens.advantages * (p - q) > 0)
+        return tokens.ratio.clamp(max=self.ratio_cap).masked_fill(is_masked, 0)
+
+    def value(self, tokens: Tokens) -> Tensor:
+        return self.weight(tokens) * tokens.logprobs
+
+    def metrics(self, tokens: Tokens) -> Mapping[str, Tensor]:
+        return {"clipped": self.weight(tokens) == 0}
+
+    def check(self) -> None:
+        super().check()
+        require(self.delta >= 0 and self.ratio_cap >= 1, "delta must be 0 or more, and ratio_cap 1 or more.")
+
+
+@dataclass(frozen=True)
+class FIPO(Clip, name="fipo"):
+    """`clip`, times f: how much likelier the rest of the response has become (arXiv 2603.19835).
+
+        f[t] = clip(exp(sum over u >= t of 2^(-(u - t) / half_life) log r[u] [r[u] <= dual_clip]), low, 1 + weight_clip)
+
+    low is 1 if `high_only`, and otherwise 1 - weight_clip. Where A < 0 and r > `safety`, f is kept from 0.8 to 1. A
+    response with two tokens past the dual clip leaves this term and its denominator. On policy f is 1.
+    """
+
+    reads_current = True
+    same_on_policy = True
+
+    dual_clip: float | None = field(default=10.0, kw_only=True)
+    eps_high: float = 0.28
+    half_life: float = setting(32.0, "the distance, in tokens, at which a later token counts half")
+    weight_clip: float = setting(0.2, "how far the weight may move from 1")
+    high_only: bool = setting(True, "never lower a weight below 1")
+    safety: float = setting(10.0, "the ratio above which a penalised token's weight is kept from 0.8 to 1")
+
+    def constants(self, credit: Credit) -> Mapping[str, Tensor]:
+        signals = credit.rollouts.signals
+        mask = credit.loss_mask
+        log_ratios = (signals["current_logprobs"] - signals["logprobs"]).where(mask, 0)
+        ratios = log_ratios.clamp(max=20).exp()
+        is_penalised = credit.advantages < 0
+        past_dual_clip = ratios > (self.dual_clip or torch.inf)
+
+        future = discounted_sums(log_ratios.masked_fill(past_dual_clip, 0), 2 ** (-1 / self.half_life))
+        factors = future.exp().clamp(1 if self.high_only else 1 - self.weight_clip, 1 + self.weight_clip)
+        factors = factors.clamp(0.8, 1).where(is_penalised & (ratios > self.safety), factors)
+
+        kept = mask & ((is_penalised & past_dual_clip).sum(-1, keepdim=True) < 2)
+        if self.aggregation in ("token_mean", "sequence_mean"):
+            factors = factors * self.weights(kept, factors.dtype) / self.weights(mask, factors.dtype)
+        return {**super().constants(credit), "future_weight": factors.where(kept, 0)}
+
+    @property
+    def needs(self) -> Sequence[str | Signal]:
+        return [*super().needs, "logprobs"]
+
+    def policy_loss(self, tokens: Tokens) -> Tensor:
+        return tokens.constants["future_weight"] * super().policy_loss(tokens)
+
+    def check(self) -> None:
+        super().check()
+        require(
+            self.half_life > 0 and 0 <= self.weight_clip < 1,
+            "half_life must be above 0, and weight_clip from 0 to below 1.",
+        )

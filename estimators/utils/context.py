@@ -3,12 +3,10 @@
 It is a function, or "file.py:name", from a prompt's token ids to other ids. It may also take `tokenizer`.
 """
 
-import dataclasses
 from inspect import signature
 from typing import Any
 
 from credit.core.errors import require
-from credit.core.padding import pad_ids
 from credit.core.rollouts import Rollouts
 from credit.core.user_code import load_object
 
@@ -29,8 +27,7 @@ def with_context(rollouts: Rollouts, context: Any) -> Rollouts:
     prompts = []
     for padded_prompt, length in zip(rollouts.prompt_ids.tolist(), rollouts.prompt_lengths.tolist(), strict=True):
         prompts.append(edit_prompt(padded_prompt[:length], **keywords))
-    ids, lengths = pad_ids("The changed prompts", prompts)
-    return dataclasses.replace(rollouts, prompt_ids=ids.to(rollouts.device), prompt_lengths=lengths.to(rollouts.device))
+    return rollouts.with_prompt_ids(prompts)
 
 
 def _load(context: Any) -> Any:

@@ -55,7 +55,7 @@ class Segmented(Stage):
             f"{self.name}: segments={self.segments} has no threshold. Drop one of them.",
         )
         require(
-            self.segments == "delimiter" or self.delimiter == Segmented.delimiter,
+            self.segments == "delimiter" or self.delimiter == type(self).delimiter,
             f"{self.name}: segments={self.segments} has no delimiter. Drop one of them.",
         )
 

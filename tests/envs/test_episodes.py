@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from transformers import AutoModelForTokenClassification
 
 import credit
 from credit import CreditError, Policy, Rollouts, estimate
@@ -209,6 +210,9 @@ SETTINGS = {
     "par": "par(samples=2)",
     "decs": "decs(chunk=2, threshold=0.5)",
     "bnpo": "bnpo(reward_min=-3, reward_max=6)",
+    "intro": "intro(context_format=' {}', threshold=0)",
+    "answer_progress": "answer_progress(segments=turns, opening='')",
+    "passk": "passk(threshold=0.5)",
     "ttrl": "ttrl(pattern='[a-f]')",
     "gtpo_conflict": "gtpo_conflict(entropy_threshold=none)",
 }
@@ -216,7 +220,7 @@ BUILT_IN = [name for name, cls in Stage.registry.classes().items() if cls.__modu
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"spo_tree", "treepo"}))
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"spo_tree", "treepo", "remax"}))
 def test_every_stage_trains_on_episodes(name, settings, tmp_path):
     settings |= {"environment": Counting, "data": [{"answer": "a"}, {"answer": "b c"}], "steps": 1, "max_turns": 3}
     settings |= {"max_new_tokens": 3, "reward": None, "estimator": SETTINGS.get(name, name)}
@@ -224,6 +228,12 @@ def test_every_stage_trains_on_episodes(name, settings, tmp_path):
         settings["reward"] = tiny_scorer("llama", tiny_tokenizer())
     if name in ("spans", "fspo", "rlmec", "rank_grpo"):
         settings["reward"] = lambda completion_ids: [{"tokens": [each % 2 for each in ids]} for ids in completion_ids]
+    if name in ("opd", "iw_opd", "rlsd", "sdar"):
+        settings["teacher"] = credit.Policy(tiny_model("qwen3"), tiny_tokenizer())
+    if name == "process_reward":
+        settings["process_reward"] = AutoModelForTokenClassification.from_pretrained(settings["model"], num_labels=2)
+    if name == "gdpo":
+        settings["reward"] = share_of_even_ids
     if name.startswith("noisy"):
         settings["environment"] = type(
             "Verdict", (Counting,), {"step": lambda self, text: ("s", "c" in text, "c" in text, False, {})}

@@ -26,6 +26,8 @@ ACTIVE = {
     "dpo_reward": "beta=0.5",
     "noisy_forward": "fn=0.1",
     "noisy_backward": "fp=0.1",
+    "passk": "threshold=0.5",
+    "answer_progress": "segments=tokens, every=2",
 }
 
 
@@ -57,6 +59,7 @@ def batches():
             needs = {need.name for need in Chain(build(name)).needs} - rollouts.signals.keys()
             rollouts = rollouts.with_signals(**dict.fromkeys(needs, rollouts.response_ids / 7))
         references = [[rng.gauss(0, 1)] for _ in lists["rewards"]]
+        rollouts = rollouts.with_columns(**{"reward/right": [rng.random() for _ in references]})
         made.append(rollouts.with_columns(reference_rewards=references, annotations=annotations))
     return made
 

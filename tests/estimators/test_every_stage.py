@@ -39,6 +39,9 @@ VARIANTS = [
     "spo_tree(normalize_std=True)",
     "gigpo(divide_by_std=True, episode_stats=turns)",
     "igpo(gain=prob_diff, normalization=joint)",
+    "grpo | opd(gamma=0.9, context=answer)",
+    "process_reward(rule=min, segments=sentences)",
+    "otb(zero_tail=False)",
 ]
 GROUP_CENTRED = [
     "grpo",
@@ -49,15 +52,24 @@ GROUP_CENTRED = [
     "ktae(threshold=0)",
     "entropy_forks",
     "reinforce_pp(group_baseline=True)",
+    "opo",
+    "passk_best",
 ]
 every_stage = pytest.mark.parametrize("name", [*BUILT_IN, *VARIANTS])
 reward_readers = pytest.mark.parametrize(
-    "name", [name for name in (*BUILT_IN, *VARIANTS) if not getattr(Chain(name).stages[0], "replaces_reward", False)]
+    "name",
+    [
+        name
+        for name in (*BUILT_IN, *VARIANTS)
+        if Chain(name).needs_reward and not getattr(Chain(name).stages[0], "replaces_reward", False)
+    ],
 )
 COLUMNS = {
     "reference_rewards": [[0.5, -1], [2]],
     "necessary_prefix_lengths": [2, None, 0, 5],
     "answer": ["1"],
+    "reward/right": [0, 1, None],
+    "reward/format": [0.1, 0.3],
     "annotations": [{"phrases": [("1", 1), ("2", 0)]}, None, {"phrases": {"so": 1, "absent": 0}}],
 }
 
@@ -109,7 +121,7 @@ def complete(lists, name):
     """A batch with whatever else the stage reads."""
     rollouts = batch(**lists)
     needs = {need.name: rollouts.response_ids / 7 for need in Chain(name).needs if need.name not in rollouts.signals}
-    needs |= dict.fromkeys(("value_before", "prefix_score"), rollouts.response_ids / 7)
+    needs |= dict.fromkeys(("value_before", "prefix_score", "greedy_rewards"), rollouts.response_ids / 7)
     needs = {key: value for key, value in needs.items() if not key.endswith("_ref_logprobs")}
     columns = {key: values[:1] * len(rollouts) for key, values in COLUMNS.items()}
     spelling = tuple(tuple(f" {token}" for token in ids) for ids in lists["responses"])

@@ -1,11 +1,12 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForTokenClassification
 
 import credit
-from credit import CreditError, estimate
+from credit import CreditError, Policy, estimate
 from credit.core.recipes import recipes
-from tests.helpers import Counting, batch, close, padded, reference_cases
+from tests.helpers import PROMPTS, Counting, batch, close, padded, reference_cases, tiny_model, tiny_tokenizer
 
 
 @reference_cases("dler")
@@ -35,6 +36,8 @@ WITHOUT_A_RECIPE = [
 # The recipes' own chains would find nothing to train on in a tiny model's text.
 ADAPTED_CHAINS = {
     "spine": "ttrl(pattern='^\\\\w') | entropy_forks(rule=per_response)",
+    "rlsd": "rlsd(context=answer, context_format=' {}', decay_steps=60)",
+    "intro": "intro(context_format=' {}')",
     "gtpo_conflict": "gtpo_conflict(entropy_threshold=none)",
 }
 
@@ -46,6 +49,14 @@ def test_every_recipe_trains(name, settings, tmp_path):
     settings["recipe" if name in recipes() else "estimator"] = name
     if name == "rto":
         settings["dpo"] = settings["model"]
+    if name == "gkd":
+        settings["teacher"] = Policy(tiny_model("qwen3"), tiny_tokenizer())
+    if name == "pure":
+        settings["process_reward"] = AutoModelForTokenClassification.from_pretrained(settings["model"], num_labels=2)
+    if name in ("opsd", "rlsd", "intro"):
+        settings["data"] = [{"prompt": prompt, "solution": "c d", "answer": "d"} for prompt in PROMPTS]
+    if name in ("opsd", "sdpo"):
+        settings["context_format"] = " {}"
     if name in ADAPTED_CHAINS:
         settings["estimator"] = ADAPTED_CHAINS[name]
     if name in ("text2grad", "rank_grpo"):

@@ -22,7 +22,11 @@ without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="the other tests run t
 @pytest.mark.integration
 @without_gpu
 def test_values_and_gradients_in_the_interpreter():
-    files = ["tests/kernels/test_head.py", "tests/kernels/test_decode_attention.py"]
+    files = [
+        "tests/kernels/test_head.py",
+        "tests/kernels/test_decode_attention.py",
+        "tests/kernels/test_distillation.py",
+    ]
     result = python("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Triton does not run here" not in result.stdout
@@ -104,6 +108,26 @@ def test_attention_compiles_without_spills(architecture, dtype, group, head_dim,
     source = ASTSource(attention_kernel, signature, constants, hints)
     ptx = compile_without_spills(source, architecture, options, tmp_path)
     assert dtype == "fp32" or "mma" in ptx, "it should use the tensor cores"
+
+
+@pytest.mark.integration
+@compiles
+@pytest.mark.parametrize(("alpha", "capped"), [(0.0, False), (1.0, False), (0.5, True)])
+@pytest.mark.parametrize("gradient", [False, True])
+def test_the_divergence_compiles_without_spills(alpha, capped, gradient, tmp_path):
+    from credit.kernels.triton_divergence import divergence_kernel, launch_settings
+
+    options = launch_settings(151_936)
+    constants = {"VOCAB": 151_936, "BLOCK": options.pop("BLOCK"), "ALPHA": alpha, "GRADIENT": gradient}
+    constants |= {"CAPPED": capped, "TEACHER_CAPPED": capped}
+    kinds = dict.fromkeys(["squash", "slope", "teacher_squash", "teacher_slope", "chain"], "fp32") | {
+        "row_stride": "i32"
+    }
+    names = divergence_kernel.arg_names
+    signature = {name: "constexpr" if name in constants else kinds.get(name, "*fp32") for name in names}
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in ("logits", "teacher_logits", "row_stride")}
+    ptx = compile_without_spills(ASTSource(divergence_kernel, signature, constants, hints), 90, options, tmp_path)
+    assert re.search(r"ld\.global\S*\.v[24]", ptx)
 
 
 def compile_without_spills(source, architecture, options, folder):

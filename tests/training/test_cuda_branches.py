@@ -24,6 +24,13 @@ CASES = {
     "reads_the_head": {"estimator": "thr(threshold=0.5) | entropy_forks"},
     "continuations": {"estimator": "oracle(samples=2)", "stop": "c", "max_new_tokens": 3},
     "episodes": {"estimator": "gigpo", "environment": Counting, "max_turns": 2, "max_new_tokens": 3},
+    "teacher": {"objective": "distill", "top_k": 4, "teacher": "ema(rate=0.1)", "estimator": "otb | rlsd"},
+    "context": {
+        "recipe": "sdpo",
+        "top_k": None,
+        "context_format": " {}",
+        "estimator": "remax | sdar(context=sibling, context_format=' {}')",
+    },
     "waiting_rows": {"sample_batch": 3, "max_new_tokens": 20, "stop": "c d"},
     "static_batches": {"disable": "continuous_batching", "sample_batch": 3},
     "fp32": {"precision": "fp32", "disable": "fused_head", "max_new_tokens": 20},

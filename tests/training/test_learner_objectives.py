@@ -39,6 +39,7 @@ OBJECTIVES = [
         "clip(mismatch=sequence)",
         "clip(mismatch=band, mismatch_cap=1.2)",
     ),
+    *("gmpo_token(eps=0.1)", "dppo(delta=0.01)", "fipo(dual_clip=1.2, high_only=False)"),
     *("hapo", "entropy_band", Damped(kl_coef=0.1)),
 ]
 PATHS = [{}, {"micro_batch_tokens": 1}, *({"disabled": [speedup]} for speedup in UPDATE_SPEEDUPS)]
@@ -69,9 +70,9 @@ def test_no_path_or_split_changes_the_gradient(objective):
         )
 
 
-def test_only_gspo_leaves_the_three_matmul_path():
+def test_only_gspo_and_gmpo_leave_the_three_matmul_path():
     built_in = {name: cls for name, cls in Objective.registry.classes().items() if cls.__module__.startswith("credit.")}
-    assert [name for name, cls in built_in.items() if not cls.local] == ["gspo_token"]
+    assert [name for name, cls in built_in.items() if not cls.local] == ["gspo_token", "gmpo_token"]
 
 
 def test_one_update_per_batch_gets_a_warning_and_plain_gspo_a_refusal(settings, tmp_path, caplog):
@@ -79,5 +80,7 @@ def test_one_update_per_batch_gets_a_warning_and_plain_gspo_a_refusal(settings, 
     assert "cispo weighs tokens as clip does" in caplog.text
     with pytest.raises(CreditError, match="gspo_token"):
         credit.train(out=tmp_path / "plain", objective="gspo", **settings)
+    with pytest.raises(CreditError, match="gmpo_token"):
+        credit.train(out=tmp_path / "plain", objective="gmpo", **settings)
     with pytest.raises(CreditError, match="Unknown setting 'eps_low'"):
         credit.train(out=tmp_path / "plain", objective="sapo", eps_low=0.1, **settings)

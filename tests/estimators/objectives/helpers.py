@@ -7,7 +7,13 @@ from credit import Credit, Objective, Tokens
 from tests.helpers import batch, close, padded, random_lists
 
 # From the names in tests/reference to ours.
-OBJECTIVE_OF = {"gspo": "gspo_token", "gspo_sequence": "gspo_token", "tis": "clip", "icepop": "clip(mismatch=band)"}
+OBJECTIVE_OF = {
+    "gmpo": "gmpo_token",
+    "gspo": "gspo_token",
+    "gspo_sequence": "gspo_token",
+    "tis": "clip",
+    "icepop": "clip(mismatch=band)",
+}
 RENAMED = {
     "quantile": "entropy_quantile",
     "kl_coef_low_entropy": "kl_coef",

@@ -22,7 +22,8 @@ def test_on_policy_they_coincide_and_off_it_they_do_not(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({recipe.settings.get("objective", "clip") for recipe in recipes().values()} - {"split_clip"})
+    "name",
+    sorted({recipe.settings.get("objective", "clip") for recipe in recipes().values()} - {"split_clip", "distill"}),
 )
 def test_a_wild_ratio_gives_a_finite_loss(name):
     credit = off_policy(0, drift=200)

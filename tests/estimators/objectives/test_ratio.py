@@ -11,7 +11,9 @@ from tests.estimators.objectives.helpers import (
 from tests.helpers import close, padded, reference_cases, seeds
 
 
-@reference_cases("loss_ce_gppo", "loss_cispo", "loss_dcpo", "loss_gspo", "loss_sapo")
+@reference_cases(
+    "loss_ce_gppo", "loss_cispo", "loss_dcpo", "loss_dppo", "loss_fipo", "loss_gmpo", "loss_gspo", "loss_sapo"
+)
 def test_the_loss_and_its_gradient_match_the_reference(case):
     check_loss_case(case)
 

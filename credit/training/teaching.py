@@ -1,0 +1,64 @@
+"""What the learner needs for an objective that reads a teacher's whole distribution."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from credit.core.credit import Credit
+from credit.core.errors import require, warn_once
+from credit.core.objective import TeacherObjective
+from credit.core.rollouts import Rollouts
+from credit.kernels.distillation import Head
+from credit.kernels.head import backend, disable_triton
+from credit.kernels.self_check import find_divergence_fault
+from credit.models.network import Network
+from credit.models.packing import MicroBatch
+from credit.policy import Policy
+from credit.training.config import Config
+
+_PROMPT_IDS = "teacher_prompt_ids"
+
+
+def require_distillable(policy: Policy, teacher: Any, objective: TeacherObjective, config: Config) -> None:
+    """`teacher` is a `Policy`, unless it will be made of the policy."""
+    require("fused_head" not in config.disable, "Distillation runs in the fused head, so do not disable that.")
+    heads = [model.network.head for model in (policy, teacher) if isinstance(model, Policy)]
+    require(
+        all(heads), "Distillation over the distribution needs heads that are one linear layer. Use the estimator opd."
+    )
+    on_one_device = not isinstance(teacher, Policy) or teacher.device == policy.device
+    require(on_one_device, f"The teacher must be on the policy's device, {policy.device}. Move it, or give its name.")
+    sizes = [head.layer.out_features for head in heads if head]
+    require(
+        sizes[-1] >= sizes[0],
+        f"The teacher has logits for {sizes[-1]:,} ids, and the policy for {sizes[0]:,}. Use the estimator opd.",
+    )
+    if backend(policy.model.get_input_embeddings().weight) == "triton":
+        fault = find_divergence_fault(sizes[0], objective.divergence().alpha, policy.device)
+        if fault:
+            disable_triton()
+            warn_once(f"The Triton divergence failed its check: {fault}. Slower PyTorch runs in place of all kernels.")
+
+
+def with_teacher_prompts(credit: Credit, objective: TeacherObjective) -> Credit:
+    """Call it before the batch is split, since a context may read a response's whole group."""
+    rollouts = credit.rollouts
+    if _PROMPT_IDS in rollouts.columns:
+        return credit
+    prompts = objective.teacher_prompts(rollouts)
+    has_prompt = torch.tensor([ids is not None for ids in prompts], device=rollouts.device)
+    shown = [rollouts.prompt_of(row) if ids is None else ids for row, ids in enumerate(prompts)]
+    rollouts = rollouts.with_columns(**{_PROMPT_IDS: shown})
+    return dataclasses.replace(credit, rollouts=rollouts, loss_mask=credit.loss_mask & has_prompt[:, None])
+
+
+def teacher_head(teacher: Policy, rollouts: Rollouts, batch: MicroBatch, policy: Network) -> Head:
+    """Its hidden states for the micro-batch's tokens. Ids that only the teacher has are left out."""
+    assert policy.head
+    wanted = torch.zeros_like(rollouts.action_mask)
+    wanted[batch.rows, batch.positions] = True
+    shown = dataclasses.replace(rollouts, action_mask=wanted).with_prompt_ids(rollouts.columns[_PROMPT_IDS])
+    hidden, _ = teacher.read_head(shown)
+    places = batch.pick(wanted.flatten().cumsum(0).view_as(wanted) - 1)
+    return teacher.network.as_head(hidden[places], policy.head.layer.out_features)
