@@ -9,6 +9,7 @@ from credit.version import __version__
 _EXPORTS = {
     "credit.api": ["advantages", "estimate"],
     "credit.audits.audit": ["audit"],
+    "credit.audits.benchmark": ["load_benchmark"],
     "credit.audits.contract": ["check_stage"],
     "credit.audits.labels": ["audit_labels"],
     "credit.core.chain": ["Chain"],
@@ -34,6 +35,7 @@ _EXPORTS = {
     "credit.training.callbacks": ["Event"],
     "credit.training.dry_run": ["dry_run"],
     "credit.training.evaluate": ["evaluate"],
+    "credit.training.overlay": ["plot_runs"],
     "credit.training.run": ["Run", "load_run"],
     "credit.training.train": ["train"],
     "credit.views.comparison": ["compare"],
@@ -44,6 +46,7 @@ __all__ = sorted(_MODULE_OF)
 if TYPE_CHECKING:
     from credit.api import advantages, estimate
     from credit.audits.audit import audit
+    from credit.audits.benchmark import load_benchmark
     from credit.audits.contract import check_stage
     from credit.audits.labels import audit_labels
     from credit.core.chain import Chain
@@ -69,6 +72,7 @@ if TYPE_CHECKING:
     from credit.training.callbacks import Event
     from credit.training.dry_run import dry_run
     from credit.training.evaluate import evaluate
+    from credit.training.overlay import plot_runs
     from credit.training.run import Run, load_run
     from credit.training.train import train
     from credit.views.comparison import compare

@@ -200,7 +200,7 @@ class DistContext:
             return [_moved(tensors, "cpu") for tensors in (credit.tensors(), credit.details, signals)]
 
         fields, details, signals = (_moved(tensors, rollouts.device) for tensors in self.run_on_main(estimate))
-        return Credit(rollouts.with_signals(**signals), **fields, details=details)
+        return Credit(rollouts.with_signals(**signals), **fields, details=details, estimator=str(chain))
 
     @contextmanager
     def synced_rng(self) -> Iterator[None]:

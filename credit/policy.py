@@ -287,12 +287,17 @@ class Policy:
         samples: int,
         seed: int,
         max_new_tokens: int | None,
+        *,
+        starts: Tensor | None = None,
+        wanted: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Ground-truth credit; and its standard errors, if it was sampled."""
         require_rollouts_fit(self.model, rollouts)
         sampler = self.current_sampler()
         with self.network.autocast():
-            result = true_credit(sampler, _as_reward(reward), rollouts, method, samples, seed, max_new_tokens)
+            result = true_credit(
+                sampler, _as_reward(reward), rollouts, method, samples, seed, max_new_tokens, starts, wanted
+            )
         self.cost_meter.charge(result.costs)
         return result.credit, result.standard_errors
 
@@ -349,7 +354,9 @@ class Policy:
         def while_unchanged() -> Policy | None:
             return self if torch.equal(weights, self.weight_sample().cpu()) else None
 
-        origin = dataclasses.replace(rollouts.origin, getters={"policy": while_unchanged})
+        origin = dataclasses.replace(
+            rollouts.origin, getters={"policy": while_unchanged}, model_name=self.model.name_or_path
+        )
         return dataclasses.replace(rollouts, origin=origin)
 
 

@@ -19,9 +19,13 @@ import torch
 from loky import get_reusable_executor
 
 import credit
-from credit.audits.results import training_cells
+from credit.audits.compute import flops_per_response
+from credit.audits.results import training_cells, verdict_cell
+from credit.audits.sample_efficiency import gain_per_flop
+from credit.audits.settings import CONTROLS
 from credit.sweeps.intervals import mean_interval, with_ends
 from credit.views.tables import interval_text, markdown
+from experiments import score_checks
 from experiments.measuring import ROOT
 
 RESULTS = ROOT / "experiments/results/leaderboard"
@@ -120,6 +124,28 @@ MAZE_ESTIMATORS = {
 }
 
 
+# The seven families that the project began with come first, and those that sample or warm up a model last.
+BENCHMARK_ESTIMATORS = {
+    **by_name(["tempo", "ktae", "entropy_forks", "thr", "preplan_anchor"]),
+    "abc": "abc(attention=policy)",
+    "shap": f"shap(budget=256, keep_sum=False) | {IMMEDIATE}",
+    "lime": f"lime(budget=256, keep_sum=False) | {IMMEDIATE}",
+    "leave_one_out": f"leave_one_out | {IMMEDIATE}",
+    "red": f"red | {IMMEDIATE}",
+    **by_name(["dr_grpo", "rloo", "reinforce_pp", "uniform", "opo", "maxrl", "passk", "passk_best"]),
+    **by_name(["advantage_reweighting", "d3s", "t_spmo", "entropy_gtpo", "grpo_s", "noisy_backward"]),
+    **by_name(["bnpo", "dler", "gtpo_conflict", "hapo", "hicra", "rl_zvp"]),
+    **by_name(["copo", "spine", "ttrl", "counterfactual", "otb", "vppo", "endogenous", "intro"]),
+    "effective_rank": "effective_rank(stride=8)",
+    "nthr": "thr(variant=nthr)",
+    "answer_progress": "answer_progress(segments=tokens, every=4)",
+    "rlsd": {"estimator": "rlsd(context=answer)", "teacher": "policy"},
+    "vineppo": "vineppo(segments=sentences, samples=4)",
+    "spo_chain": "spo_chain(samples=4)",
+    **by_name(["em_rl_sequence", "em_rl_token", "remax", "dcpo", "pf_ppo", "probe", "gae"]),
+}
+
+
 def results_file(task: str) -> Path:
     stem = re.sub(r"[^a-z0-9]+", "-", task).strip("-")
     return RESULTS / f"{stem}.csv"
@@ -135,6 +161,11 @@ def audit_task(task: str) -> None:
     if task == "maze":
         credit.audit(MAZE_ESTIMATORS, task, add_to=file, progress=False)
         return
+    if task == "word_problems":
+        recorded = set(pd.read_csv(file)["estimator"]) if file.exists() else set()
+        entries = {name: entry for name, entry in BENCHMARK_ESTIMATORS.items() if name not in recorded}
+        credit.audit(entries or "grpo", task, add_to=file, progress=False, precision="fp32")
+        return
     dpo = Path("runs", "leaderboard", f"dpo-{file.stem}")
     recorded = set(pd.read_csv(file)["estimator"]) if file.exists() else set()
     if not recorded.issuperset(["dpo_reward", "rto"]):
@@ -147,6 +178,25 @@ def audit_task(task: str) -> None:
     entries = estimators(task, dpo, teacher)
     entries = {name: entry for name, entry in entries.items() if name not in recorded or name in TRAINED_ESTIMATORS}
     credit.audit(entries, task, add_to=file, progress=False, **training)
+    if training:
+        measure_trained(task, entries)
+
+
+def trained_file(task: str) -> Path:
+    return results_file(f"{task} trained")
+
+
+def measure_trained(task: str, entries: dict[str, Any]) -> None:
+    """The score, the verdict and the compute of the estimators that were trained."""
+    if trained_file(task).exists():
+        return
+    trained = {name: entries[name] for name in TRAINED_ESTIMATORS}
+    table = credit.audit(trained, task, progress=False).table
+    chains = by_name(list(CONTROLS)) | trained
+    settings = {"task": task, "progress": False}
+    table["flops"] = [flops_per_response(settings | {"estimator": chains[name]}) for name in table["estimator"]]
+    columns = ["estimator", "score", "score_low", "score_high", "verdict", "flops"]
+    table[columns].to_csv(trained_file(task), index=False, float_format="%.5g")
 
 
 def confirm(task: str) -> None:
@@ -207,16 +257,31 @@ def maze_table(frame: pd.DataFrame) -> str:
     return markdown(rows, [])
 
 
-def training_table(frames: dict[str, pd.DataFrame]) -> str:
-    rows = [["task", "estimator", "lr", "responses", "gain", "reward calls"]]
-    for task in TRAINING_TASKS:
-        trained = frames[task].dropna(subset="training").sort_values("responses")
-        for estimator, row in trained.iterrows():
+def trained_rows(task: str, frame: pd.DataFrame) -> pd.DataFrame:
+    measured = pd.read_csv(trained_file(task)).set_index("estimator")
+    trained = frame.dropna(subset="training").drop(columns=measured.columns, errors="ignore")
+    return trained.join(measured).sort_values("responses")
+
+
+def training_table(trained: dict[str, pd.DataFrame]) -> str:
+    rows = [["task", "estimator", "lr", "responses", "gain", "gain per FLOP", "reward calls", "score", "verdict"]]
+    for task, frame in trained.items():
+        for estimator, row in frame.iterrows():
             lr, responses, gain = training_cells(row.to_dict())
             if row["lr_at_edge"] == 1:
                 lr += " (edge)"
+            per_flop = interval_text(gain_per_flop(row, row["flops"], frame["flops"]["grpo"]), "gain_per_flop", ".1f")
             calls = "" if math.isnan(row["training_calls"]) else f"{row['training_calls']:.1f}"
-            rows.append([task, estimator, lr, responses, gain, calls])
+            rows.append([task, estimator, lr, responses, gain, per_flop, calls, f"{row['score']:.2f}", row["verdict"]])
+    return markdown(rows, [])
+
+
+def benchmark_table(frame: pd.DataFrame) -> str:
+    rows = [["estimator", "score", "over GRPO", "extra samples", "reward calls", "verdict"]]
+    for row in frame.sort_values("score", ascending=False, kind="stable").to_dict("records"):
+        scores = [interval_text(row, "score", ".2f"), interval_text(row, "score_over_grpo", "+.2f")]
+        costs = [f"{row['extra_samples']:.0f}", f"{row['reward_calls']:.0f}"]
+        rows.append([row["estimator"], *scores, *costs, verdict_cell(row)])
     return markdown(rows, [])
 
 
@@ -244,10 +309,15 @@ def confirmation_table() -> str:
 def write_page() -> None:
     """Put each table between its comments in the page: <!-- NAME --> and <!-- end -->."""
     frames = {task: pd.read_csv(results_file(task)).set_index("estimator") for task in sorted(TASKS)}
+    trained = {task: trained_rows(task, frames[task]) for task in TRAINING_TASKS}
     tables = {
+        "word_problems": benchmark_table(pd.read_csv(results_file("word_problems"))),
+        "benchmark_facts": score_checks.benchmark_facts(),
+        "controls": score_checks.controls_table(),
+        "predictions": score_checks.prediction_table(trained),
         "batch_cosine": cosine_table(frames, "batch_cosine"),
         "limit_cosine": cosine_table(frames, "limit_cosine"),
-        "training": training_table(frames),
+        "training": training_table(trained),
         "costs": cost_table(frames["lookup"]),
         "maze": maze_table(pd.read_csv(results_file("maze"))),
     }
@@ -263,7 +333,7 @@ def write_page() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=(*TASKS, "maze"))
+    parser.add_argument("tasks", nargs="*", default=(*TASKS, "maze", "word_problems"))
     parser.add_argument("--confirm", action="store_true")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
@@ -275,7 +345,7 @@ def main() -> None:
     else:
         list(executor.map(audit_task, args.tasks))
     print(f"{(time.perf_counter() - started) / 60:.1f} minutes")
-    if all(results_file(task).exists() for task in (*TASKS, "maze")):
+    if all(results_file(task).exists() for task in (*TASKS, "maze", "word_problems")):
         write_page()
 
 

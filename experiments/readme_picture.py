@@ -1,17 +1,12 @@
-"""The picture at the top of the README: a screenshot of `credit.compare` on distilgpt2 and a sentiment classifier.
+"""The picture at the top of the README: `credit.compare` on distilgpt2 and a sentiment classifier.
 
 python -m experiments.readme_picture --out docs/compare.png
 """
 
 import argparse
-import shutil
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
-
 import credit
-
-OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 def main() -> None:
@@ -32,11 +27,7 @@ def main() -> None:
     }
     best_and_worst = [int(rollouts.rewards.argmax()), int(rollouts.rewards.argmin())]
     view = credit.compare(rollouts, chains).show(shared=False).only(best_and_worst)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE_FLAGS)
-        page = browser.new_page(viewport={"width": 1000, "height": 100}, device_scale_factor=1.5)
-        page.set_content(view.html())
-        page.screenshot(path=args.out, full_page=True)
+    view.save(args.out, width=8.5, font_size=10)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import credit
 from credit.sweeps.intervals import UNBOUNDED, Bounds, mean_interval, metric_bounds
 from credit.views.curves import COLOURS
-from credit.views.view import new_figure
+from credit.views.figures import new_figure
 
 Data = dict[str, Any]
 NO_CONDITION = ""  # the one key of the curves of a sweep that has no `condition`

@@ -20,6 +20,8 @@ def pytest_configure(config):
     for outdated in WARM_STARTS.glob("*"):
         if outdated != cache:
             shutil.rmtree(outdated, ignore_errors=True)
+    if not hasattr(config, "workerinput"):
+        shutil.rmtree(cache / "audits", ignore_errors=True)  # so that every run of the tests makes its ground truth
     os.environ["CREDIT_CACHE"] = str(cache)
 
 

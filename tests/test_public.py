@@ -21,13 +21,15 @@ from credit.sweeps.search_config import SearchConfig
 from credit.training.config import Config
 from credit.training.dry_run import DryRun
 from credit.views.comparison import Comparison
+from credit.views.curves import Curves
 from credit.views.heatmap import HeatMap
+from credit.views.tree import Tree
 from credit.views.view import View
 
 PINNED = Path(__file__).with_name("public.txt")
 MEMBERS = {
     credit.Chain: "stages",
-    credit.Credit: "show plot to_frame save per_token",
+    credit.Credit: "show plot to_frame save per_token top_tokens against",
     credit.Environment: "reset step",
     credit.Event: "stop",
     credit.Objective: "needs passes weights active constants token_loss metrics check "
@@ -41,7 +43,7 @@ MEMBERS = {
     credit.RewardModel: "__call__",
     credit.Rollouts: "from_lists from_texts from_tensors load save tokens show tree to unpad device tokenizer "
     "with_signals with_columns with_rewards with_tokenizer",
-    credit.Run: "policy responses_to_target rollouts credit to_frame plot",
+    credit.Run: "policy responses_to_target rollouts credit to_frame plot show top_tokens",
     credit.Stage: "apply check start update state_dict load_state_dict needs needs_columns needs_models "
     "instead_of_models makes_models logged needs_reward",
     credit.Task: "build presets model reward environment data prepare",
@@ -49,8 +51,10 @@ MEMBERS = {
     credit.Weighted: "weight value",
     DryRun: "peak_gib fits",
     View: "to_frame figure html save",
-    HeatMap: "pages page only",
-    Comparison: "show",
+    HeatMap: "pages page only window centred minus latex",
+    Comparison: "show disagreements",
+    Curves: "window",
+    Tree: "window",
     Sweep: "metrics to_frame report",
     Audit: "compare",
     **dict.fromkeys((Report, LabelAudit), "markdown latex csv"),

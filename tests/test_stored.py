@@ -65,7 +65,7 @@ def test_what_was_trained_inside_trl_opens_as_a_run(name):
     used = run.credit(2)
     assert run.metrics[1]["reward"] == pytest.approx(float(used.rollouts.rewards.mean()))
     assert used.advantages.allclose(credit.estimate(used.rollouts, "tempo").advantages)
-    assert "Step 2" in run._repr_html_()
+    assert "Step 1, 2." in run._repr_html_()
 
 
 def test_a_run_whose_teacher_follows_the_policy_goes_on(stored):

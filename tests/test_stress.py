@@ -171,15 +171,21 @@ READERS = [
     ("sweep.yaml", lambda path: credit.sweep(path, dry_run=True, out=path.with_name("new"))),
     ("run-v1/run/config.yaml", lambda path: make_plan(path, {})),
     *(
-        (f"run-v1/run/{name}", lambda path: credit.load_run(path.parent).plot().html())
+        (f"run-v1/run/{name}", lambda path: str(credit.load_run(path.parent).plot()))
         for name in ("config.yaml", "metrics.jsonl")
     ),
     ("sweep-v1/sweep.json", lambda path: str(credit.load_sweep(path.parent))),
 ]
 
 
+def draw_curves(path):
+    return credit.load_run(path.parent).plot().html()
+
+
 @pytest.mark.integration
-@pytest.mark.parametrize(("name", "reader"), READERS, ids=[f"{name}-{reader.__name__}" for name, reader in READERS])
+@pytest.mark.parametrize(
+    ("name", "reader"), [*READERS, pytest.param("run-v1/run/metrics.jsonl", draw_curves, marks=pytest.mark.slow)]
+)
 def test_every_file_reader(name, reader, tmp_path):
     import pandas as pd
 

@@ -106,7 +106,7 @@ def test_a_users_stage_runs_unchanged_everywhere(estimator, teacher, model_folde
         assert_distilled(credit.load_run(tmp_path / "trl").credit(1), model_folder, teacher)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_sweep_gives_the_teacher_to_the_points_that_read_it(teacher, model_folder, settings, tmp_path):
     base = settings | {"data": ROWS, "steps": 1, "teacher": str(teacher)}
     sweep = credit.sweep(base=base, grid={"estimator": ["grpo", DISTIL]}, out=tmp_path, workers=1, threads=1)

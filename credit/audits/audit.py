@@ -1,21 +1,29 @@
 """`credit.audit`: is an estimator's credit right, and how many samples does it save?"""
 
+import dataclasses
+import math
 import os
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from credit.audits.benchmark import benchmark_truth, stored_batches
 from credit.audits.cache import AuditCache
+from credit.audits.cost import benchmark_cost, estimators_cost, ground_truth_cost, training_cost
 from credit.audits.gradient_audit import GradientAudit
+from credit.audits.ground_truth import GroundTruth, batch_part, find_ground_truth
 from credit.audits.results import Audit
-from credit.audits.sample_efficiency import Entries, SampleEfficiency, gain
+from credit.audits.sample_efficiency import Entries, SampleEfficiency, gain, gain_per_flop
 from credit.audits.settings import CONTROLS, Sizes, make_entries, make_plans
+from credit.audits.store import TruthStore
 from credit.core.credit import Credit
 from credit.core.errors import require, unknown
 from credit.core.settings import pop_fields
 from credit.distributed import require_single_process
 from credit.training.config_file import given_settings
+from credit.training.data import load_examples
 from credit.training.plan import Plan
 
 
@@ -26,6 +34,8 @@ def audit(
     train: Any = False,
     runs: str | os.PathLike[str] | None = None,
     add_to: str | os.PathLike[str] | None = None,
+    store: bool | str | os.PathLike[str] = True,
+    dry_run: bool = False,
     **settings: Any,
 ) -> Audit:
     """Measure estimators against the true credit, beside GRPO, the oracle, a random mask and a reward-blind control.
@@ -38,8 +48,10 @@ def audit(
         runs: a new folder in which to keep those runs.
         add_to: a CSV file of audits. Rows of built-in estimators that it holds for these settings are not made again,
             and new ones are added as they are made.
-        settings: `batches` and `samples`; with `train`, `target`, `max_responses`, `rates`, `tune_seeds`, `seeds`,
-            `workers` and `threads`; and those of `credit.train`.
+        store: where the ground truth is kept for later audits: a folder, True for the user's cache, or False.
+        dry_run: only find the cost, which is then in the result's `notes`.
+        settings: `batches`, `samples`, `positions`, `oracle_method` and `budget`; with `train`, `target`,
+            `max_responses`, `rates`, `tune_seeds`, `seeds`, `workers` and `threads`; and those of `credit.train`.
     """
     require_single_process("credit audit")
     sizes = Sizes(**pop_fields(settings, Sizes))
@@ -50,7 +62,7 @@ def audit(
     )
     require("estimator" not in settings, "Give the estimators first, and not as the setting estimator.")
     efficiency = SampleEfficiency(**efficiency_settings)
-    entries = make_entries(estimators, _base_settings(task, settings), sizes.samples)
+    entries = make_entries(estimators, _base_settings(task, settings), sizes)
     plans = make_plans(entries)
     to_train = _entries_to_train(train, entries)
     if to_train:
@@ -58,10 +70,41 @@ def audit(
         runs_exist = runs is not None and Path(runs).expanduser().exists()
         require(not runs_exist, f"{runs} already exists. Name a new folder for the runs.")
 
+    grpo = plans["grpo"]
+    benchmark_batches = stored_batches(grpo, sizes)
+    if benchmark_batches:
+        sizes = dataclasses.replace(sizes, batches=benchmark_batches)
+    examples, held_out = load_examples(grpo)
+    truth_store = TruthStore(store, grpo, sizes, examples, held_out)
     cache = AuditCache(add_to, plans, sizes)
-    credits = _audit_gradients(plans, sizes.batches, cache)
+    missing = [name for name in plans if name not in cache.rows]
+
+    cost = []
+    if missing:
+        cost += (
+            benchmark_cost(grpo, sizes.batches) if benchmark_batches else ground_truth_cost(grpo, sizes, truth_store)
+        )
+        cost += estimators_cost(missing, with_gradients=not benchmark_batches)
+    cost += training_cost(efficiency, _untrained(efficiency, to_train, cache))
+    if dry_run:
+        return Audit([], {}, notes=cost or [f"Nothing is left to do: {add_to} has every row."])
+    if cost and grpo.config.progress:
+        print(*cost, sep="\n", file=sys.stderr)
+
+    credits: dict[str, Credit] = {}
+    notes = []
+    if missing:
+        if benchmark_batches:
+            truth = benchmark_truth(grpo, sizes.batches, examples, truth_store)
+        else:
+            truth = find_ground_truth(grpo, sizes, truth_store)
+        if len(truth.truths) < sizes.batches:
+            notes.append(f"The budget covered {len(truth.truths)} of {sizes.batches} batches.")
+            notes[-1] += " The same command again goes on from there." if truth_store.has(batch_part(0)) else ""
+            cache = AuditCache(add_to, plans, dataclasses.replace(sizes, batches=len(truth.truths)))
+        credits = _audit_gradients(plans, truth, cache)
     _measure_sample_efficiency(efficiency, to_train, runs, cache)
-    return Audit([cache.rows[name] for name in plans], credits)
+    return Audit([cache.rows[name] for name in plans], credits, notes=notes)
 
 
 def _base_settings(task: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,31 +127,32 @@ def _entries_to_train(train: Any, entries: Entries) -> Entries:
     return {name: entries[name] for name in names}
 
 
-def _audit_gradients(plans: Mapping[str, Plan], batches: int, cache: AuditCache) -> dict[str, Credit]:
+def _audit_gradients(plans: Mapping[str, Plan], truth: GroundTruth, cache: AuditCache) -> dict[str, Credit]:
     """Add the rows that `cache` lacks. Returns, for each estimator that was run, its credit of the first batch."""
-    missing = [name for name in plans if name not in cache.rows]
-    if not missing:
-        return {}
-    gradient_audit = GradientAudit(plans["grpo"], batches, plans["oracle"].chain)
-    # The other rows are measured against these two, so they are run again even if the file has them.
-    references = {name: gradient_audit.read(plans[name], name) for name in ("grpo", "oracle")}
-
-    credits = {}
-    for name in dict.fromkeys([*references, *missing]):
-        measurement = references[name] if name in references else gradient_audit.read(plans[name], name)
+    gradient_audit = GradientAudit(plans["grpo"], truth)
+    credits = {"grpo": truth.references["grpo"].credits[0], "oracle": truth.truths[0]}
+    for name, plan in plans.items():
+        if name in cache.rows:
+            continue
+        measurement = truth.references[name] if name in truth.references else gradient_audit.read(plan, name)
         has_own_batches = bool(measurement.truths)  # which cannot be drawn beside the others
         if not has_own_batches:
-            credits[name] = measurement.credits[0]
-        if name in missing:
-            cache.add(name, gradient_audit.score(measurement, references["grpo"], references["oracle"]))
+            credits.setdefault(name, measurement.credits[0])
+        cache.add(name, gradient_audit.score(measurement, plan))
     return credits
+
+
+def _untrained(efficiency: SampleEfficiency, entries: Entries, cache: AuditCache) -> Entries:
+    """Those that `cache` has not trained under these settings."""
+    trained = [name for name, row in cache.rows.items() if row.get("training") == str(efficiency)]
+    return {name: entry for name, entry in entries.items() if name not in trained}
 
 
 def _measure_sample_efficiency(
     efficiency: SampleEfficiency, entries: Entries, runs: str | os.PathLike[str] | None, cache: AuditCache
 ) -> None:
-    """Train the entries that `cache` has not trained under these settings, and add the results to their rows."""
-    untrained = {name: entry for name, entry in entries.items() if cache.rows[name].get("training") != str(efficiency)}
+    """Train, and add the results to the rows."""
+    untrained = _untrained(efficiency, entries, cache)
     if not untrained:
         return
     with tempfile.TemporaryDirectory() as scratch:
@@ -117,4 +161,5 @@ def _measure_sample_efficiency(
     for name, columns in results.items():
         if "by_seed" in columns and grpo.get("by_seed"):  # an estimator that never reached the target has none
             columns = columns | gain(columns["by_seed"], grpo["by_seed"])
+            columns |= gain_per_flop(columns, columns["training_flops"], grpo.get("training_flops", math.nan))
         cache.add(name, columns)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from credit.audits.results import FORMAT_VERSION, Row, read_rows, write_rows
 from credit.audits.sample_efficiency import TRAINING_COLUMNS
-from credit.audits.settings import Sizes
+from credit.audits.settings import Sizes, differences
 from credit.core.digests import digest_of, without_addresses
 from credit.core.errors import require
 from credit.core.registry import is_built_in
@@ -95,9 +95,13 @@ def _has_own_inputs(plan: Plan) -> bool:
 def _describe_settings(plan: Plan, sizes: Sizes) -> str:
     """The sizes, and the settings that differ from the task's defaults, as in "batches=8, seed=1"."""
     defaults = make_plan(None, {"task": plan.task})
-    items = [f"batches={sizes.batches}", *_differences(plan, defaults, ignored=("task", "progress", "estimator"))]
+    items = [f"batches={sizes.batches}", *differences(plan, defaults, ignored=("task", "progress", "estimator"))]
     if sizes.samples != Sizes.samples:
         items.append(f"samples={sizes.samples}")
+    if sizes.positions is not None:
+        items.append(f"positions={sizes.positions}")
+    if sizes.oracle_method != Sizes.oracle_method:
+        items.append(f"oracle_method={sizes.oracle_method}")
     if _has_own_inputs(plan):  # so that rows from other data under the same name are another audit
         provenance = Provenance.of(plan, data_digests(*load_examples(plan)))
         items.append(f"inputs={digest_of([provenance.data, provenance.models, provenance.code])}")
@@ -106,13 +110,4 @@ def _describe_settings(plan: Plan, sizes: Sizes) -> str:
 
 def _describe_chain(plan: Plan, grpo: Plan) -> str:
     """The chain, and the settings in which this row differs from GRPO's, as in "gae; critic_lr=0.01"."""
-    return "; ".join([without_addresses(str(plan.chain)), *_differences(plan, grpo, ignored=("estimator",))])
-
-
-def _differences(plan: Plan, other: Plan, ignored: tuple[str, ...]) -> list[str]:
-    other_settings = other.settings()
-    differences = []
-    for key, value in plan.settings().items():
-        if key not in ignored and value != other_settings.get(key):
-            differences.append(f"{key}={value}")
-    return differences
+    return "; ".join([without_addresses(str(plan.chain)), *differences(plan, grpo, ignored=("estimator",))])

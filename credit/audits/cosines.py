@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from credit.sweeps.intervals import LEVEL, Interval
+from credit.sweeps.intervals import LEVEL, SIGNED_UNIT, Bounds, Interval
 
 SKETCH = 2**18  # the most numbers that are kept of one gradient
 
@@ -66,10 +66,10 @@ def pooled_cosines(gradients: Tensor, halves: Tensor) -> tuple[Interval, Interva
         means = np.where(sum_squared_norm > 0, means, 0)
         noiseless_true_norm = np.sqrt(float(halves[0] @ halves[1]))
         limits = sum_dot_true / sizes / np.sqrt(mean_cross_product) / noiseless_true_norm
-    return _jackknife_interval(means[0], means[1:]), _jackknife_interval(limits[0], limits[1:])
+    return jackknife_interval(means[0], means[1:]), jackknife_interval(limits[0], limits[1:])
 
 
-def _jackknife_interval(cosine: float, leave_one_out: np.ndarray) -> Interval:
+def jackknife_interval(estimate: float, leave_one_out: np.ndarray, bounds: Bounds = SIGNED_UNIT) -> Interval:
     from scipy.stats import t
 
     count = len(leave_one_out)
@@ -77,7 +77,7 @@ def _jackknife_interval(cosine: float, leave_one_out: np.ndarray) -> Interval:
     half_width = t_quantile * leave_one_out.std() * np.sqrt(count - 1)
     if not np.isfinite(half_width):
         return Interval(np.nan, np.nan, np.nan)
-    value, low, high = np.clip([cosine, cosine - half_width, cosine + half_width], -1, 1).tolist()
+    value, low, high = np.clip([estimate, estimate - half_width, estimate + half_width], *bounds).tolist()
     return Interval(value, low, high)
 
 

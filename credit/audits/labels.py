@@ -18,8 +18,9 @@ from credit.core.rollouts import Rollouts
 from credit.core.tokenize import Span
 from credit.sweeps.intervals import SHARE, SIGNED_UNIT, mean_interval, with_ends
 from credit.views.comparison import compare, name_estimators
+from credit.views.figures import Canvas
 from credit.views.tables import Table, interval_text
-from credit.views.view import literal_text_options, mark_line_breaks, new_figure
+from credit.views.view import mark_line_breaks
 
 FITTED = "position and length, fitted"
 _FOLDS = 5
@@ -90,16 +91,16 @@ class LabelAudit(Table):
             cells.append([row["estimator"], auroc, over_fitted, top_hit])
         return cells
 
-    def figure(self) -> Any:
-        figure = new_figure(width=6, height=1 + 0.25 * len(self.table), layout="constrained")
-        axes = figure.subplots()
+    def draw(self, canvas: Canvas) -> Any:
+        (axes,) = canvas.panels(1, 1, width=6, height=1 + 0.2 * len(self.table))
         positions = range(len(self.table))
         axes.hlines(positions, self.table["auroc_low"], self.table["auroc_high"])
         axes.plot(self.table["auroc"], positions, "o", markersize=4)
         axes.axvline(0.5, color="grey", linewidth=0.6)
-        axes.set_yticks(positions, map(mark_line_breaks, self.table["estimator"]), **literal_text_options())
-        axes.set(xlabel="AUROC", ylim=(len(positions) - 0.5, -0.5))
-        return figure
+        axes.set_yticks(positions, map(mark_line_breaks, self.table["estimator"]), **canvas.token_text)
+        axes.set_xlabel("AUROC", **canvas.text)
+        axes.set_ylim(len(positions) - 0.5, -0.5)
+        return axes.figure
 
 
 def audit_labels(

@@ -11,20 +11,25 @@ from credit.core.credit import Credit
 from credit.core.errors import require, wrap_errors
 from credit.interop.tables import read_table
 from credit.views.comparison import Comparison
+from credit.views.figures import Canvas
 from credit.views.tables import Table, interval_text
-from credit.views.view import literal_text_options, mark_line_breaks, new_figure
+from credit.views.view import mark_line_breaks
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 # Any other column is text, a user's own notes among them.
 _NUMERIC_COLUMN = re.compile(
-    r"(\w+_cosine|over_grpo|correlation|auroc|responses|gain)(_low|_high)?|\w+_reliability|format_version|seeds"
+    r"(\w+_cosine|(score_)?over_grpo|score|correlation|auroc|responses|gain(_per_flop)?)(_low|_high)?"
+    r"|\w+_reliability|format_version|seeds|more_batches|training_flops"
     r"|(training_)?seconds|(reward|training)_calls|extra_samples|lr|lr_at_edge|arrived|last_reward"
 )
-_REQUIRED_COLUMNS = {"format_version", "task", "estimator", "chain", "batch_cosine", "seconds"}
-_PLOTTED = ("batch_cosine", "mean_cosine", "limit_cosine", "gain")
+_REQUIRED_COLUMNS = {"format_version", "task", "estimator", "chain", "reward_calls"}
+_UNRELIABLE = 0.5  # below this agreement of its halves, the true gradient is mostly noise
+_PLOTTED = ("score", "batch_cosine", "mean_cosine", "limit_cosine", "gain")
 # The measures that the printed table shows with their intervals, and the format of each.
 _PRINTED = {
+    "score": ".2f",
+    "score_over_grpo": "+.2f",
     "batch_cosine": ".2f",
     "over_grpo": "+.2f",
     "mean_cosine": ".2f",
@@ -44,12 +49,12 @@ class Audit(Table):
 
     title = "Audit"
 
-    def __init__(self, rows: Sequence[Row], credits: Mapping[str, Credit]) -> None:
+    def __init__(self, rows: Sequence[Row], credits: Mapping[str, Credit], notes: Sequence[str] = ()) -> None:
         import pandas as pd
 
         self.table = pd.DataFrame(rows)
         self.credits = dict(credits)
-        self.notes = _notes(rows)
+        self.notes = [*notes, *(_notes(rows) if rows else ())]
 
     def compare(self, *names: str) -> Comparison:
         """The first batch under the oracle and the named estimators, by default all, each on its own scale."""
@@ -59,34 +64,50 @@ class Audit(Table):
         return Comparison(credits, seconds=dict.fromkeys(credits, math.nan), shared=False)
 
     def cells(self) -> list[list[str]]:
-        has_training = "training" in self.table
-        header = ["estimator", *(name.replace("_", " ") for name in _PRINTED), "ms", "extra samples", "reward calls"]
-        if has_training:
-            header += ["lr", "responses", "gain"]
-        cells = [header]
-        for row in self.table.to_dict("records"):
-            measures = [interval_text(row, name, spec) for name, spec in _PRINTED.items()]
-            costs = [f"{cost:.3g}" for cost in (1000 * row["seconds"], row["extra_samples"], row["reward_calls"])]
-            training = training_cells(row) if has_training else []
-            cells.append([row["estimator"], *measures, *costs, *training])
+        """A measure that no row has is left out."""
+        table = self.table
+        measures = {name: spec for name, spec in _PRINTED.items() if name in table and table[name].notna().any()}
+        header = ["estimator", *(name.replace("_", " ") for name in measures), "ms", "extra samples", "reward calls"]
+        if "training" in table:
+            header += ["lr", "responses", "gain", "gain per FLOP"]
+        cells = [[*header, "verdict"]]
+        for row in table.to_dict("records"):
+            line = [row["estimator"], *(interval_text(row, name, spec) for name, spec in measures.items())]
+            costs = (1000 * row["seconds"], row["extra_samples"], row["reward_calls"])
+            line += ["" if math.isnan(cost) else f"{cost:.3g}" for cost in costs]
+            if "training" in table:
+                line += [*training_cells(row), interval_text(row, "gain_per_flop", ".1f")]
+            cells.append([*line, verdict_cell(row)])
         return cells
 
-    def figure(self) -> Any:
+    def __str__(self) -> str:
+        return super().__str__() if len(self.table) else "\n".join(self.notes)
+
+    def draw(self, canvas: Canvas) -> Any:
         """A panel per measure, with each estimator's interval, and a line at GRPO's value."""
         table = self.table
         measures = [name for name in _PLOTTED if name in table and table[name].notna().any()]
         grpo = table.set_index("estimator").loc["grpo"]
-        figure = new_figure(width=2 + 2.4 * len(measures), height=1 + 0.25 * len(table), layout="constrained")
-        panels = figure.subplots(1, len(measures), sharey=True)
+        count = len(measures)
+        panels = canvas.panels(count, count, width=2 + 2.4 * count, height=1 + 0.2 * len(table), sharey=True)
         positions = range(len(table))
         for name, axes in zip(measures, panels, strict=True):
             axes.hlines(positions, table[f"{name}_low"], table[f"{name}_high"])
             axes.plot(table[name], positions, "o", markersize=4)
             axes.axvline(grpo[name], color="grey", linewidth=0.6)
-            axes.set(xlabel=name.replace("_", " "), xscale="log" if name == "gain" else "linear")
+            axes.set_xlabel(name.replace("_", " "), **canvas.text)
+            axes.set_xscale("log" if name == "gain" else "linear")
             axes.set_ylim(len(table) - 0.5, -0.5)
-        figure.axes[0].set_yticks(positions, map(mark_line_breaks, table["estimator"]), **literal_text_options())
-        return figure
+        panels[0].set_yticks(positions, map(mark_line_breaks, table["estimator"]), **canvas.token_text)
+        return panels[0].figure
+
+
+def verdict_cell(row: Row) -> str:
+    """Empty for a row of the first release."""
+    if row.get("verdict") == "inconclusive":
+        rounded = float(format(row["more_batches"], ".2g"))
+        return f"inconclusive: about {rounded:,.0f} more batches"
+    return row["verdict"] if isinstance(row.get("verdict"), str) else ""
 
 
 def training_cells(row: Row) -> list[str]:
@@ -142,10 +163,18 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     first = rows[0]
     notes = [
         f"{first['task']} ({first['settings']}), with 95% intervals. Costs are for each response.",
-        f"The true gradient's two halves agree at {first['gradient_reliability']:.3f}. Noise lowers the batch cosine, "
-        "and bias the limit cosine; the mean cosine has some of both.",
+        "The score is the correlation with the true credit, given log-probability and entropy. A verdict compares it "
+        "with GRPO's at this policy, and does not say how training will go.",
         "Correlation and AUROC mislead: read them beside reward_blind, which never sees the reward.",
     ]
+    agreement = first["gradient_reliability"]
+    if agreement < _UNRELIABLE:
+        notes.append(f"The cosines are inconclusive: the true gradient's two halves agree at only {agreement:.3f}.")
+    elif not math.isnan(agreement):
+        notes.append(
+            f"The true gradient's two halves agree at {agreement:.3f}. Noise lowers the batch cosine, and bias the "
+            "limit cosine; the mean cosine has some of both."
+        )
     if not math.isnan(first.get("oracle_reliability", math.nan)):
         notes.append(f"The oracle is sampled, and {first['oracle_reliability']:.0%} of its variance is not noise.")
     training = next((row["training"] for row in rows if "training" in row), None)

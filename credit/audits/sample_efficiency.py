@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from credit.audits.compute import flops_per_response
 from credit.core.errors import require
 from credit.core.settings import coerce_fields
 from credit.sweeps.grid import expand
@@ -72,6 +73,16 @@ class SampleEfficiency:
         points = {name: self._run_settings(settings, budget=1) for name, settings in entries.items()}
         check_inputs(expand(None, {"grid": {"point": points}}))
 
+    def most_responses(self, settings: Mapping[str, Any]) -> int:
+        """That tuning and reporting one entry can sample. A later round of tuning goes on from the one before."""
+        rates = len(self._candidate_lrs(settings))
+        tuning = 0.0
+        spent = 0.0
+        for budget, keep in _ROUNDS if rates > 1 else ():
+            tuning += min(rates, keep or rates) * (budget - spent)
+            spent = budget
+        return round((tuning * self.tune_seeds + self.seeds) * self.max_responses)
+
     def run(self, entries: Entries, folder: Path) -> dict[str, dict[str, Any]]:
         """Each entry's columns of the table."""
         candidates = {name: self._candidate_lrs(settings) for name, settings in entries.items()}
@@ -84,6 +95,7 @@ class SampleEfficiency:
             tried = candidates[name]
             at_edge = len(tried) > 1 and lr in (tried[0], tried[-1])
             rows[name] = {"lr": lr, "lr_at_edge": int(at_edge), **self._summarise(runs[name][lr])}
+            rows[name]["training_flops"] = flops_per_response(entries[name])
         return {name: row | {"training": str(self)} for name, row in rows.items()}
 
     def _candidate_lrs(self, settings: Mapping[str, Any]) -> list[float]:
@@ -193,6 +205,11 @@ def gain(by_seed: str, grpo_by_seed: str) -> dict[str, float]:
     grpo_responses = np.array(grpo_by_seed.split(), dtype=float)
     log_ratios = np.log(grpo_responses) - np.log(responses)
     return with_ends("gain", np.exp(mean_interval(log_ratios)))
+
+
+def gain_per_flop(row: Mapping[str, Any], flops: float, grpo_flops: float) -> dict[str, float]:
+    """A row's gain per response, divided by how much more compute than GRPO's each of its responses takes."""
+    return {f"gain_per_flop{end}": row[f"gain{end}"] * grpo_flops / flops for end in ("", "_low", "_high")}
 
 
 def is_divergence(cause: str) -> bool:

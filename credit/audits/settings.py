@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from credit.core.chain import Chain
 from credit.core.errors import CreditError, require, unknown
@@ -13,6 +13,7 @@ from credit.training.run_roles import check_roles
 from credit.views.comparison import name_estimators
 
 CONTROLS = ("grpo", "oracle", "random_mask", "reward_blind")
+MIN_BATCHES = 3
 # What one estimator may set for itself. Any other setting would change the true gradient.
 _PER_ESTIMATOR_KEYS = (
     "estimator",
@@ -31,24 +32,39 @@ _PER_ESTIMATOR_KEYS = (
 
 @dataclass(frozen=True)
 class Sizes:
-    """How many batches each estimator is measured on; and the oracle's `samples`, where it is Monte Carlo."""
+    """How much ground truth an audit makes. docs/audit.md explains each."""
 
     batches: int = 48
     samples: int = 256
+    positions: int | None = None
+    budget: float | None = None
+    oracle_method: Literal["adaptive", "monte_carlo"] = "adaptive"
 
     def __post_init__(self) -> None:
         coerce_fields(self, "Bad setting")
-        require(self.batches >= 3 and self.samples >= 2, "Bad setting: batches must be at least 3, and samples 2.")
+        require(
+            self.batches >= MIN_BATCHES and self.samples >= 2, "Bad setting: batches must be at least 3, and samples 2."
+        )
+        require(self.positions is None or self.positions >= 1, "Bad setting: positions must be at least 1.")
+        require(self.positions is None or self.oracle_method == "adaptive", "positions needs oracle_method=adaptive.")
+        require(self.budget is None or self.budget > 0, "Bad setting: budget is in minutes, and must be above 0.")
+
+    def oracle(self, method: str = "auto") -> str:
+        options = [] if method == "auto" else [f"method={method}"]
+        options.append(f"samples={self.samples}")
+        if self.positions is not None:
+            options.append(f"positions={self.positions}")
+        return f"oracle({', '.join(options)})"
 
 
-def make_entries(estimators: Any, base: Mapping[str, Any], samples: int) -> dict[str, dict[str, Any]]:
+def make_entries(estimators: Any, base: Mapping[str, Any], sizes: Sizes) -> dict[str, dict[str, Any]]:
     """By name, each row's settings: the controls, and then the user's estimators."""
     if not isinstance(estimators, Mapping | list | tuple):
         estimators = [estimators]
     requested = name_estimators(estimators)
 
     rows: dict[str, Any] = {name: name for name in CONTROLS}
-    rows["oracle"] = f"oracle(samples={samples})"
+    rows["oracle"] = sizes.oracle()
     rows |= {name: estimator for name, estimator in requested.items() if name not in CONTROLS}
     overrides = {name: _overrides(name, estimator) for name, estimator in rows.items()}
     shared = {key: value for key, value in base.items() if key not in ("estimator", "recipe")}
@@ -82,6 +98,16 @@ def make_plans(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Plan]:
             "the one audited. Set temperature= for all, or give its chain alone.",
         )
     return plans
+
+
+def differences(plan: Plan, other: Plan, ignored: tuple[str, ...]) -> list[str]:
+    """The settings of `plan` that are not those of `other`, as in "seed=1"."""
+    other_settings = other.settings()
+    found = []
+    for key, value in plan.settings().items():
+        if key not in ignored and value != other_settings.get(key):
+            found.append(f"{key}={value}")
+    return found
 
 
 def _overrides(name: str, estimator: Any) -> dict[str, Any]:

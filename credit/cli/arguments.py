@@ -35,7 +35,8 @@ _EXAMPLES = {
     "audit": """examples:
   credit audit tempo my.py:mine --task chain
   credit audit probe "red | group_returns(gamma=0)" --task lookup decisions=16 --train --out audit.csv
-  credit audit ktae model=NAME data=prompts.csv reward=my.py:score batches=8 samples=32
+  credit audit ktae model=NAME data=prompts.csv reward=my.py:score samples=16 budget=30
+  credit audit my.py:mine --task word_problems
 """,
     "search": """examples:
   credit search chain reward=chain_model estimator="mix(budget=32) | gae" steps=20 --out runs/search
@@ -117,8 +118,10 @@ def _explain(add: Add) -> None:
     add("file", metavar="FILE", help="a run or its rollouts, a dump of TRL or verl or their folder, or a table")
     add("--model", metavar="NAME", help="the policy; only its tokenizer is loaded, unless the estimator reads it")
     add("--estimator", metavar="CHAIN", action="append", help="default: grpo; give it again to compare several")
-    add("--out", metavar="PATH", help=".html, .parquet, .jsonl, .pdf, .png or .svg (default: the terminal)")
+    add("--out", metavar="PATH", help=".html, .parquet, .jsonl, .tex, .pdf, .png or .svg (default: the terminal)")
     add("--show", metavar="NAME", action="append", help="a signal or a detail to draw in place of the advantages")
+    add("--window", metavar=("START", "STOP"), type=int, nargs=2, help="draw only the tokens at these positions")
+    add("--centred", action="store_true", help="draw each value minus its mean over the response")
     add("--prompt", metavar="COLUMN", help="the column that holds the prompt")
     add("--response", metavar="COLUMN", help="the column that holds the response")
     add("--reward", metavar="COLUMN", help="the column that holds the reward; a,b sums two")
@@ -144,6 +147,7 @@ def _audit(add: Add) -> None:
     add("--train", action="store_true", help="also find how many responses each needs to reach target=0.9")
     add("--runs", metavar="DIR", help="keep those runs in this new folder")
     add("--add-to", metavar="FILE", help="a .csv of audits: add the rows that it lacks, and make no others again")
+    add("--dry-run", action="store_true", help="print what the audit would cost, and run nothing")
     add("--out", metavar="PATH", action="append", help=".csv, .md, .tex; .pdf, .png, .svg; or .html. May be repeated")
 
 
@@ -165,8 +169,17 @@ def _sweep(add: Add) -> None:
 def _report(add: Add) -> None:
     add("folder", metavar="DIR", help="a sweep's folder, a run's, or one that holds runs")
     add("more", metavar="DIR", nargs="*", help="further runs to compare, of ours, TRL's or verl's")
-    add("--metric", metavar="NAME", help="default: eval/reward, or reward if nothing is held out")
-    add("--lower-is-better", action="store_true")
+    add(
+        "--metric",
+        metavar="NAME",
+        action="append",
+        help="default: eval/reward, or reward if nothing is held out. Give it again for more columns",
+    )
+    add("--lower-is-better", action="store_true", help="of the first metric")
+    add(
+        "--minimize", metavar="NAME", action="append", default=[], help="a metric that is better lower. May be repeated"
+    )
+    add("--spread", default="interval", choices=("interval", "sd"), help="a 95%% interval, or mean ± sd over seeds")
     add("--by", metavar="KEY", help="the key of the grid that names the methods (default: estimator)")
     add("--baseline", metavar="VALUE", help="default: the first method")
     add("--tune-seeds", metavar="N", type=int, help="how many seeds choose each method's lr (default: a third)")

@@ -130,7 +130,8 @@ def _explain(args: argparse.Namespace, extra: list[str]) -> None:
         models[role] = name
     models |= {"policy": args.model, "reward": args.scorer}
     estimators = args.estimator or ["grpo"]
-    print(explain(args.file, estimators, args.out, args.show or [], args.tokenizer, layout, models, args.step))
+    options = {"step": args.step, "window": args.window, "centred": args.centred}
+    print(explain(args.file, estimators, args.out, args.show or [], args.tokenizer, layout, models, **options))
 
 
 def _audit(args: argparse.Namespace, extra: list[str]) -> None:
@@ -143,9 +144,9 @@ def _audit(args: argparse.Namespace, extra: list[str]) -> None:
         require_report_file(path)
     _show_log()
     settings.setdefault("task", args.task)
-    audit = credit.audit(chains, **settings, train=args.train, runs=args.runs, add_to=args.add_to)
+    audit = credit.audit(chains, **settings, train=args.train, runs=args.runs, add_to=args.add_to, dry_run=args.dry_run)
     print(audit)
-    for path in args.out or ():
+    for path in args.out if args.out and not args.dry_run else ():
         audit.save(path)
 
 
@@ -183,7 +184,8 @@ def _report(args: argparse.Namespace, extra: list[str]) -> None:
         return
     for path in args.out or ():
         require_report_file(path)
-    options = {key: getattr(args, key) for key in ("by", "baseline", "tune_seeds", "x", "lower_is_better")}
+    keys = ("by", "baseline", "tune_seeds", "x", "lower_is_better", "minimize", "spread")
+    options = {key: getattr(args, key) for key in keys}
     is_sweep = (folder / MANIFEST).exists() and not args.more
     runs = credit.load_sweep(folder) if is_sweep else credit.load_runs(folder, *args.more)
     report = runs.report(args.metric, **options)
@@ -196,10 +198,11 @@ def _report(args: argparse.Namespace, extra: list[str]) -> None:
 
 def _report_on_one_run(run: "credit.Run", args: argparse.Namespace) -> None:
     compares = args.by or args.baseline or args.tune_seeds is not None or args.x != "steps" or args.lower_is_better
+    compares = compares or args.minimize or args.spread != "interval"
     require(
         not compares, f"{args.folder} is one run, so there is nothing to compare. Name more runs, or drop the options."
     )
-    curves = run.plot(*[args.metric] if args.metric else [])
+    curves = run.plot(*args.metric or ())
     print(f"{run!r}\n\n{curves}")
     for path in map(Path, args.out or ()):
         if path.suffix.lower() == ".html":

@@ -13,6 +13,7 @@ from credit.core.signals import alias_signals
 from credit.interop.export import TABLES, require_writable
 from credit.roles import Host, check_chain
 from credit.views.comparison import compare
+from credit.views.tokens import token_window
 
 _EXPLAIN = Host(
     remedies={
@@ -38,6 +39,8 @@ def explain(
     layout: Mapping[str, Any],
     models: Mapping[str, Any],
     step: int | None = None,
+    window: Sequence[int] | None = None,
+    centred: bool = False,
 ) -> str:
     """Returns what to print. `layout` holds the options of `Rollouts.load`."""
     path = None if out is None else Path(out).expanduser()
@@ -47,10 +50,15 @@ def explain(
         path.parent.mkdir(parents=True, exist_ok=True)
     require(len(estimators) == 1 or not as_table, f"{out} holds one estimator's credit. Give one, or write .html.")
     require(not shown or (len(estimators) == 1 and not as_table), "--show draws what one estimator read. Drop it.")
+    require(not as_table or not (window or centred), f"{out} holds every value as it is. Drop --window and --centred.")
+    if window is not None:
+        token_window(*window)
     chains = list(map(Chain, estimators))
     source = _rollouts_in(Path(file).expanduser(), step)
     require(path is None or path.resolve() != source.resolve(), "--out is the input itself. Name another file.")
     rollouts = Rollouts.load(source, tokenizer or models["policy"], **layout)
+    source_name = source.name if source == Path(file).expanduser() else f"{Path(file).resolve().name}, {source.stem}"
+    rollouts = rollouts.with_origin(model_name=models["policy"], source_name=source_name)
     logger.info("%r; %d without a verdict", rollouts, rollouts.rewards.isnan().sum())
     given = {role: model for role, model in models.items() if model is not None}
     for chain in chains:
@@ -63,6 +71,10 @@ def explain(
     else:
         credit = estimate(rollouts, chains[0], **given)
         result = credit if as_table else credit.show(*shown)
+    if window is not None:
+        result = result.window(*window)
+    if centred:
+        result = result.centred()
     if path is None:
         return str(result)
     result.save(path)

@@ -28,8 +28,10 @@ def run_chain(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Cr
     if "turn_rewards" in rollouts.signals and any(map(replaces_reward, chain.stages)):
         # They are parts of the reward that the chain does without.
         credit = _run_stages(rollouts.without_signals("turn_rewards"), chain, models)
-        return dataclasses.replace(credit, rollouts=rollouts)
-    return _run_stages(rollouts, chain, models)
+        credit = dataclasses.replace(credit, rollouts=rollouts)
+    else:
+        credit = _run_stages(rollouts, chain, models)
+    return dataclasses.replace(credit, estimator=str(chain))
 
 
 def _run_stages(rollouts: Rollouts, chain: Chain, models: Mapping[str, Any]) -> Credit:
@@ -142,7 +144,7 @@ def _with_unscored(credit: Credit, rollouts: Rollouts, scored: Tensor) -> Credit
     """The credit of the `scored` rows as that of the whole batch."""
     tensors = {name: _fill_unscored(values, scored) for name, values in credit.tensors().items()}
     details = {name: _fill_unscored(values, scored) for name, values in credit.details.items()}
-    return Credit(rollouts, **tensors, details=details)
+    return Credit(rollouts, **tensors, details=details, estimator=credit.estimator)
 
 
 def _fill_unscored(values: Tensor, scored: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class Origin:
         sources: by name, of the signals that were computed, and so can be computed again.
         stop: the strings that ended a response or a turn.
         unsaved: the signals that are left out when credit is saved.
+        model_name, source_name: the policy, and the file or run, as the explorer names them.
     """
 
     tokenizer: Any = None
@@ -36,6 +37,8 @@ class Origin:
     sources: Mapping[str, SignalSource] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
     unsaved: frozenset[str] = frozenset()
+    model_name: str | None = None
+    source_name: str | None = None
 
     def models(self) -> dict[str, Any]:
         models = {role: get() for role, get in self.getters.items()}
@@ -49,4 +52,5 @@ class Origin:
         return dataclasses.replace(self, sources=sources, unsaved=self.unsaved.difference(names))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources, self.stop, self.unsaved)
+        names = (self.model_name, self.source_name)
+        return Origin, (self.tokenizer, {}, self.max_new_tokens, self.sources, self.stop, self.unsaved, *names)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from credit.core.rollouts import Rollouts
 
-OracleMethod = Literal["auto", "exact", "states", "monte_carlo"]
+OracleMethod = Literal["auto", "exact", "states", "monte_carlo", "adaptive"]
 # (row of the batch, token ids of other responses) -> the reward that each would have earned in that row
 Rescore = Callable[[int, Sequence[Sequence[int]]], list[float]]
 
@@ -162,8 +162,15 @@ class PolicyLike(Protocol):
         samples: int,
         seed: int,
         max_new_tokens: int | None,
+        *,
+        starts: Tensor | None = None,
+        wanted: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """[B, T] ground-truth credit, V(prefix + token) - V(prefix); and its standard errors, if it was sampled."""
+        """[B, T] ground-truth credit, V(prefix + token) - V(prefix); and its standard errors, if it was sampled.
+
+        `starts` ([B, T]) marks the first token of each segment, and `wanted` those of the segments to measure. Then
+        only the sum of the credit over each wanted segment means anything.
+        """
 
     def continued_rewards(
         self,

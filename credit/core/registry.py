@@ -15,6 +15,7 @@ from credit.core.user_code import load_object
 _LATER_NAMES = {
     *("opd", "iw_opd", "rlsd", "sdar", "intro", "process_reward", "answer_progress", "otb", "vapo_gae", "gdpo"),
     *("maxrl", "passk", "passk_best", "opo", "remax", "distill", "fipo", "dppo", "gmpo_token"),
+    *("lipogram", "word_problems"),
 }
 
 

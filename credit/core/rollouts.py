@@ -229,7 +229,8 @@ class Rollouts:
         from credit.interop.records import Columns
 
         columns = Columns(prompt, response, reward, group, tuple(reward_weights))
-        return load_rollouts(path, tokenizer, columns, chat=chat, allow_padding=allow_padding)
+        rollouts = load_rollouts(path, tokenizer, columns, chat=chat, allow_padding=allow_padding)
+        return rollouts.with_origin(source_name=os.path.basename(os.path.abspath(path)))
 
     def tokens(self) -> list[list[str]]:
         """Each response's tokens as text, which join to the response. Without a tokenizer, their ids.
@@ -317,6 +318,9 @@ class Rollouts:
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """A copy that knows the tokenizer of its ids, for whatever reads the responses as text."""
         return dataclasses.replace(self, origin=dataclasses.replace(self.origin, tokenizer=tokenizer))
+
+    def with_origin(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, origin=dataclasses.replace(self.origin, **changes))
 
     def terminal_rewards(self, outcomes: Tensor) -> Tensor:
         """[B, T] float32: the signal `turn_rewards`, if any, and the rest of each outcome on the last action."""

@@ -26,8 +26,9 @@ _OUTCOME_COLUMN = "used_outcome"  # only there if a stage changed the rewards
 
 def require_writable(path: Path) -> None:
     suffix = path.suffix.lower()
-    if suffix not in (*TABLES, *DRAWINGS):
-        raise unknown("kind of output file", suffix, (*TABLES, *DRAWINGS))
+    known = (*TABLES, *DRAWINGS, ".tex")
+    if suffix not in known:
+        raise unknown("kind of output file", suffix, known)
     require(not path.is_dir(), f"{path} is a folder. Name a file.")
 
 
@@ -68,7 +69,7 @@ def stored_credit(rollouts: Rollouts) -> Credit:
         outcomes = rollouts.rewards.new_tensor(rollouts.columns[_OUTCOME_COLUMN])
     totals = fields["token_rewards"].sum(-1, dtype=torch.float64)
     totals = totals.where(~outcomes.isnan(), torch.nan)
-    return Credit(_without_credit(rollouts), outcomes, totals, **fields, details=details)
+    return Credit(_without_credit(rollouts), outcomes, totals, **fields, details=details, estimator=None)
 
 
 def _without_credit(rollouts: Rollouts) -> Rollouts:

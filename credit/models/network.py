@@ -169,12 +169,21 @@ class Network:
     @contextmanager
     def slot_decoder(self, slots: Slots, max_new_tokens: int) -> Iterator[SlotDecoder]:
         """An empty decoder, which holds its memory until the block ends."""
-        packs = "packed_weights" not in self.disabled and max_new_tokens >= _STEPS_WORTH_PACKING
         with (
-            packed_weights(self.model, self.head, head_only=self.compiled) if packs else nullcontext(self.head) as head,
-            closing(SlotDecoder(self.model.eval(), head, slots, compiled=self.compiled)) as decoder,
+            self.packed(max_new_tokens, head_only=self.compiled) as network,
+            closing(SlotDecoder(self.model.eval(), network.head, slots, compiled=self.compiled)) as decoder,
         ):
             yield decoder
+
+    @contextmanager
+    def packed(self, steps: int, *, head_only: bool = False) -> Iterator["Network"]:
+        """This network with its weights packed for decoding, if so many steps are worth that. It has no gradients."""
+        if "packed_weights" in self.disabled or steps < _STEPS_WORTH_PACKING:
+            yield self
+            return
+        network = copy.copy(self)
+        with packed_weights(self.model, self.head, head_only=head_only) as network.head:
+            yield network
 
     def decoder(self, prompts: Sequence[list[int]], max_new_tokens: int, *, branching: bool = False) -> Decoder:
         """A decoder with one row for each prompt, having read each distinct prompt once.

@@ -1,11 +1,15 @@
 """Samples many continuations of prefixes of responses, running the model once for each distinct text."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from credit.core.padding import pad_ids
 from credit.sampling.builtin import BuiltinSampler
 from credit.sampling.from_requests import seed_from
 from credit.sampling.sampler import Engine, Request
@@ -48,12 +52,11 @@ def continue_prefixes(
     """
     if not isinstance(sampler, BuiltinSampler):
         texts = [prefix[:length] for prefix, length in zip(prefixes.tolist(), prefix_lengths.tolist(), strict=True)]
-        yield slice(None), _request_continuations(sampler, prompt, texts, uniform, temperature=temperature, stop=stop)
+        seeded = list(product(texts, map(seed_from, uniform)))
+        yield slice(None), _request_continuations(sampler, prompt, seeded, uniform.shape[1], temperature, stop)
         return
 
-    # The most distinct texts to decode at once. It changes no result.
-    rows_that_fit = sampler.rows_at_once(len(prompt) + uniform.shape[1])
-    max_rows = max(rows_that_fit, _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
+    max_rows = _max_rows(sampler, len(prompt) + uniform.shape[1])
     stop_strings = StopStrings(stop, sampler.tokenizer)
     samples_per_prefix = len(uniform)
     total = len(prefixes) * samples_per_prefix
@@ -79,28 +82,76 @@ def continue_prefixes(
             first += len(samples)
 
 
-def _request_continuations(
-    engine: Engine,
+@torch.no_grad()
+def continue_texts(
+    sampler: BuiltinSampler | Engine,
     prompt: list[int],
-    prefixes: Sequence[list[int]],
-    uniform: Tensor,
+    texts: Iterable[tuple[list[int], np.ndarray]],
+    max_new_tokens: int,
     *,
     temperature: float,
     stop: Sequence[str],
+) -> Iterator[Continuations]:
+    """Continue each prefix once, with its own `max_new_tokens` uniform numbers. Yields runs of samples, in order.
+
+    A prefix whose last token ends the response is left as it is.
+    """
+    if not isinstance(sampler, BuiltinSampler):
+        seeded = [(prefix, seed_from(torch.from_numpy(uniform))) for prefix, uniform in texts]
+        if seeded:
+            yield _request_continuations(sampler, prompt, seeded, max_new_tokens, temperature, stop)
+        return
+
+    max_rows = _max_rows(sampler, len(prompt) + max_new_tokens)
+    stop_strings = StopStrings(stop, sampler.tokenizer)
+    remaining = iter(texts)
+    while batch := list(islice(remaining, max_rows)):
+        prefixes, uniform = zip(*batch, strict=True)
+        with sampler.network.packed(max_new_tokens) as network:
+            continuations = _decode(
+                dataclasses.replace(sampler, network=network),
+                prompt,
+                *pad_ids("prefixes", prefixes),
+                torch.from_numpy(np.stack(uniform)),
+                temperature=temperature,
+                stop_strings=stop_strings,
+                max_rows=max_rows,
+            )
+        assert continuations is not None  # there are no more distinct texts than samples
+        yield continuations
+
+
+def _max_rows(sampler: BuiltinSampler, length: int) -> int:
+    """The most distinct texts to decode at once. It changes no result."""
+    return max(sampler.rows_at_once(length), _WEIGHTS_TIMES_ROWS // sampler.network.model.num_parameters())
+
+
+def _request_continuations(
+    engine: Engine,
+    prompt: list[int],
+    seeded_prefixes: Sequence[tuple[list[int], int]],
+    max_new_tokens: int,
+    temperature: float,
+    stop: Sequence[str],
 ) -> Continuations:
-    """All the samples of `continue_prefixes`, from an engine. Every prefix's k-th continuation has the same seed."""
-    max_new_tokens = uniform.shape[1]
-    seeds = [seed_from(row) for row in uniform]
-    requests = [
-        Request(prompt_ids=prompt, written=prefix, max_new_tokens=max_new_tokens - len(prefix), seed=seed)
-        for prefix in prefixes
-        for seed in seeds
-    ]
-    completions = engine.complete(requests, temperature=temperature, stop=stop)
+    """One sample of each prefix, from an engine."""
+    stop_ids = engine.stop_ids.tolist()
+    stop_strings = StopStrings(stop, engine.tokenizer)
+
+    def has_ended(prefix: list[int]) -> bool:
+        return bool(prefix) and (len(prefix) == max_new_tokens or prefix[-1] in stop_ids or stop_strings.ends(prefix))
+
+    requests = {
+        index: Request(prompt_ids=prompt, written=prefix, max_new_tokens=max_new_tokens - len(prefix), seed=seed)
+        for index, (prefix, seed) in enumerate(seeded_prefixes)
+        if not has_ended(prefix)
+    }
+    completions = engine.complete(list(requests.values()), temperature=temperature, stop=stop) if requests else []
+    new_tokens = {index: completion.tokens for index, completion in zip(requests, completions, strict=True)}
     distinct: dict[tuple[int, ...], int] = {}
     response_of_sample = [
-        distinct.setdefault((*request.written, *completion.tokens), len(distinct))
-        for request, completion in zip(requests, completions, strict=True)
+        distinct.setdefault((*prefix, *new_tokens.get(index, ())), len(distinct))
+        for index, (prefix, _) in enumerate(seeded_prefixes)
     ]
     generated_tokens = sum(len(completion.tokens) for completion in completions)
     return Continuations(list(map(list, distinct)), torch.tensor(response_of_sample), generated_tokens)

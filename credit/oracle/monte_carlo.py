@@ -1,5 +1,7 @@
 """Monte Carlo values: the rewards that the policy earns when it continues from a prefix of a response."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -58,6 +60,25 @@ def require_no_gaps(rollouts: Rollouts) -> None:
     )
 
 
+def groups_to_continue(
+    sampler: BuiltinSampler | Engine, reward: Reward, rollouts: Rollouts, wanted: Tensor, max_new_tokens: int
+) -> Iterator[tuple[list[int], list[int]]]:
+    """For each group, the rows that have a wanted token, and their prompt. All are checked before the first."""
+    groups = rollouts.groups.cpu()
+    has_wanted = wanted.cpu().any(-1)
+    work = []
+    for group in groups[has_wanted].unique():
+        rows = (has_wanted & (groups == group)).nonzero()[:, 0].tolist()
+        require(
+            len({rollouts.prompt_keys[row] for row in rows}) == 1,
+            f"Group {int(group)} holds responses to different prompts. Give each prompt its own group.",
+        )
+        prompt = rollouts.prompt_of(rows[0])
+        require_prompts_fit(sampler.network.model, [prompt], max_new_tokens)
+        work.append((rows, prompt))
+    yield from tqdm(work, "continuations", leave=False, unit="group", delay=3, disable=not reward.progress)
+
+
 def _continue_responses(
     sampler: BuiltinSampler | Engine,
     reward: Reward,
@@ -74,16 +95,8 @@ def _continue_responses(
     rewards = torch.zeros(*ids.shape, samples, dtype=torch.float64)
     costs = Costs()
 
-    wanted_groups = groups[wanted.any(-1)].unique()
-    for group in tqdm(wanted_groups, "continuations", leave=False, unit="group", delay=3, disable=not reward.progress):
-        rows, positions = (wanted & (groups == group)[:, None]).nonzero(as_tuple=True)
-        require(
-            len({rollouts.prompt_keys[row] for row in rows.tolist()}) == 1,
-            f"Group {int(group)} holds responses to different prompts. Give each prompt its own group.",
-        )
-        first_row = int(rows[0])
-        prompt = rollouts.prompt_of(first_row)
-        require_prompts_fit(sampler.network.model, [prompt], max_new_tokens)
+    for (first_row, *_), prompt in groups_to_continue(sampler, reward, rollouts, wanted, max_new_tokens):
+        rows, positions = (wanted & (groups == groups[first_row])[:, None]).nonzero(as_tuple=True)
 
         # A prefix that several responses share is continued once.
         all_prefixes = ids[rows].where(length_mask(positions, ids.shape[1]), -1)

@@ -12,6 +12,7 @@ from credit.core.ops import last_true
 from credit.core.protocols import OracleMethod
 from credit.core.rollouts import Rollouts
 from credit.models.network import Network
+from credit.oracle.adaptive import adaptive_credit
 from credit.oracle.exact import enumerated_credit
 from credit.oracle.monte_carlo import continued_rewards, length_limit, require_no_gaps
 from credit.rewards.reward import Reward
@@ -35,11 +36,25 @@ def true_credit(
     samples: int,
     seed: int,
     max_new_tokens: int | None,
+    starts: Tensor | None = None,
+    wanted: Tensor | None = None,
 ) -> TrueCredit:
-    """The stage `oracle` explains the methods."""
+    """The stage `oracle` explains the methods, and `PolicyLike.true_credit` the arguments."""
     limit = None if EPISODE_START in rollouts.columns else length_limit(rollouts, max_new_tokens)
     weighted_automaton = None if rollouts.origin.stop else reward.automaton()
-    if method == "monte_carlo" or (method == "auto" and weighted_automaton is None):
+    if method == "auto" and weighted_automaton is None:
+        method = "monte_carlo" if starts is None and wanted is None else "adaptive"
+    if method == "adaptive":
+        if limit is None:
+            raise CreditError("The adaptive oracle cannot continue episodes. Use oracle(method=monte_carlo).")
+        starts = rollouts.action_mask if starts is None else starts
+        wanted = starts if wanted is None else wanted
+        return TrueCredit(
+            *adaptive_credit(
+                sampler, reward, rollouts, starts, wanted, samples=samples, seed=seed, max_new_tokens=limit
+            )
+        )
+    if method == "monte_carlo":
         return _sampled_credit(sampler, reward, rollouts, samples, seed, limit)
     if weighted_automaton is None:
         raise CreditError(

@@ -2,21 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
-from credit.core.errors import require, unknown
+from credit.core.errors import require, require_known, unknown
 from credit.sweeps.grid import describe
 from credit.sweeps.intervals import Interval, mean_interval, metric_bounds, with_ends
 from credit.training.provenance import Changes
 from credit.views.curves import Curves, Line
-from credit.views.tables import Table, format_interval, interval_text
+from credit.views.figures import Canvas
+from credit.views.tables import Bold, Table, format_cell, format_interval, interval_text
 
 # For each choice of x axis, the metrics that add up to it.
 _X_METRICS = {"steps": ("step",), "tokens": ("tokens", "extra_tokens"), "seconds": ("seconds",)}
 _COSTS = ("extra_samples", "reward_calls")
+_STATISTICS = ("mean", "low", "high", "sd")
 _ROUNDING_ERROR = 1e-9
 
 
@@ -40,12 +42,14 @@ class Report(Table):
         logs: Any,
         keys: Sequence[str],
         *,
-        metric: str | None,
+        metrics: Sequence[str],
         by: str | None,
         baseline: Any,
         tune_seeds: int | None,
         x: str,
         lower_is_better: bool,
+        minimize: Sequence[str],
+        spread: str,
         changes: Mapping[str, Changes] | None = None,
     ) -> None:
         """`runs` and `logs` are a sweep's `to_frame()` and `metrics()`, with a column for each of `keys`.
@@ -59,13 +63,18 @@ class Report(Table):
         keys = [key for key in keys if key != "seed"]
         require(keys, "The sweep varies only the seed, so there is nothing to compare. Read its .to_frame().")
 
-        self._metric = metric or ("eval/reward" if "eval/reward" in runs else "reward")
+        self._metrics = list(dict.fromkeys(metrics)) or ["eval/reward" if "eval/reward" in runs else "reward"]
+        self._metric = self._metrics[0]
         self._method_key = by or default_method_key(keys)
-        self._sign = -1 if lower_is_better else 1
-        metrics = [name for name in logs if name in runs and name not in ("run", "seed", *keys)]
-        _require_known("metric", self._metric, metrics)
-        _require_known("key", self._method_key, keys)
-        _require_known("x", x, _X_METRICS)
+        self._minimized = {*minimize, self._metric} if lower_is_better else set(minimize)
+        self._sign = -1 if self._metric in self._minimized else 1
+        self._spread = spread
+        logged = [name for name in logs if name in runs and name not in ("run", "seed", *keys)]
+        require_known("metric", self._metrics, logged)
+        require_known("metric to minimize:", minimize, self._metrics)
+        require_known("spread", [spread], ("interval", "sd"))
+        require_known("key", [self._method_key], keys)
+        require_known("x", [x], _X_METRICS)
         methods = list(dict.fromkeys(runs[self._method_key]))
         self._baseline = _find_baseline(baseline, methods)
 
@@ -75,6 +84,7 @@ class Report(Table):
         condition_keys = [key for key in keys if key != self._method_key]
         if self._tuning_seeds:
             condition_keys.remove("lr")
+        self._condition_keys = condition_keys
 
         self.notes = [self._describe_basis(can_tune)]
         changes = changes or {}
@@ -96,8 +106,8 @@ class Report(Table):
         self.table = pd.DataFrame(rows)
         self.curves = Curves(lines, x)
 
-    def figure(self) -> Any:
-        return self.curves.figure()
+    def draw(self, canvas: Canvas) -> Any:
+        return self.curves.draw(canvas)
 
     def fragment(self) -> Markup:
         return super().fragment() + self.curves.fragment()
@@ -105,14 +115,33 @@ class Report(Table):
     def cells(self) -> list[list[str]]:
         columns = list(self.table.columns)
         leading = columns[: columns.index("mean")]
-        cells = [[*leading, self._metric, "difference", "verdict", "extra samples", "reward calls"]]
-        for row in self.table.to_dict("records"):
-            labels = [_format_cell(row[name]) for name in leading]
-            score = format_interval(row["mean"], row["low"], row["high"], ".3f")
+        cells = [[*leading, self._metric, "difference", "verdict", *self._metrics[1:], "extra samples", "reward calls"]]
+        rows = self.table.to_dict("records")
+        for row in rows:
+            labels = [format_cell(row[name]) for name in leading]
+            score, *others = (self._score_cell(metric, row, rows) for metric in self._metrics)
             difference = interval_text(row, "difference", "+.3f")
-            costs = [_format_cell(row[name]) for name in _COSTS]
-            cells.append([*labels, score, difference, row["verdict"], *costs])
+            costs = [format_cell(row[name]) for name in _COSTS]
+            cells.append([*labels, score, difference, row["verdict"], *others, *costs])
         return cells
+
+    def _score_cell(self, metric: str, row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+        """In bold if no complete row of the same condition has a better mean."""
+        mean, low, high, sd = (row[self._column(metric, name)] for name in _STATISTICS)
+        text = format_interval(mean, low, high, ".3f")
+        if self._spread == "sd" and not math.isnan(sd):
+            text = f"{mean:.3f} ± {sd:.3f}"
+        rivals = [other for other in rows if all(other[key] == row[key] for key in self._condition_keys)]
+        if any(rival["verdict"] == "different inputs" for rival in rivals):
+            return text
+        complete = [rival for rival in rivals if rival["seeds"] == len(self._reported_seeds)]
+        means = [rival[self._column(metric, "mean")] for rival in complete]
+        choose = min if metric in self._minimized else max
+        best = choose((value for value in means if not math.isnan(value)), default=None)
+        return Bold(text) if len(complete) > 1 and row in complete and mean == best else text
+
+    def _column(self, metric: str, statistic: str) -> str:
+        return statistic if metric == self._metric else f"{metric}_{statistic}"
 
     def _runs_to_report(self, method: Any, condition: dict[str, Any], condition_runs: Any) -> Any:
         """A method's runs on the reported seeds, at the learning rate that did best on the tuning seeds."""
@@ -160,6 +189,13 @@ class Report(Table):
         totals = runs.reindex(columns=["responses", *_COSTS]).dropna().sum()
         for name in _COSTS:
             row[name] = totals[name] / totals["responses"] if len(scores) and totals["responses"] else math.nan
+        row["sd"] = float(scores.std())
+        for metric in self._metrics[1:]:
+            # A mean over fewer seeds than the row states would mislead, so a missing value stays in.
+            values = runs.set_index("seed").loc[scores.index, metric].astype(float)
+            statistics = (*mean_interval(values, metric_bounds(metric)), values.std(skipna=False))
+            for name, value in zip(_STATISTICS, statistics, strict=True):
+                row[self._column(metric, name)] = float(value)
         return row
 
     def _verdict(self, difference: Interval, paired_seeds: int) -> str:
@@ -187,7 +223,7 @@ class Report(Table):
         x_of_step = spent.groupby(logs["step"]).mean()
 
         training_metric = self._metric.removeprefix("eval/")
-        for name in dict.fromkeys([training_metric, self._metric]):
+        for name in dict.fromkeys([training_metric, *self._metrics]):
             if name not in logs:
                 continue
             by_run = logs.pivot(index="step", columns="run", values=name).dropna()  # the steps that every run has
@@ -208,8 +244,9 @@ class Report(Table):
             tuning = "No lr was tuned."
         else:
             tuning = "No lr was tuned, so a difference may be one of step size."
+        spread = "mean ± sd, and 95% intervals of differences" if self._spread == "sd" else "95% intervals"
         return (
-            f"{self._metric} {measured}, on seeds {self._reported_seeds}, with 95% intervals. Differences are paired "
+            f"{self._metric} {measured}, on seeds {self._reported_seeds}, with {spread}. Differences are paired "
             f"by seed, and a tie means that they cannot be told from 0. Costs are for each response trained on. "
             f"{tuning}"
         )
@@ -221,11 +258,6 @@ def default_method_key(keys: Sequence[str]) -> str:
         if key in ("estimator", "recipe"):
             return key
     return next((key for key in keys if key != "lr"), "lr")
-
-
-def _require_known(what: str, name: str, known: Iterable[str]) -> None:
-    if name not in known:
-        raise unknown(what, name, known)
 
 
 def _find_baseline(name: Any, methods: Sequence[Any]) -> Any:
@@ -264,9 +296,3 @@ def _split_by(runs: Any, keys: list[str]) -> Iterator[tuple[dict[str, Any], Any]
         return
     for values, matching_runs in runs.groupby(keys, sort=False):
         yield dict(zip(keys, values, strict=True)), matching_runs
-
-
-def _format_cell(value: Any) -> str:
-    if not isinstance(value, float):
-        return str(value)
-    return "" if math.isnan(value) else f"{value:.4g}"

@@ -76,22 +76,27 @@ class Sweep:
 
     def report(
         self,
-        metric: str | None = None,
+        metric: str | Sequence[str] | None = None,
         *,
         by: str | None = None,
         baseline: Any = None,
         tune_seeds: int | None = None,
         x: str = "steps",
         lower_is_better: bool = False,
+        minimize: str | Sequence[str] = (),
+        spread: str = "interval",
     ) -> Report:
         """Each method against a baseline, with its learning rate chosen on other seeds than those reported.
 
         Args:
             metric: a column of `to_frame`; by default the held-out reward, or without one the training reward.
+                Of several, the first chooses `lr` and gets the verdict.
             by: the key of the grid whose values are the methods; by default `estimator`, `recipe` or the first.
             baseline: one of those values; by default the first.
             tune_seeds: how many of the first seeds choose `lr`; by default a third. With 0, each `lr` has a row.
             x: what the curves are drawn against: "steps", "tokens" or "seconds".
+            lower_is_better, minimize: whether the first metric is better lower; and the names of any that are.
+            spread: what follows a mean in the printed table: its 95% "interval", or the "sd" over seeds.
         """
         runs = self.to_frame()
         keys, notes = self._compared_keys(by)
@@ -101,12 +106,14 @@ class Sweep:
             self.metrics(),
             key_columns,
             changes=self._changes(),
-            metric=metric,
+            metrics=[metric] if isinstance(metric, str) else list(metric or ()),
             by=by,
             baseline=baseline,
             tune_seeds=tune_seeds,
             x=x,
             lower_is_better=lower_is_better,
+            minimize=[minimize] if isinstance(minimize, str) else minimize,
+            spread=spread,
         )
         report.notes += notes
         return report

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from credit.core.chain import Chain
 from credit.core.credit import Credit
 from credit.core.errors import CreditError, require
@@ -23,6 +21,8 @@ from credit.training.host_folder import OWN_FOLDER, TOKENIZER, HostFolder
 from credit.training.metrics import batch_metrics
 from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder
 from credit.views.curves import Curves, Line
+from credit.views.steps import Steps, sample_of_steps, spread_evenly
+from credit.views.top_tokens import TopTokens
 from credit.views.view import document, render
 
 _DRAWN = (
@@ -38,7 +38,7 @@ _DRAWN = (
     "grad_norm",
     "value_loss",
 )
-_REPORTED_RESPONSES = 16
+_SHOWN_STEPS = 8
 logger = logging.getLogger("credit")
 
 
@@ -57,6 +57,7 @@ class Run:
         self.folder = folder
         self._files = self._files_class(folder)
         self._policy = policy
+        self._saved_tokenizer = None
         self.settings = self._read_settings()
         self.metrics = self._files.read_log(METRICS)
         self.evaluations = self._files.read_log(EVALUATIONS)
@@ -112,20 +113,63 @@ class Run:
 
     def credit(self, step: int = -1) -> Credit:
         """The credit that a step was trained on, as `rollouts` counts steps."""
-        require(self.steps, f"{self.folder} holds no rollouts. To keep them, train with rollouts_every above 0.")
-        step = self.steps[step] if -len(self.steps) <= step < 0 else step
-        shown = self.steps if len(self.steps) < 8 else f"{str(self.steps[:3])[:-1]}, ..., {self.steps[-1]}]"
-        require(step in self.steps, f"{self.folder} has no rollouts of step {step}, only of {shown}.")
+        step = self._step_number(step)
         rollouts = read_rollouts(self._files.rollouts_file(step))
         if rollouts.origin.max_new_tokens is None:  # the first release did not save it with the batch
-            origin = dataclasses.replace(rollouts.origin, max_new_tokens=self.settings.get("max_new_tokens"))
-            rollouts = dataclasses.replace(rollouts, origin=origin)
-        saved_model = self._saved_model
+            rollouts = rollouts.with_origin(max_new_tokens=self.settings.get("max_new_tokens"))
+        model_name = self.settings.get("model") or f"that of the task {self.settings.get('task', 'at hand')}"
+        rollouts = rollouts.with_origin(model_name=str(model_name), source_name=f"{self.folder.name}, step {step}")
+        tokenizer = self._tokenizer()
+        if tokenizer is not None:
+            rollouts = rollouts.with_tokenizer(tokenizer)
+        return dataclasses.replace(stored_credit(rollouts), estimator=str(self.settings["estimator"]))
+
+    def _tokenizer(self) -> Any:
         if self._policy is not None:
-            rollouts = rollouts.with_tokenizer(self._policy.tokenizer)
-        elif (saved_model / "tokenizer_config.json").exists():
-            rollouts = rollouts.with_tokenizer(load_tokenizer(saved_model))
-        return stored_credit(rollouts)
+            return self._policy.tokenizer
+        if self._saved_tokenizer is None and (self._saved_model / "tokenizer_config.json").exists():
+            self._saved_tokenizer = load_tokenizer(self._saved_model)
+        return self._saved_tokenizer
+
+    def show(self, *names: str, steps: Sequence[int] | None = None, limit: float | None = None) -> Steps:
+        """The explorer, with a slider for the step. The other arguments are those of `Credit.show`.
+
+        Args:
+            steps: these, whole. By default some groups of each of a few, spread from the first to the last.
+        """
+        if steps is None:
+            credits = {step: self.credit(step) for step in spread_evenly(self._require_steps(), _SHOWN_STEPS)}
+            return sample_of_steps(self.folder.name, credits, names, limit)
+        require(len(steps), "steps is empty. Name some of run.steps.")
+        numbers = sorted(set(map(self._step_number, steps)))
+        return Steps(self.folder.name, {step: self.credit(step).show(*names, limit=limit) for step in numbers})
+
+    def top_tokens(
+        self,
+        name: str = "advantages",
+        *,
+        length: int = 1,
+        top: int = 15,
+        by: str = "total",
+        min_count: int = 3,
+        centred: bool = False,
+        steps: Sequence[int] | None = None,
+    ) -> TopTokens:
+        """As `Credit.top_tokens`, over `steps`, by default all that were saved. The figure shows each step."""
+        numbers = sorted(set(map(self._step_number, steps or self._require_steps())))
+        credits = ((step, self.credit(step)) for step in numbers)
+        return TopTokens(credits, name, length=length, top=top, by=by, min_count=min_count, centred=centred)
+
+    def _require_steps(self) -> list[int]:
+        require(self.steps, f"{self.folder} holds no rollouts. To keep them, train with rollouts_every above 0.")
+        return self.steps
+
+    def _step_number(self, step: int) -> int:
+        steps = self._require_steps()
+        step = steps[step] if -len(steps) <= step < 0 else step
+        shown = steps if len(steps) < 8 else f"{str(steps[:3])[:-1]}, ..., {steps[-1]}]"
+        require(step in steps, f"{self.folder} has no rollouts of step {step}, only of {shown}.")
+        return step
 
     def to_frame(self) -> Any:
         """The metrics as a pandas DataFrame with a row per step, and the evaluations as its columns "eval/NAME"."""
@@ -135,8 +179,12 @@ class Run:
         held_out = pd.DataFrame(self.evaluations or {"step": []}).set_index("step")
         return metrics.join(held_out.add_prefix("eval/"), how="outer").reset_index()
 
-    def plot(self, *names: str) -> Curves:
-        """The main metrics, or those named, against the step. Each is drawn with its held-out value, if it has one."""
+    def plot(self, *names: str, smooth: int = 1) -> Curves:
+        """The main metrics, or those named, against the step. Each is drawn with its held-out value, if it has one.
+
+        Args:
+            smooth: an odd number of points. Each training value becomes the mean of so many around it.
+        """
         logs = {"training": self.metrics, "held out": self.evaluations}
         known = {key for rows in logs.values() for row in rows for key in row} - {"step"}
         require(known, f"{self.folder} has not logged a step yet.")
@@ -149,7 +197,7 @@ class Run:
                 if logged:
                     steps = tuple(row["step"] for row in logged)
                     values = tuple(row[name] for row in logged)
-                    lines.append(Line(name, label, steps, values))
+                    lines.append(Line(name, label, steps, values).smoothed(smooth if label == "training" else 1))
         return Curves(lines, "step")
 
     def write_report(self, path: Path | None = None) -> None:
@@ -158,18 +206,15 @@ class Run:
         RunFolder(path.parent).write(path.name, document(self.folder.name, self._repr_html_()))
 
     def _repr_html_(self) -> str:
-        maps = {}
-        for step in dict.fromkeys(self.steps[:1] + self.steps[-1:]):
+        credits = {}
+        for step in spread_evenly(self.steps, _SHOWN_STEPS):
             try:
-                credit = self.credit(step)
+                credits[step] = self.credit(step)
             except CreditError as error:
                 logger.warning("The report leaves out step %d. %s", step, error)
-                continue
-            # Groups with no credit at all have nothing to show, so they come last.
-            silent = ~torch.isin(credit.rollouts.groups, credit.rollouts.groups[credit.advantages.any(-1)])
-            rows = silent.int().argsort(stable=True)[:_REPORTED_RESPONSES].tolist()
-            maps[step] = (credit.show().only(rows).fragment(), len(rows), len(silent))
-        return render("report", run=self, curves=self.plot().fragment() if self.metrics else "", maps=maps)
+        explorer = sample_of_steps(self.folder.name, credits).fragment() if credits else ""
+        curves = self.plot().fragment() if self.metrics else ""
+        return render("report", run=self, curves=curves, explorer=explorer, steps=list(credits))
 
     def __repr__(self) -> str:
         last = self.metrics[-1] if self.metrics else {}

@@ -13,18 +13,20 @@ from torch import Tensor
 from credit.api import ready_for
 from credit.core.chain import Chain
 from credit.core.credit import Credit
-from credit.core.errors import require
+from credit.core.errors import require, require_known
 from credit.core.estimation import run_chain
 from credit.core.rollouts import Rollouts
-from credit.views.cells import Layer
-from credit.views.heatmap import HeatMap, scale_of
+from credit.views.disagreements import Disagreements
+from credit.views.heatmap import HeatMap
+from credit.views.layers import Display, Quantity
+from credit.views.tokens import pick_values
 from credit.views.view import printable, render
 
 TOP_SHARE = 0.2
 
 
 class Comparison(HeatMap):
-    """The estimators' advantages, one under another on one scale, below a table of how they agree.
+    """The estimators' advantages, on one scale, and a table of how they agree.
 
     All figures are over the actions of scored responses.
 
@@ -44,7 +46,7 @@ class Comparison(HeatMap):
         self.credits = dict(credits)
         first_name = next(iter(credits))
         rollouts = credits[first_name].rollouts
-        super().__init__(rollouts, self._layers(rollouts, limit=None, shared=shared))
+        super().__init__(rollouts, _quantities(credits), Display.of(credits, None, shared), _full_names(credits))
 
         is_scored = ~rollouts.rewards.isnan()
         mask = (rollouts.action_mask & is_scored[:, None]).cpu()
@@ -64,7 +66,22 @@ class Comparison(HeatMap):
 
     def show(self, *, limit: float | None = None, shared: bool = True) -> HeatMap:
         """The heat maps alone. Without `shared`, each has its own scale, which suits estimators of different size."""
-        return HeatMap(self.rollouts, self._layers(self.rollouts, limit, shared))
+        return HeatMap(self.rollouts, self.quantities, Display.of(self.credits, limit, shared), self.estimators)
+
+    def disagreements(
+        self, first: str | None = None, second: str | None = None, *, top: int = 20, per_response: int = 1
+    ) -> Disagreements:
+        """The `top` tokens on which two estimators differ most, by default the first two, with their context.
+
+        Args:
+            per_response: how many of them may come from one response.
+        """
+        named = [name for name in (first, second) if name is not None]
+        require_known("estimator", named, self.credits)
+        pair = [*named, *(name for name in self.credits if name not in named)][:2]
+        require(len(set(pair)) == 2, "A disagreement takes two estimators. Compare and name two different ones.")
+        layers = self.display._replace(names=tuple(pair), minus=None).layers(self.quantities, self.rollouts.action_mask)
+        return Disagreements(self.rollouts, layers, self.rows, self.display.window, top, per_response)
 
     def __str__(self) -> str:
         return f"{self!r}\n\n{super().__str__()}"
@@ -72,23 +89,49 @@ class Comparison(HeatMap):
     def __repr__(self) -> str:
         return printable(self.table.round(3).to_string())
 
-    def _render(self, pages: list[Markup]) -> Markup:
+    def fragment(self) -> Markup:
+        return self.summary() + super().fragment()
+
+    def summary(self) -> Markup:
         header = ["estimator", *(column.replace("_", " ") for column in self.table)]
         cells = [header]
         for name, row in self.table.iterrows():
             figures = ["" if math.isnan(value) else f"{value:.3f}" for value in row]
             cells.append([name, *figures])
-        table = render("table", cells=cells, notes=["Agreement is with the first row."])
-        return table + super()._render(pages)
+        return render("table", cells=cells, notes=["Agreement is with the first row."])
 
-    def _layers(self, rollouts: Rollouts, limit: float | None, shared: bool) -> list[Layer]:
-        advantages = {name: credit.advantages.cpu() for name, credit in self.credits.items()}
-        shared_scale = scale_of(list(advantages.values()), rollouts, limit)
-        layers = []
-        for name, values in advantages.items():
-            scale = shared_scale if shared else scale_of([values], rollouts, limit)
-            layers.append(Layer(name, values, scale, self.credits[name].loss_mask.cpu()))
-        return layers
+
+def _quantities(credits: Mapping[str, Credit]) -> dict[str, Quantity]:
+    """Each estimator's advantages; then their other values, under the estimator's name unless all have them alike."""
+    quantities = {}
+    others: dict[str, dict[str, Tensor]] = {}
+    for estimator, credit in credits.items():
+        per_token = credit.per_token()
+        values = pick_values(per_token, list(per_token))
+        quantities[estimator] = Quantity(values.pop("advantages"), credit.loss_mask.cpu(), is_estimator=True)
+        for name, tensor in values.items():
+            others.setdefault(name, {})[estimator] = tensor
+
+    for name, by_estimator in others.items():
+        first, *rest = by_estimator.values()
+        is_common = len(by_estimator) == len(credits) and all(_same_values(first, tensor) for tensor in rest)
+        if is_common and name not in quantities:
+            quantities[name] = Quantity(first)
+            continue
+        for estimator, tensor in by_estimator.items():
+            quantities.setdefault(f"{estimator}: {name}", Quantity(tensor))
+    return quantities
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def _full_names(credits: Mapping[str, Credit]) -> list[str]:
+    """A name that the user chose is followed by the chain that it stands for."""
+    return [
+        name if credit.estimator in (None, name) else f"{name} ({credit.estimator})" for name, credit in credits.items()
+    ]
 
 
 def compare(rollouts: Rollouts, estimators: Any, *, tokenizer: Any = None, **models: Any) -> Comparison:

@@ -1,7 +1,10 @@
 """`Curves`: lines against position or step, in small panels."""
 
+import io
 import math
+import warnings
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +13,9 @@ from torch import Tensor
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
-from credit.views.tokens import pick_values
-from credit.views.view import View, literal_text_options, mark_line_breaks, new_figure, printable, render
+from credit.views.figures import PAGE_WIDTH, Canvas
+from credit.views.tokens import pick_values, token_window
+from credit.views.view import View, mark_line_breaks, printable, render
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#8c6d31")
@@ -19,11 +23,13 @@ _BARS = "▁▂▃▄▅▆▇█"
 _MAX_BARS = 60  # per line in a terminal
 _MAX_TOKEN_LABELS = 60  # on a figure's x axis
 _MAX_MARKERS = 30  # a figure's line with more points has none
-_MAX_TOOLTIPS = 400  # per line on a page
+_PAGE_PANEL = (2.9, 1.8)  # a panel's width and height on a web page, in inches
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+_INK = "#010203"  # stands for the page's own text colour
 
 
 class Line(NamedTuple):
-    """Lines with the same `panel` share axes. `low` and `high` bound an interval around `y`."""
+    """Lines with the same `panel` share axes. `low` and `high` bound an interval; `raw` is `y` before smoothing."""
 
     panel: str
     label: str
@@ -31,24 +37,18 @@ class Line(NamedTuple):
     y: Sequence[float]
     low: Sequence[float] = ()
     high: Sequence[float] = ()
+    raw: Sequence[float] = ()
 
-
-class _Limits(NamedTuple):
-    """The range of a panel's axes."""
-
-    x_min: float
-    x_max: float
-    y_min: float
-    y_max: float
-
-    def to_svg(self, x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
-        """Points in a box of 100 by 100, measured from its top left corner."""
-        x_range = (self.x_max - self.x_min) or 1
-        from_left = (np.asarray(x) - self.x_min) / x_range
-        from_top = (self.y_max - np.asarray(y)) / (self.y_max - self.y_min)
-        lefts = (100 * from_left).round(2).tolist()
-        tops = (100 * from_top).round(2).tolist()
-        return list(zip(lefts, tops, strict=True))
+    def smoothed(self, points: int) -> "Line":
+        """Each value becomes the mean of `points` values around it. Near an end there are fewer, on both sides."""
+        is_odd = isinstance(points, int) and points > 0 and points % 2 == 1
+        require(is_odd, f"smooth is the number of points in a mean around each, so it must be odd, not {points!r}.")
+        if points == 1:
+            return self
+        last = len(self.y) - 1
+        reaches = [min(points // 2, index, last - index) for index in range(last + 1)]
+        means = [fmean(self.y[index - reach : index + reach + 1]) for index, reach in enumerate(reaches)]
+        return self._replace(y=means, raw=self.y)
 
 
 class Curves(View):
@@ -64,6 +64,18 @@ class Curves(View):
         for line in lines:
             self._panels.setdefault(line.panel, []).append(line)
 
+    def window(self, start: int, stop: int) -> "Curves":
+        """The part from `start` up to but not including `stop`."""
+        window = token_window(start, stop)
+        lines = []
+        for line in self.lines:
+            kept = [index for index, x in enumerate(line.x) if window.start <= x < window.stop]
+            series = [[values[index] for index in kept] if len(values) else () for values in line[2:]]
+            if kept:
+                lines.append(Line(line.panel, line.label, *series))
+        require(lines, f"There is nothing to draw from {self.x_name} {start} to {stop}. Choose another window.")
+        return Curves(lines, self.x_name, self.tokens)
+
     def to_frame(self) -> Any:
         import pandas as pd
 
@@ -75,44 +87,57 @@ class Curves(View):
             if len(line.low):
                 columns["low"] = line.low
                 columns["high"] = line.high
+            if len(line.raw):
+                columns["raw"] = line.raw
             frames.append(pd.DataFrame(columns))
         return pd.concat(frames, ignore_index=True)
 
-    def figure(self) -> Any:
-        panel_count = len(self._panels)
-        ncols = 1 if self.tokens else min(panel_count, 3)
-        nrows = math.ceil(panel_count / ncols)
-        panel_height = 3 if panel_count == 1 and not self.tokens else 1.5
-        figure = new_figure(width=6.7, height=0.7 + panel_height * nrows, layout="constrained")
-        text_options = literal_text_options() | {"family": "DejaVu Sans", "size": 8}
-
-        handles = {}
-        for number, (name, lines) in enumerate(self._panels.items(), start=1):
-            first_axes = figure.axes[0] if figure.axes else None
-            axes = figure.add_subplot(nrows, ncols, number, sharex=first_axes)
-            for line in lines:
-                handles[line.label] = self._plot_line(axes, line)
-            at_bottom = number > panel_count - ncols
-            axes.set_ylabel(printable(name), **text_options)
-            axes.tick_params(labelsize=7, labelbottom=at_bottom or not self.tokens)
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.set_xlabel(self.x_name if at_bottom else "", **text_options)
-
-        if 0 < len(self.tokens) <= _MAX_TOKEN_LABELS:
-            labels = [mark_line_breaks(token) for token in self.tokens]
-            figure.axes[-1].set_xticks(range(len(labels)), labels, rotation=90, **literal_text_options())
+    def draw(self, canvas: Canvas) -> Any:
+        require(self.lines, "There are no curves to draw, since none of these metrics was logged. Name another.")
+        count = len(self._panels)
+        narrow = canvas.width is not None and canvas.width < 4
+        columns = 1 if self.tokens or narrow else min(count, 3)
+        panel_height = 3 if count == 1 and not self.tokens and not narrow else 1.5
+        panels = canvas.panels(count, columns, PAGE_WIDTH, height=0.7 + panel_height * math.ceil(count / columns))
+        handles = self._plot(panels, columns, canvas)
         if len(handles) > 1:
-            labels = [printable(label) for label in handles]
-            legend = figure.legend(handles.values(), labels, loc="outside upper center", ncols=2, frameon=False)
-            for text in legend.get_texts():
-                text.set(**text_options)
-        return figure
+            canvas.legend(panels[0], handles)
+        return panels[0].figure
 
     def fragment(self) -> Markup:
-        """Plain SVG, so that it follows a page's theme and shows values on hover."""
-        panels = [self._svg_panel(name, lines) for name, lines in self._panels.items()]
-        legend = self._colours if len(self._colours) > 1 else {}
-        return render("curves", panels=panels, legend=legend, x_name=self.x_name, wide=bool(self.tokens))
+        """matplotlib's SVG, in the page's own text colour. Every run ends with one, so it skips the slow layout."""
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        if not self.lines:
+            return Markup()
+        count = len(self._panels)
+        columns = 1 if self.tokens else min(count, 3)
+        rows = math.ceil(count / columns)
+        width = 3 * _PAGE_PANEL[0]
+        height = rows * _PAGE_PANEL[1] * (1.7 if count == 1 else 1) + 0.5
+        inked = ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color")
+        style: Any = dict.fromkeys(inked, _INK) | {
+            "svg.fonttype": "none",
+            "svg.hashsalt": "credit",
+            "text.usetex": False,
+        }
+        svg = io.StringIO()
+        with matplotlib.rc_context(style), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser sets the text, in its own fonts
+            figure = Figure(figsize=(width, height))
+            margins = {"left": 0.09, "right": 0.98, "top": 1 - 0.2 / height, "bottom": 0.8 / height}
+            grid = figure.add_gridspec(rows, columns, wspace=0.36, hspace=0.3, **margins)
+            canvas = Canvas(font_size=9, ax=[figure.add_subplot(grid[index]) for index in range(count)])
+            self._plot(canvas.panels(count, columns, width, height), columns, canvas)
+            figure.savefig(svg, format="svg", transparent=True, metadata=_NO_METADATA)
+        drawing = svg.getvalue().partition("<svg")[2].replace(_INK, "currentColor")
+        return render(
+            "curves",
+            svg=Markup(f"<svg{drawing}"),  # matplotlib has escaped its text
+            label=", ".join(f"{name} against {self.x_name}" for name in self._panels),
+            legend=self._colours if len(self._colours) > 1 else {},
+        )
 
     def __str__(self) -> str:
         names = [printable(f"{line.panel} {line.label}") for line in self.lines]
@@ -125,35 +150,36 @@ class Curves(View):
     def __repr__(self) -> str:
         return f"Curves({list(self._panels)} against {self.x_name})"
 
+    def _plot(self, panels: Sequence[Any], columns: int, canvas: Canvas) -> dict[str, Any]:
+        """Returns a handle for each label, for a legend."""
+        from matplotlib.ticker import MaxNLocator
+
+        positions = sorted({x for line in self.lines for x in line.x})
+        handles = {}
+        for number, (axes, (name, lines)) in enumerate(zip(panels, self._panels.items(), strict=True), start=1):
+            for line in lines:
+                handles[printable(line.label)] = self._plot_line(axes, line)
+            axes.update_datalim([(positions[0], 0), (positions[-1], 0)], updatey=False)  # one range for all panels
+            axes.autoscale_view()
+            axes.xaxis.set_major_locator(MaxNLocator(nbins=4 if columns > 1 else 8, integer=True, steps=[1, 2, 5, 10]))
+            axes.locator_params(axis="y", nbins=4)
+            axes.set_ylabel(printable(name), **canvas.text)
+            if number > len(panels) - columns:
+                axes.set_xlabel(self.x_name, **canvas.text)
+        if self.tokens and len(positions) <= _MAX_TOKEN_LABELS:
+            labels = [mark_line_breaks(self.tokens[int(position)]) for position in positions]
+            panels[-1].set_xticks(positions, labels, rotation=90, **canvas.token_text | {"size": canvas.font_size - 1})
+        return handles
+
     def _plot_line(self, axes: Any, line: Line) -> Any:
-        """Returns the line's handle, for a legend."""
         colour = self._colours[line.label]
+        if len(line.raw):
+            axes.plot(line.x, line.raw, color=colour, alpha=0.2, linewidth=0.7)
         marker = "." if len(line.x) <= _MAX_MARKERS else ""
         (handle,) = axes.plot(line.x, line.y, color=colour, marker=marker, markersize=4, linewidth=1.1)
         if len(line.low):
             axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.18, linewidth=0)
         return handle
-
-    def _svg_panel(self, name: str, lines: Sequence[Line]) -> dict[str, Any]:
-        """What templates/curves.html reads of one panel. All panels share the range of x."""
-        xs = np.concatenate([line.x for line in self.lines])
-        ys = np.concatenate([series for line in lines for series in (line.y, line.low, line.high)])
-        limits = _Limits(x_min=xs.min(), x_max=xs.max(), y_min=ys.min(), y_max=ys.max())
-        if np.ptp(ys) == 0:  # a constant is drawn in the middle
-            limits = limits._replace(y_min=limits.y_min - 0.5, y_max=limits.y_max + 0.5)
-        return {"name": name, "lines": [self._svg_line(line, limits) for line in lines], **limits._asdict()}
-
-    def _svg_line(self, line: Line, limits: _Limits) -> dict[str, Any]:
-        points = limits.to_svg(line.x, line.y)
-        tooltips = []
-        for (left, top), x, y in zip(points, line.x, line.y, strict=True):
-            where = repr(self.tokens[int(x)]) if self.tokens else f"{self.x_name} {x:g}"
-            tooltips.append((left, top, f"{line.label} {where}: {y:.4g}".strip()))
-        stride = math.ceil(len(line.x) / _MAX_TOOLTIPS)
-        band = []
-        if len(line.low):  # a polygon: out along the lower edge, and back along the upper
-            band = limits.to_svg([*line.x, *reversed(line.x)], [*line.low, *reversed(line.high)])
-        return {"colour": self._colours[line.label], "points": points, "band": band, "tooltips": tooltips[::stride]}
 
 
 def _sparkline(values: Sequence[float], hex_colour: str) -> str:

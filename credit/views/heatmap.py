@@ -2,34 +2,56 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from markupsafe import Markup
 from torch import Tensor
 
-from credit.core.errors import require
+from credit.core.errors import require, require_known
 from credit.core.rollouts import Rollouts
-from credit.views.cells import Layer, LayerCells, Legend, Response, cells_as_html, cells_for_terminal, make_cells
-from credit.views.palette import Scale, in_terminal
-from credit.views.tokens import pick_values, prompt_texts, token_frame
+from credit.views import explorer
+from credit.views.cells import Legend, Response, cells_for_terminal, make_cells
+from credit.views.figures import Canvas
+from credit.views.latex import heat_map_latex
+from credit.views.layers import Display, Layer, Quantity
+from credit.views.palette import in_terminal
+from credit.views.tokens import pick_values, prompt_texts, token_frame, token_window
 from credit.views.typeset import typeset
-from credit.views.view import View, document, mark_line_breaks, printable, render
+from credit.views.view import View, mark_line_breaks, printable
 
 PAGE_RESPONSES = 16
 PAGE_TOKENS = 20_000
-MAX_FILE_TOKENS = 5_000_000
+NOTEBOOK_TOKENS = 250_000
 
 
 class HeatMap(View):
-    """Shows a page of responses at a time, group by group. A saved .html file holds every page."""
+    """In a notebook or as .html it is the explorer. A terminal, a figure and LaTeX get one page of responses.
 
-    def __init__(self, rollouts: Rollouts, layers: Sequence[Layer]) -> None:
+    Args:
+        quantities: everything that the explorer offers, by name. `display` says which are drawn, and how.
+        estimators: the names of the estimators that made them, if known.
+    """
+
+    def __init__(
+        self, rollouts: Rollouts, quantities: Mapping[str, Quantity], display: Display, estimators: Sequence[str] = ()
+    ) -> None:
         self.rollouts = rollouts.to("cpu")
-        self.layers = layers
-        self._page_rows = _paginate(self.rollouts, range(len(rollouts)), len(layers))
+        self.quantities = quantities
+        self.display = display
+        self.estimators = estimators
+        self._page_rows = self._paginate(range(len(rollouts)))
         self._page_index = 0
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self.display.layers(self.quantities, self.rollouts.action_mask)
+
+    @property
+    def rows(self) -> list[int]:
+        """The responses of every page, group by group."""
+        return [row for rows in self._page_rows for row in rows]
 
     @property
     def pages(self) -> int:
@@ -46,162 +68,194 @@ class HeatMap(View):
         """The same view, on the same scale, drawing just these responses."""
         require(len(rows) and all(0 <= row < len(self.rollouts) for row in rows), "Give the numbers of some responses.")
         view = copy.copy(self)
-        view._page_rows = _paginate(self.rollouts, list(map(int, rows)), len(self.layers))
+        view._page_rows = self._paginate(list(map(int, rows)))
         view._page_index = 0
         return view
+
+    def window(self, start: int, stop: int) -> Self:
+        """The same view, on the same scale, drawing the tokens from position `start` up to but not including `stop`."""
+        window = token_window(start, stop)
+        longest = int(self.rollouts.response_lengths[self.rows].max())
+        require(start < longest, f"The window starts at {start}, but the longest response has {longest} tokens.")
+        view = self._with_display(window=window)
+        view._page_rows = view._paginate(self.rows)
+        first_row = self._page_rows[self._page_index][0]
+        view._page_index = next(index for index, rows in enumerate(view._page_rows) if first_row in rows)
+        return view
+
+    def centred(self) -> Self:
+        """Each value minus its mean over the response, which leaves what an estimator adds to a flat advantage."""
+        return self._with_display(centred=True)
+
+    def minus(self, name: str) -> Self:
+        """Each value minus that of another estimator, detail or signal."""
+        require_known("value to subtract:", [name], self.quantities)
+        return self._with_display(minus=name)
 
     def to_frame(self) -> Any:
         """A row for each token of every page, and a column for each value drawn."""
         frame = token_frame(self.rollouts, {layer.name: layer.values for layer in self.layers})
-        return frame[frame["response"].isin(self._all_rows)]
+        window = self.display.window
+        in_window = frame["position"].between(window.start, window.stop, inclusive="left")
+        return frame[frame["response"].isin(self.rows) & in_window]
 
-    def figure(self) -> Any:
-        return typeset(list(self._responses(self._page_index)), self._legends())
+    def draw(self, canvas: Canvas) -> Any:
+        return typeset(*self._page_content(), canvas)
+
+    def latex(self) -> str:
+        """The page, for a document that loads xcolor."""
+        return heat_map_latex(*self._page_content())
+
+    def text_formats(self) -> dict[str, Callable[[], str]]:
+        return {".html": self.html, ".tex": self.latex}
 
     def fragment(self) -> Markup:
-        return self._render(pages=[])
+        """From the current page on, as many responses as a notebook can comfortably hold."""
+        lengths = self.rollouts.response_lengths
+        rows = list(self._page_rows[self._page_index])
+        tokens = int(lengths[rows].sum())
+        for page_rows in self._page_rows[self._page_index + 1 :]:
+            tokens += int(lengths[page_rows].sum())
+            if tokens > NOTEBOOK_TOKENS:
+                break
+            rows += page_rows
+        notes = []
+        if len(rows) < len(self.rows):
+            notes.append(
+                f"{len(rows):,} of {len(self.rows):,} responses, from page {self._page_index + 1} of {self.pages:,}. "
+                "See more with .show().page(N), or save as .html."
+            )
+        return explorer.embedded(self.title, [self.batch(rows, notes)], self.display)
 
     def html(self) -> str:
-        token_count = int(self.rollouts.response_lengths[self._all_rows].sum()) * len(self.layers)
-        require(
-            token_count <= MAX_FILE_TOKENS,
-            f"A page of {token_count:,} tokens is over the limit of {MAX_FILE_TOKENS:,}. Draw a part, as in "
-            "result.show().only(range(1000)), or save the numbers as .parquet.",
-        )
-        pages = [self._render_page(index) for index in range(self.pages)] if self.pages > 1 else []
-        return document(self.title, self._render(pages))
+        first_row = self._page_rows[self._page_index][0]
+        return explorer.page(self.title, [self.batch(self.rows)], self.display, self.summary(), first_row)
+
+    def summary(self) -> Markup:
+        """What the explorer's page shows about the batch as a whole."""
+        return Markup()
+
+    def batch(self, rows: Sequence[int], notes: Sequence[str] = ()) -> explorer.Batch:
+        return explorer.Batch(self.rollouts, rows, self.quantities, self.estimators, [*notes, *self._notes()])
 
     def __str__(self) -> str:
+        responses, names, legends, notes = self._page_content()
         lines = []
-        for name, scale in self._legends():
+        for name, scale in legends:
             bar = "".join(in_terminal(" ", level) for level in scale.levels)
             lines.append(f"{scale.low_label} {bar} {scale.high_label}  {printable(name)}")
-        for response in self._responses(self._page_index):
+        names = list(map(printable, names))
+        name_width = max(map(len, names))
+        for response in responses:
             if response.prompt is not None:
                 prompt = mark_line_breaks(response.prompt, "\n")
                 lines += ["", f"\x1b[1m{prompt}\x1b[0m"]  # bold
-            lines.append(f"#{response.number}  {response.outcome}")
-            name_width = max(len(layer.name) for layer in response.layers)
-            for name, cells in response.layers:
-                label = f"  {name:<{name_width}} │" if len(self.layers) > 1 else ""
-                lines.append(f"{label} {cells_for_terminal(cells)}")
-        return "\n".join([*lines, "", *self._notes(has_page_buttons=False)])
+            lines.append(response.heading)
+            for layer, name in enumerate(names):
+                label = f"  {name:<{name_width}} │" if len(names) > 1 else ""
+                lines.append(f"{label} {cells_for_terminal(response.cells, layer)}")
+        return "\n".join([*lines, "", *notes])
 
     def __repr__(self) -> str:
-        return f"HeatMap({[layer.name for layer in self.layers]}, page {self._page_index + 1} of {self.pages})"
+        return f"HeatMap({list(self.display.names)}, page {self._page_index + 1} of {self.pages})"
 
-    @property
-    def _all_rows(self) -> list[int]:
-        return [row for rows in self._page_rows for row in rows]
+    def _with_display(self, **changes: Any) -> Self:
+        view = copy.copy(self)
+        view.display = self.display._replace(**changes)
+        return view
 
-    def _render(self, pages: list[Markup]) -> Markup:
-        """The current page; and, if the rendered `pages` are given, buttons that turn to them."""
-        return render(
-            "heatmap",
-            count=len(self._all_rows),
-            legends=self._legends(),
-            notes=self._notes(has_page_buttons=bool(pages)),
-            shown=self._render_page(self._page_index),
-            pages=pages,
-            page=self._page_index,
-        )
-
-    def _render_page(self, index: int) -> Markup:
-        return render("responses", responses=self._responses(index), labelled=len(self.layers) > 1, spans=cells_as_html)
-
-    def _legends(self) -> list[Legend]:
-        scales = {layer.scale for layer in self.layers}
-        if len(self.layers) > 1 and len(scales) == 1:
-            return [Legend("every row", scales.pop())]
-        return [Legend(layer.name, layer.scale) for layer in self.layers]
-
-    def _notes(self, has_page_buttons: bool) -> list[str]:
-        notes = []
-        if self.pages > 1 and not has_page_buttons:
+    def _page_content(self) -> tuple[list[Response], list[str], list[Legend], list[str]]:
+        """The current page's responses, and the layers' names, the legends and the notes."""
+        layers = self.layers
+        suffix = self.display.suffix
+        legends = [Legend(layer.name + suffix, layer.scale) for layer in layers]
+        if len(layers) > 1 and len({layer.scale for layer in layers}) == 1:
+            legends = [Legend("every row" + suffix, layers[0].scale)]
+        notes = self._notes()
+        if self.pages > 1:
             shown = len(self._page_rows[self._page_index])
-            notes.append(
-                f"Page {self._page_index + 1} of {self.pages:,}: {shown} of {len(self._all_rows):,} responses. "
+            page_note = (
+                f"Page {self._page_index + 1} of {self.pages:,}: {shown} of {len(self.rows):,} responses. "
                 "See more with .show().page(N), or save as .html."
             )
+            notes.insert(0, page_note)
+        return list(self._responses(layers)), [layer.name for layer in layers], legends, notes
+
+    def _notes(self) -> list[str]:
+        notes = []
         if self.rollouts.retokenized:
             notes.append("Re-tokenised from text: these may not be the tokens that were sampled.")
         if self.rollouts.tokenizer is None and self.rollouts.spelling is None:
             notes.append("These are token ids. To see text, pass tokenizer=.")
         return notes
 
-    def _responses(self, page_index: int) -> Iterator[Response]:
-        rows = self._page_rows[page_index]
+    def _responses(self, layers: Sequence[Layer]) -> Iterator[Response]:
+        rows = self._page_rows[self._page_index]
         batch = self.rollouts[rows]
         prompts = prompt_texts(batch)
         tokens = batch.tokens()
-        previous_heading = None
+        window = self.display.window
+        previous_group = None
         for index, row in enumerate(rows):
-            heading = (int(batch.groups[index]), prompts[index])
-            prompt = None if heading == previous_heading else printable(prompts[index])
-            previous_heading = heading
+            group = (int(batch.groups[index]), prompts[index])
+            prompt = None if group == previous_group else printable(prompts[index])
+            previous_group = group
 
             action_mask = batch.action_mask[index].tolist()
             turns = batch.signals["turn"][index].tolist() if "turn" in batch.signals else None
-            layers = [
-                LayerCells(printable(layer.name), make_cells(layer, row, tokens[index], action_mask, turns))
-                for layer in self.layers
-            ]
-            outcome = _describe_outcome(float(batch.rewards[index]), bool(batch.truncated[index]))
-            yield Response(row, prompt, outcome, layers)
+            cells = make_cells(layers, row, tokens[index], action_mask, turns, window)
+            heading = f"#{row}  {_describe_outcome(float(batch.rewards[index]), bool(batch.truncated[index]))}"
+            length = len(tokens[index])
+            drawn = range(length)[window.start : window.stop]
+            if len(drawn) < length:
+                heading += f", tokens {drawn[0]:,} to {drawn[-1]:,} of {length:,}" if drawn else f", {length:,} tokens"
+            yield Response(prompt, heading, cells)
+
+    def _paginate(self, rows: Sequence[int]) -> list[list[int]]:
+        """Each page's rows. Groups come in order of first appearance, and are split only if too large for a page."""
+        group_of_row = self.rollouts.groups.tolist()
+        groups: dict[int, list[int]] = {}
+        for row in rows:
+            groups.setdefault(group_of_row[row], []).append(row)
+
+        window = self.display.window
+        lengths = (self.rollouts.response_lengths.clamp(max=window.stop) - window.start).clamp(min=0)
+        token_counts = (lengths * len(self.display.names)).tolist()
+        pages: list[list[int]] = [[]]
+        page_tokens = 0
+        for group in groups.values():
+            for index, row in enumerate(group):
+                # A group's first row asks for room for the whole group.
+                incoming = group if index == 0 else [row]
+                has_rows = len(pages[-1]) + len(incoming) <= PAGE_RESPONSES
+                has_tokens = page_tokens + sum(token_counts[member] for member in incoming) <= PAGE_TOKENS
+                if pages[-1] and not (has_rows and has_tokens):
+                    pages.append([])
+                    page_tokens = 0
+                pages[-1].append(row)
+                page_tokens += token_counts[row]
+        return pages
 
 
-def heat_map(rollouts: Rollouts, available: Mapping[str, Tensor], names: Sequence[str], limit: float | None) -> HeatMap:
+def heat_map(
+    rollouts: Rollouts,
+    available: Mapping[str, Tensor],
+    names: Sequence[str],
+    limit: float | None,
+    estimator: str | None = None,
+) -> HeatMap:
     """Each of `names` on a scale of its own. With none, plain text, or the advantages if the batch has them."""
-    if not names and "advantages" in available:
-        names = ["advantages"]
-    picked = pick_values(available, names) if names else {"text": torch.zeros(rollouts.response_ids.shape)}
-    layers = []
-    for name, values in picked.items():
-        loss_mask = None
-        if name == "advantages" and "loss_mask" in available:
-            loss_mask = available["loss_mask"].cpu()
-        layers.append(Layer(name, values, scale_of([values], rollouts, limit), loss_mask))
-    return HeatMap(rollouts, layers)
-
-
-def scale_of(tensors: Sequence[Tensor], rollouts: Rollouts, limit: float | None) -> Scale:
-    """One scale for [B, T] tensors. It ends at `limit`, or else at the largest finite magnitude on an action."""
-    require(limit is None or 0 < limit < math.inf, f"limit must be a number above 0, not {limit}.")
-    action_mask = rollouts.action_mask.cpu()
-    on_actions = [tensor[action_mask] for tensor in tensors]
-    values = torch.cat([torch.zeros(1), *on_actions])  # with a 0, since there may be no actions
-    largest = float(values.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
-    return Scale(
-        limit=limit or largest or 1.0,
-        signed=bool((values < 0).any()),
-        clipped=limit is not None and largest > limit,
-    )
+    if not names and "advantages" not in available:
+        available = {"text": torch.zeros(rollouts.response_ids.shape), **available}
+        names = ["text"]
+    names = list(dict.fromkeys(names or ["advantages"]))
+    others = [name for name, values in available.items() if values.ndim == 2]
+    quantities = {name: Quantity(values) for name, values in pick_values(available, [*names, *others]).items()}
+    if "advantages" in quantities and "loss_mask" in available:
+        quantities["advantages"] = Quantity(quantities["advantages"].values, available["loss_mask"].cpu())
+    return HeatMap(rollouts, quantities, Display.of(names, limit), [estimator] if estimator else [])
 
 
 def _describe_outcome(reward: float, truncated: bool) -> str:
     outcome = "unscored" if math.isnan(reward) else f"reward {reward:.3g}"
     return f"{outcome}, cut off" if truncated else outcome
-
-
-def _paginate(rollouts: Rollouts, rows: Sequence[int], layer_count: int) -> list[list[int]]:
-    """Each page's rows. Groups come in order of first appearance, and are split only if too large for a page."""
-    group_of_row = rollouts.groups.tolist()
-    groups: dict[int, list[int]] = {}
-    for row in rows:
-        groups.setdefault(group_of_row[row], []).append(row)
-
-    token_counts = (rollouts.response_lengths * layer_count).tolist()
-    pages: list[list[int]] = [[]]
-    page_tokens = 0
-    for group in groups.values():
-        for index, row in enumerate(group):
-            # A group's first row asks for room for the whole group.
-            incoming = group if index == 0 else [row]
-            incoming_tokens = sum(token_counts[member] for member in incoming)
-            fits = len(pages[-1]) + len(incoming) <= PAGE_RESPONSES and page_tokens + incoming_tokens <= PAGE_TOKENS
-            if pages[-1] and not fits:
-                pages.append([])
-                page_tokens = 0
-            pages[-1].append(row)
-            page_tokens += token_counts[row]
-    return pages

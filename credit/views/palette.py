@@ -4,7 +4,7 @@ On a page the colours are translucent, so that zero is the theme's own backgroun
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NEGATIVE = (30, 125, 235)
 POSITIVE = (240, 120, 10)
@@ -14,11 +14,15 @@ Colour = tuple[float, float, float]
 
 
 class Scale(NamedTuple):
-    """From -limit to limit, or from 0 if nothing is negative. `clipped` if some value lies beyond."""
+    """From -limit to limit, or from 0 if nothing is negative. `largest` is the largest magnitude drawn on it."""
 
     limit: float
     signed: bool = True
-    clipped: bool = False
+    largest: float = 0.0
+
+    @property
+    def clipped(self) -> bool:
+        return self.largest > self.limit
 
     def level(self, value: float) -> int:
         """Rounded away from 0, so that even the smallest credit is visible."""
@@ -50,6 +54,13 @@ def on_white(level: int) -> Colour:
     opacity = _opacity(level)
     red, green, blue = (1 - opacity * (1 - channel / 255) for channel in _hue(level))
     return red, green, blue
+
+
+def colour_map(signed: bool = True) -> Any:
+    """The same colours, for matplotlib."""
+    from matplotlib.colors import ListedColormap
+
+    return ListedColormap([on_white(level) for level in Scale(1, signed).levels])
 
 
 def in_terminal(text: str, level: int) -> str:

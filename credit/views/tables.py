@@ -3,37 +3,29 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
 from credit.core.errors import unknown
-from credit.core.files import atomic
+from credit.views.latex import escape_latex
 from credit.views.view import DRAWINGS, View, mark_line_breaks, render
 
 TEXTS = (".md", ".tex", ".csv")
 Cells = Sequence[Sequence[str]]
-_LATEX_ESCAPES = str.maketrans(
-    {
-        **{character: f"\\{character}" for character in "&%$#_{}"},
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-    }
-)
 _MARKDOWN_SPECIAL = re.compile(
     r"[\\|*`<&$~]"
     r"|(?<![^\W_])_|_(?![^\W_])"  # an underscore, unless it is inside a word
     r"|(?<=\])[(\[]"  # a bracket that would make a link
 )
+
+
+class Bold(str):
+    """A cell that is set in bold, wherever the format has it."""
+
+    is_bold = True
 
 
 class Table(View):
@@ -44,7 +36,8 @@ class Table(View):
 
     def cells(self) -> list[list[str]]:
         """The table as text, with the header first."""
-        raise NotImplementedError
+        rows = [list(map(format_cell, row)) for row in self.table.itertuples(index=False)]
+        return [list(map(str, self.table.columns)), *rows]
 
     def to_frame(self) -> Any:
         return self.table
@@ -61,15 +54,13 @@ class Table(View):
     def fragment(self) -> Markup:
         return render("table", cells=self.cells(), notes=self.notes)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def text_formats(self) -> dict[str, Callable[[], str]]:
+        return {".md": self.markdown, ".tex": self.latex, ".csv": self.csv, ".html": self.html}
+
+    def save(self, path: str | os.PathLike[str], **figure_options: float) -> None:
         """The table as .md, .tex or .csv; the figure as .pdf, .png or .svg; or a page as .html."""
-        suffix = require_report_file(path)
-        if suffix in DRAWINGS:
-            super().save(path)
-            return
-        formatters = {".md": self.markdown, ".tex": self.latex, ".csv": self.csv}
-        with atomic(Path(path).expanduser()) as draft:
-            draft.write_text(formatters[suffix](), encoding="utf-8", newline="")
+        require_report_file(path)
+        super().save(path, **figure_options)
 
     def __str__(self) -> str:
         return plain_text(self.cells(), self.notes)
@@ -83,6 +74,12 @@ def require_report_file(path: str | os.PathLike[str]) -> str:
     if suffix not in (*TEXTS, *DRAWINGS):
         raise unknown("kind of report", suffix, (*TEXTS, *DRAWINGS))
     return suffix
+
+
+def format_cell(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return "" if math.isnan(value) else f"{value:.4g}"
 
 
 def interval_text(row: Mapping[str, Any], name: str, spec: str) -> str:
@@ -120,12 +117,13 @@ def markdown(cells: Cells, notes: Sequence[str]) -> str:
 
 
 def latex(cells: Cells, notes: Sequence[str]) -> str:
-    """Needs the booktabs package. The notes are comments."""
+    """It has booktabs' rules if the document loads that package, and needs none. The notes are comments."""
     header, *body = map(_latex_row, cells)
     comments = [f"% {mark_line_breaks(note)}" for note in notes]
     alignments = "l" * len(cells[0])
     lines = [
         *comments,
+        *(rf"\providecommand{{\{rule}}}{{\hline}}" for rule in ("toprule", "midrule", "bottomrule")),
         r"\begin{tabular}{" + alignments + "}",
         r"\toprule",
         header,
@@ -142,7 +140,8 @@ def csv(frame: Any) -> str:
 
 
 def _markdown_row(row: Sequence[str]) -> str:
-    return "| " + " | ".join(map(_escape_markdown, row)) + " |"
+    escaped = [f"**{_escape_markdown(cell)}**" if isinstance(cell, Bold) else _escape_markdown(cell) for cell in row]
+    return "| " + " | ".join(escaped) + " |"
 
 
 def _escape_markdown(text: str) -> str:
@@ -150,7 +149,10 @@ def _escape_markdown(text: str) -> str:
 
 
 def _latex_row(row: Sequence[str]) -> str:
-    escaped = [mark_line_breaks(cell).translate(_LATEX_ESCAPES) for cell in row]
+    escaped = []
+    for cell in row:
+        text = escape_latex(mark_line_breaks(cell))
+        escaped.append(rf"\textbf{{\boldmath {text}}}" if isinstance(cell, Bold) else text)
     return " & ".join(escaped) + r" \\"
 
 

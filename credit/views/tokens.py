@@ -1,6 +1,7 @@
 """A batch's text and per-token values, as the views read them."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,16 @@ from credit.core.ops import length_mask
 from credit.core.rollouts import Rollouts
 from credit.text.messages import is_chat, message_text
 from credit.text.prompts import examples_of
+
+ALL_POSITIONS = range(2**31)
+
+
+def token_window(start: int, stop: int) -> range:
+    are_positions = all(isinstance(end, Integral) for end in (start, stop))
+    require(
+        are_positions and 0 <= start < stop, f"A window needs whole numbers 0 <= start < stop, not {start}, {stop}."
+    )
+    return range(start, stop)
 
 
 def pick_values(available: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:

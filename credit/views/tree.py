@@ -1,16 +1,18 @@
 """`Tree`: where a group's responses diverge, and the mean reward of each branch."""
 
+import copy
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from markupsafe import Markup
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
+from credit.views.figures import Canvas
 from credit.views.palette import Scale, in_terminal, on_white
-from credit.views.tokens import prompt_texts
-from credit.views.view import View, literal_text_options, mark_line_breaks, new_figure, render
+from credit.views.tokens import ALL_POSITIONS, prompt_texts, token_window
+from credit.views.view import View, mark_line_breaks, render
 
 
 class Node(NamedTuple):
@@ -41,22 +43,37 @@ class Tree(View):
         scored_in_group = (rollouts.groups == group) & ~rollouts.rewards.isnan()
         rows = scored_in_group.nonzero()[:, 0].tolist()
         require(rows, f"No response of group {group} has a reward. Choose another.")
-        self.nodes = _build_nodes(rollouts[rows], rows)
+        self.nodes = _build_nodes(rollouts[rows], rows, ALL_POSITIONS)
+        self._group = rollouts[rows]
         self._scale = Scale(max(abs(node.change) for node in self.nodes) or 1.0)
+
+    def window(self, start: int, stop: int) -> Self:
+        """The tree up to position `stop`, with only the text from `start` on."""
+        view = copy.copy(self)
+        view.nodes = _build_nodes(self._group, self.nodes[0].responses, token_window(start, stop))
+        return view
 
     def to_frame(self) -> Any:
         import pandas as pd
 
         return pd.DataFrame(self.nodes).astype({"parent": "Int64"})
 
-    def figure(self) -> Any:
+    def draw(self, canvas: Canvas) -> Any:
         """The root is on the left, and a node's x is its depth."""
         heights = _heights(self.nodes)
         parents = {node.parent for node in self.nodes}
         leaves = sum(node.node not in parents for node in self.nodes)
         columns = max(node.depth for node in self.nodes) + 1
-        figure = new_figure(width=1.55 * columns, height=0.42 * leaves + 0.4)
-        axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.05, columns - 0.05), ylim=(-0.7, leaves + 0.2))
+        (axes,) = canvas.panels(1, 1, width=1.55 * columns, height=0.42 * leaves + 0.4)
+        if canvas.ax is None:
+            axes.set_position((0, 0, 1, 1))
+        axes.set(xlim=(-0.05, columns - 0.05), ylim=(-0.7, leaves + 0.2))
+        # The font shrinks until every node has room.
+        column_points = 72 * axes.bbox.width / axes.figure.dpi / columns
+        leaf_points = 72 * axes.bbox.height / axes.figure.dpi / (leaves + 1)
+        size = min(0.8 * canvas.font_size, column_points / 11, leaf_points / 3)
+        label_length = min(24, int(column_points / (0.6 * size)) - 3)
+        text_options = canvas.token_text | {"size": size, "in_layout": False}
         axes.set_axis_off()
         for node in self.nodes:
             height = heights[node.node]
@@ -68,15 +85,13 @@ class Tree(View):
                 axes.plot(xs, ys, color="0.6", linewidth=0.8)
             colour = on_white(self._scale.level(node.change))
             box = {"boxstyle": "round,pad=0.3", "facecolor": colour, "edgecolor": "0.6", "linewidth": 0.6}
-            label = f"{_shorten(node.text, 24)}\nV={node.value:.2f} n={len(node.responses)}"
-            axes.text(
-                node.depth, height, label, va="center", size=6.5, color="black", bbox=box, **literal_text_options()
-            )
+            label = f"{_shorten(node.text, label_length)}\nV={node.value:.2f} n={len(node.responses)}"
+            axes.text(node.depth, height, label, va="center", color="black", bbox=box, **text_options)
         caption = (
             f"V: mean reward of n responses. Orange: above the parent; blue: below, by up to {self._scale.limit:.2g}."
         )
-        axes.text(0, leaves - 0.2, caption, size=6.5, color="0.4")
-        return figure
+        axes.text(0, leaves - 0.2, caption, size=0.8 * canvas.font_size, color="0.4", wrap=True, in_layout=False)
+        return axes.figure
 
     def fragment(self) -> Markup:
         return render("tree", nodes=self.nodes, scale=self._scale)
@@ -102,9 +117,9 @@ class _Branch(NamedTuple):
     parent: Node
 
 
-def _build_nodes(group: Rollouts, rows: Sequence[int]) -> list[Node]:
+def _build_nodes(group: Rollouts, rows: Sequence[int], window: range) -> list[Node]:
     """In depth-first order. `rows` has the number of each of the group's responses in the whole batch."""
-    ids = group.unpad(group.response_ids)
+    ids = [response[: window.stop] for response in group.unpad(group.response_ids)]
     tokens = group.tokens()
     rewards = group.rewards.tolist()
     (prompt,) = prompt_texts(group[0])
@@ -122,7 +137,7 @@ def _build_nodes(group: Rollouts, rows: Sequence[int]) -> list[Node]:
             parent=parent.node,
             depth=parent.depth + 1,
             start=start,
-            text="".join(tokens[members[0]][start:end]),
+            text="".join(tokens[members[0]][max(start, window.start) : end]),
             responses=tuple(rows[member] for member in members),
             value=value,
             change=round(value - parent.value, 12),  # or rounding error would fill the scale when rewards are equal

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from credit.core.errors import unknown
+from credit.core.errors import require, unknown
 from credit.core.files import atomic
+from credit.views.figures import FONT_SIZE, Canvas
 from credit.views.palette import CSS_COLOURS
 
+TEMPLATES = Path(__file__).parent / "templates"
 DRAWINGS = (".html", ".pdf", ".png", ".svg")
 # Control characters, which a terminal would obey and a page would hide; and those that reverse the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# For characters that DejaVu lacks.
-_FALLBACK_FONTS = re.compile(
-    r"Noto Sans (Mono )?CJK SC|WenQuanYi Micro Hei Mono|PingFang SC|Microsoft YaHei|Noto Emoji|Segoe UI Emoji"
-)
 
 
 class View:
@@ -31,8 +30,20 @@ class View:
         """The numbers, as a tidy pandas DataFrame."""
         raise NotImplementedError
 
-    def figure(self) -> Any:
-        """A matplotlib figure."""
+    def figure(
+        self, *, width: float | None = None, height: float | None = None, font_size: float = FONT_SIZE, ax: Any = None
+    ) -> Any:
+        """A matplotlib figure, by default no larger than a page.
+
+        Args:
+            width, height: in inches. For a heat map, `height` is an upper limit.
+            font_size: in points.
+            ax: existing axes to draw on, one for each panel.
+        """
+        return self.draw(Canvas(width, height, font_size, ax))
+
+    def draw(self, canvas: Canvas) -> Any:
+        """Returns the figure that it drew on."""
         raise NotImplementedError
 
     def fragment(self) -> Markup:
@@ -43,19 +54,29 @@ class View:
         """A whole page, which loads nothing else."""
         return document(self.title, self.fragment())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write .html, .pdf, .png or .svg."""
+    def save(self, path: str | os.PathLike[str], **figure_options: float) -> None:
+        """Write .html, .pdf, .png or .svg. The last three take `figure`'s `width`, `height` and `font_size`."""
         suffix = Path(path).suffix.lower()
-        if suffix not in DRAWINGS:
-            raise unknown("kind of drawing", suffix, DRAWINGS)
+        texts = self.text_formats()
+        if suffix not in (*texts, *DRAWINGS):
+            raise unknown("kind of drawing", suffix, {*texts, *DRAWINGS})
+        is_text = suffix in texts
+        require(not (is_text and figure_options), f"A {suffix} file is no figure. Drop {', '.join(figure_options)}.")
         with atomic(Path(path).expanduser()) as draft:
-            if suffix == ".html":
-                draft.write_text(self.html(), encoding="utf-8")
-            else:
-                import matplotlib
+            if is_text:
+                draft.write_text(texts[suffix](), encoding="utf-8", newline="")
+                return
+            import matplotlib
 
-                with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default, Type 3
-                    self.figure().savefig(draft, format=suffix.removeprefix("."), dpi=200, bbox_inches="tight")
+            # Trimming the margins would change a width that was asked for.
+            margins = None if "width" in figure_options else "tight"
+            with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default, Type 3
+                figure = self.figure(**figure_options)
+                figure.savefig(draft, format=suffix.removeprefix("."), dpi=200, bbox_inches=margins)
+
+    def text_formats(self) -> dict[str, Callable[[], str]]:
+        """What writes each kind of text file, by suffix."""
+        return {".html": self.html}
 
     def _repr_html_(self) -> str:
         return self.fragment()
@@ -83,32 +104,9 @@ def mark_line_breaks(text: str, line_end: str = "") -> str:
     return printable(text).replace("\r", "\\r").replace("\n", f"↵{line_end}")
 
 
-def new_figure(width: float, height: float, **options: Any) -> Any:
-    """Made through pyplot, so that a notebook can show it, and closed, so that it does so only once."""
-    from matplotlib import pyplot
-
-    figure = pyplot.figure(figsize=(width, height), facecolor="white", **options)
-    pyplot.close(figure)
-    return figure
-
-
-def literal_text_options() -> dict[str, Any]:
-    """Options under which matplotlib leaves dollar signs and backslashes alone, and finds more scripts if it can."""
-    return {"parse_math": False, "usetex": False, "family": _fonts()}
-
-
-@cache
-def _fonts() -> list[str]:
-    from matplotlib.font_manager import fontManager
-
-    installed = {font.name for font in fontManager.ttflist}
-    fallbacks = sorted(name for name in installed if _FALLBACK_FONTS.fullmatch(name))
-    return ["DejaVu Sans Mono", "DejaVu Sans", *fallbacks]
-
-
 @cache
 def _environment() -> Environment:
-    loader = FileSystemLoader(Path(__file__).parent / "templates")
+    loader = FileSystemLoader(TEMPLATES)
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.globals["colours"] = CSS_COLOURS
     environment.filters["printable"] = printable

@@ -2,6 +2,7 @@ import pytest
 
 
 @pytest.fixture
-def quick(settings):
+def quick(settings, tmp_path):
     """Any model and reward, so the oracle is sampled."""
-    return {key: value for key, value in settings.items() if key != "steps"} | {"batches": 3, "samples": 8}
+    shared = {key: value for key, value in settings.items() if key != "steps"}
+    return shared | {"batches": 3, "samples": 8, "store": tmp_path / "store"}

@@ -23,6 +23,8 @@ def test_the_audit_exposes_a_sign_flipped_and_a_shuffled_estimator(tmp_path):
     assert min(grpo["limit_cosine"], oracle["limit_cosine"], grpo["gradient_reliability"]) > 0.9
     assert blind["limit_cosine_high"] < 0.9
     assert blind["correlation"] > grpo["correlation"]
+    assert table["verdict"].tolist() == ["equivalent", "better", "worse", "worse", "worse", "worse"]
+    assert flipped["score"] == pytest.approx(-grpo["score"])
     assert oracle["correlation"] == pytest.approx(1)
     assert list(audit.compare("sign_flipped").credits) == ["oracle", "sign_flipped"]
     for suffix in ("md", "tex", "html", "png"):

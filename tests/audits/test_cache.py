@@ -37,7 +37,7 @@ def test_adding_to_a_file_makes_only_the_missing_rows(command, tmp_path, monkeyp
     assert command("tempo", "--add-to", file) == 0
     assert not read
     assert command("tempo", "rloo", "--add-to", file) == 0
-    assert read == ["grpo", "oracle", "rloo"]
+    assert read == ["rloo"]
     assert file.read_text().startswith(first)
     assert command("sign_flipped", "--add-to", file) == 0  # a user's own code may have changed
     assert read[-1] == "sign_flipped"

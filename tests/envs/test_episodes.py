@@ -1,6 +1,7 @@
 import copy
 import math
 import random
+import re
 import time
 
 import pytest
@@ -265,9 +266,8 @@ def test_saved_episodes_keep_their_turns_and_heat_maps_show_them(policy, tmp_pat
     assert loaded.columns == episodes.columns
     result = estimate(loaded, "gigpo")
     close(result.advantages, estimate(episodes, "gigpo").advantages.cpu())
-    page, turns = result.show().html(), [turns_of(episodes, row) for row in range(len(episodes))]
-    assert page.count('<span class="turn"') == sum(map(len, turns))
-    assert page.count('<span class="foreign"') == sum(len(seen) for own in turns for _, seen in own)
+    turns = [turns_of(episodes, row) for row in range(len(episodes))]
+    assert len(re.findall(r"\x1b\[2;3m ?\[\d+\]", str(result.show()))) == sum(map(len, turns))
     assert "[2]" in str(result.show())
     result.save(tmp_path / "episodes.png")
 

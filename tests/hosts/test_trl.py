@@ -78,7 +78,7 @@ def test_trls_gradient_is_that_of_the_saved_credit(estimator, model_folder, tmp_
     close(weights_of(trainer.model) - weights_of(model), gradient)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_in_two_processes_with_a_group_across_them(model_folder, tmp_path):
     in_two_processes("-m", "tests.distributed.cases", "trl", model_folder, tmp_path)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))

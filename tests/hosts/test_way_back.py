@@ -85,10 +85,13 @@ def test_explain_and_report_take_a_run(runs, tmp_path, capsys):
         assert main(["explain", str(run), "--estimator", "rloo", "--out", str(tmp_path / "a.parquet"), *words]) == 0
         expected = credit.estimate(credit.load_run(run).rollouts(step), "rloo").advantages
         close(credit.Rollouts.load(tmp_path / "a.parquet").signals["advantages"], expected)
+    assert main(["explain", str(run), "--centred", "--window", "1", "3", "--out", str(tmp_path / "a.tex")]) == 0
+    heat_map = credit.estimate(credit.load_run(run).rollouts()).show()
+    assert (tmp_path / "a.tex").read_text(encoding="utf-8") == heat_map.window(1, 3).centred().latex()
     assert main(["explain", str(run), "--step", "3"]) != 0
     assert "no rollouts of step 3" in capsys.readouterr().err
     assert main(["report", str(run), "--out", str(tmp_path / "run.html"), "--out", str(tmp_path / "run.svg")]) == 0
-    assert "Step 2" in (tmp_path / "run.html").read_text()
+    assert "Step 1, 2." in (tmp_path / "run.html").read_text()
 
 
 def test_runs_are_compared_by_the_settings_in_which_they_differ(runs, tmp_path):

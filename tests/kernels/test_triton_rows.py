@@ -32,7 +32,7 @@ def test_values_and_gradients_in_the_interpreter():
     assert "Triton does not run here" not in result.stdout
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 @without_gpu
 def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
     (tmp_path / "data.csv").write_text("prompt\na b c\nd\n")
@@ -64,7 +64,7 @@ def test_a_whole_training_step_in_the_interpreter(model_folder, tmp_path):
 
 @pytest.mark.integration
 @compiles
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 @pytest.mark.parametrize("vocab_size", [1000, 50_257, 151_936])  # both block sizes, and an odd tail
 @pytest.mark.parametrize("types", ["fp32 fp32", "bf16 bf16", "fp16 fp16", "fp32 bf16"])
 def test_every_configuration_compiles_without_spills(architecture, vocab_size, types, tmp_path):

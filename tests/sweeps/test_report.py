@@ -105,7 +105,7 @@ def test_names_stay_text_in_every_form(tmp_path, capsys):
     assert main(["report", str(tmp_path / "sweep"), *(f"--out={tmp_path}/r.{suffix}" for suffix in suffixes)]) == 0
     assert names[1] in capsys.readouterr().out
     markdown, latex, table, html = ((tmp_path / f"r.{suffix}").read_text() for suffix in suffixes[:4])
-    assert r"| a_b \| c(x=[1]) | 3 | 14.000 [" in markdown
+    assert r"| a_b \| c(x=[1]) | 3 | **14.000 [" in markdown
     assert r"| =1+1 \<b>\$\\\&% |" in markdown
     assert r"=1+1 \textless{}b\textgreater{}\$\textbackslash{}\&\% & 3" in latex
     assert [(row["estimator"], row["difference"]) for row in csv.DictReader(io.StringIO(table))][1] == (
@@ -114,6 +114,28 @@ def test_names_stay_text_in_every_form(tmp_path, capsys):
     )
     assert "&lt;b&gt;$" in html
     assert "<b>$" not in html
+
+
+def test_several_metrics_with_the_best_of_each_condition_in_bold(tmp_path, capsys):
+    def score(clip, estimator, seed):
+        if (estimator, seed) == ("lucky", 0):
+            return None
+        return seed + {"a": clip, "b": 3 - clip, "lucky": 9}[estimator]
+
+    sweep = write_sweep(tmp_path, score, clip=[1, 2], estimator=["a", "b", "lucky"], seed=range(3))
+    report = sweep.report(["eval/reward", "reward"], minimize="reward", spread="sd")
+    training = sweep.to_frame().query("clip == 1 and estimator == 'b'")["reward"]
+    row = report.table.iloc[1]
+    assert (row["reward_mean"], row["reward_sd"]) == pytest.approx((np.mean(training), np.std(training, ddof=1)))
+    rows = [line.split(" | ") for line in report.markdown().splitlines()[2:8]]
+    assert [cells[3] for cells in rows if "**" in cells[3]] == ["**3.000 ± 1.000**"] * 2
+    assert [cells[1] for cells in rows if "**" in cells[3]] == ["b", "a"], "an incomplete row cannot be the best"
+    assert [cells[1] for cells in rows if "**" in cells[6]] == ["a", "b"]
+    assert report.latex().count(r"\textbf{\boldmath 3.000 \ensuremath{\pm} 1.000}") == 2
+    assert main(["report", str(tmp_path), "--metric=eval/reward", "--metric=reward", "--spread=sd"]) == 0
+    assert capsys.readouterr().out.strip() == str(report)
+    with pytest.raises(CreditError, match="Unknown metric to minimize"):
+        sweep.report(minimize="reward")
 
 
 def test_a_key_may_have_the_name_of_a_metric(tmp_path):

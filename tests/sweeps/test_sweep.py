@@ -40,8 +40,8 @@ def finished(folder):
     return {path: path.stat().st_mtime_ns for path in folder.glob("*/report.html")}
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("flags", [[], pytest.param(["--ray"], marks=pytest.mark.slow)], ids=["locally", "on-ray"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["locally", "on-ray"])
 def test_a_sweep_killed_halfway_gives_the_table_of_one_that_was_not(sweep_file, tmp_path, flags):
     whole = credit.sweep(sweep_file, out="whole", workers=2, threads=1)
     assert list(whole.status.values()) == ["finished"] * 24
@@ -79,8 +79,8 @@ def test_a_sweep_killed_halfway_gives_the_table_of_one_that_was_not(sweep_file, 
     assert len(cut.report().table) == 4
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("ray", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["locally", "on-ray"])
+@pytest.mark.slow
+@pytest.mark.parametrize("ray", [False, True], ids=["locally", "on-ray"])
 def test_a_notebooks_stage_is_swept_its_costs_counted_and_failures_stop_nothing_else(settings, tmp_path, ray):
     fixed = tmp_path / "fixed"
 

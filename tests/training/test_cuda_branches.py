@@ -126,7 +126,7 @@ run("wrong")
 """
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_wrong_triton_kernel_is_found_at_start_up_and_the_twin_takes_over(model_folder, tmp_path):
     done = python("-c", BROKEN_KERNEL, model_folder, tmp_path, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stderr

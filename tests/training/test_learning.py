@@ -9,7 +9,10 @@ from tests.helpers import saved_weights
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("estimator", ["grpo", "gae", "tempo", "ktae", "entropy_forks"])
+@pytest.mark.parametrize(
+    "estimator",
+    ["gae", "tempo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("grpo", "ktae", "entropy_forks"))],
+)
 def test_learns_chain(estimator, tmp_path):
     run = credit.train("chain", estimator=estimator, eval_every=0, eval_prompts=256, progress=False, out=tmp_path)
     first, last = run.evaluations

@@ -6,6 +6,7 @@ import pytest
 import credit
 from credit import CreditError
 from tests.helpers import ROOT, close
+from tests.views.helpers import explorer_content
 
 
 def test_a_loaded_run_gives_its_metrics_and_the_credit_that_was_used(settings, tmp_path):
@@ -38,7 +39,23 @@ def test_a_loaded_run_gives_its_metrics_and_the_credit_that_was_used(settings, t
     with pytest.raises(CreditError, match=r"only of \[1, 2, 4, 5\]"):
         run.credit(3)
     report = (tmp_path / "report.html").read_text()
-    assert all(part in report for part in ("tied_groups against step", "<h3>Step 1", "<h3>Step 5"))
+    assert "tied_groups against step" in report
+    batches = explorer_content(report)["batches"]
+    assert [batch["step"] for batch in batches] == [1, 2, 4, 5]
+    assert dict(batches[1]["facts"])["Source"] == f"{tmp_path.name}, step 2"
+    trained = run.credit(2)[batches[1]["responses"]["number"]]
+    assert batches[1]["values"]["advantages"] == trained.rollouts.unpad(trained.advantages)
+
+    assert run.show(steps=[-1, 1]).to_frame()["step"].unique().tolist() == [1, 5]
+    with pytest.raises(CreditError, match="holds one step"):
+        run.show().figure()
+    over_training = run.top_tokens(min_count=1, top=3)
+    tokens = run.show(steps=run.steps).to_frame()
+    totals = tokens.groupby(["step", "token"])["advantages"].sum()
+    assert len(over_training.by_step)
+    for row in over_training.by_step.itertuples():
+        assert row.total == pytest.approx(totals[row.step, row.text], abs=1e-4)
+    over_training.save(tmp_path / "tokens.png")
 
 
 def test_opens_stored_runs_of_format_one():

@@ -78,7 +78,12 @@ async def score(completion_ids, trainer_state):
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("command", "number"),
-    [("train", signal.SIGINT), ("torchrun", signal.SIGTERM), ("sweep", signal.SIGTERM), ("sweep", signal.SIGINT)],
+    [
+        ("train", signal.SIGINT),
+        pytest.param("torchrun", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("sweep", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("sweep", signal.SIGINT, marks=pytest.mark.slow),
+    ],
 )
 def test_one_signal_stops_a_command_whose_reward_hangs(command, number, model_folder, tmp_path):
     (tmp_path / "my.py").write_text(HANGING_REWARD)

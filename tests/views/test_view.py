@@ -4,6 +4,7 @@ import re
 
 import credit
 from credit import Rollouts
+from credit.views.heatmap import HeatMap
 from tests.scorers import AWKWARD, trained_tokenizer
 from tests.views.helpers import Page, awkward
 
@@ -13,8 +14,12 @@ ANSI = re.compile(r"\x1b\[[\d;]*m")
 def test_markup_makes_no_elements_and_a_terminal_gets_no_commands():
     rollouts = awkward()
     comparison = credit.compare(rollouts, {"<b>one</b>": "grpo", "two\x1b[2J": "tempo"})
-    for view in (credit.estimate(rollouts).show(), comparison, rollouts.tree(), credit.estimate(rollouts).plot()):
-        assert not {"script", "img", "think", "a"} & {tag for tag, _ in Page(view.html()).tags}
+    result = credit.estimate(rollouts)
+    questions = (result.top_tokens(length=3, min_count=1), comparison.disagreements())
+    for view in (result.show(), comparison, rollouts.tree(), result.plot(), *questions):
+        tags = [tag for tag, _ in Page(view.html()).tags]
+        assert not {"img", "think", "a"} & set(tags)
+        assert tags.count("script") == (4 if isinstance(view, HeatMap) else 0), "the content, two blocks and the code"
         assert "<b>one" not in view.html()
         assert not re.search("[\x00-\x08\x0b-\x1f\u202e]", ANSI.sub("", str(view)))
     assert AWKWARD[0] in ANSI.sub("", str(credit.estimate(rollouts).show()))

@@ -1,0 +1,239 @@
+"""Samples an audit's batches, and finds their true credit and the true gradient.
+
+Where the credit can be computed, that is quick, and done in one piece. Where it must be sampled, each batch is a piece
+of its own, so that the work can stop after any of them and go on later.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from credit.audits.measurement import WARM_UP_BATCHES, Measurement, fixed_policy, measure, policy_gradient
+from credit.audits.settings import MIN_BATCHES, Sizes
+from credit.audits.store import Part, TruthStore
+from credit.core.chain import Chain
+from credit.core.credit import Credit
+from credit.core.errors import require, warn_once
+from credit.core.estimation import run_chain
+from credit.core.ppo import Clip
+from credit.core.rollouts import Rollouts
+from credit.core.signals import compute_signals
+from credit.text.prompts import Example, examples_of
+from credit.training.build import Setup
+from credit.training.collector import Collector
+from credit.training.config import Config
+from credit.training.learner import Learner
+from credit.training.plan import Plan
+from credit.training.seeding import seed_everything
+
+MAX_PROMPTS = 64
+SAMPLES_WITHOUT_ORACLE = 4  # how many times more responses the true gradient takes if it has no oracle to weigh them
+_FIRST_SEED_STEP = 10**6  # above those with which estimators are run
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroundTruth:
+    """What every estimator of an audit is measured on, and against.
+
+    Attributes:
+        truths: the true credit of each batch, with its rollouts.
+        true_halves: [2, sketch size], two independent estimates of the true gradient; None if it is not known.
+        references: the rows `grpo` and `oracle`.
+        prompts: one for each group of the batches.
+        chain: finds the true credit of other responses.
+        warm_up: gives other batches, for an estimator that learns.
+    """
+
+    truths: list[Credit]
+    true_halves: Tensor | None
+    references: dict[str, Measurement]
+    prompts: list[Example]
+    chain: Chain
+    warm_up: "WarmUpBatches"
+
+    @property
+    def batches(self) -> list[Rollouts]:
+        return [truth.rollouts for truth in self.truths]
+
+
+def whole_part(batches: int) -> str:
+    return f"all-{batches}-batches"
+
+
+def batch_part(number: int) -> str:
+    return f"batch-{number}"
+
+
+def find_ground_truth(plan: Plan, sizes: Sizes, store: TruthStore) -> GroundTruth:
+    """`plan` is GRPO's. With a budget, there may be fewer batches than `sizes` asks for."""
+    started = time.monotonic()
+    config = plan.config
+    with fixed_policy(plan) as (setup, learner):
+        is_computed = setup.reward.automaton() is not None and not config.stop
+        method = "auto" if is_computed or setup.reward.has_environment else sizes.oracle_method
+        chain = Chain(sizes.oracle(method))
+        sampler = _Sampler(setup, learner, chain, sizes.batches, store)
+        _forget_if_reward_changed(setup, store, whole_part(sizes.batches) if is_computed else batch_part(0))
+        if is_computed:
+            parts = [sampler.whole()]
+        else:
+            deadline = math.inf if sizes.budget is None else started + 60 * sizes.budget
+            parts = sampler.batch_by_batch(deadline)
+
+    true_halves = torch.stack([part.true_halves for part in parts]).sum(0)
+    require(
+        true_halves.any(),
+        "The true gradient is 0: all responses to a prompt earn the same. Use prompts on which the model sometimes "
+        "does better and sometimes worse.",
+    )
+    references = {
+        name: reduce(Measurement.then, [part.references[name] for part in parts]) for name in ("grpo", "oracle")
+    }
+    truths = references["oracle"].credits
+    return GroundTruth(
+        truths=truths,
+        true_halves=true_halves,
+        references=references,
+        prompts=sampler.prompts[: len(truths) * config.prompts_per_step],
+        chain=chain,
+        warm_up=sampler.warm_up,
+    )
+
+
+def _forget_if_reward_changed(setup: Setup, store: TruthStore, name: str) -> None:
+    """A digest of a reward's code misses what it reads from elsewhere, so the first stored batch is scored again."""
+    if not store.has(name):
+        return
+    batch = store.read(name, setup.policy).batches[0]
+    seed_everything(setup.config.seed, 0)
+    rewards = setup.reward.score(batch, examples_of(batch)).rollouts.rewards
+    if not torch.allclose(rewards, batch.rewards, atol=1e-4, equal_nan=True):
+        warn_once(
+            f"The reward now scores the responses in {store.folder} differently, so the ground truth is made anew, "
+            "and not stored. Unless the reward is random, delete that folder."
+        )
+        store.folder = None
+
+
+class WarmUpBatches:
+    """Responses to training prompts, which are sampled when first needed and then kept."""
+
+    def __init__(self, config: Config, prompts: list[Example], store: TruthStore, name: str) -> None:
+        self.prompts = prompts
+        self._seed = config.seed
+        self._store = store
+        self._name = name
+        self._batches: list[Rollouts] = []
+
+    def keep(self, batches: list[Rollouts]) -> None:
+        self._batches = batches
+        self._store.write(self._name, Part(batches, true_halves=torch.zeros(0), references={}))
+
+    def __call__(self, setup: Setup) -> list[Rollouts]:
+        if not self._batches and self._store.has(self._name):
+            self._batches = self._store.read(self._name, setup.policy).batches
+        if not self._batches:
+            seed_everything(self._seed, _FIRST_SEED_STEP - 1)
+            self.keep(sample_in_batches(setup, self.prompts))
+        return self._batches
+
+
+class _Sampler:
+    def __init__(self, setup: Setup, learner: Learner, oracle: Chain, batches: int, store: TruthStore) -> None:
+        config = setup.config
+        self._setup = setup
+        self._learner = learner
+        self._oracle = oracle
+        self._batches = batches
+        self._store = store
+        self._pool = (setup.held_out or setup.examples)[:MAX_PROMPTS]
+        generator = np.random.default_rng(config.seed)
+        self.prompts = draw(self._pool, batches * config.prompts_per_step, generator)
+        warm_up_prompts = draw(setup.examples, WARM_UP_BATCHES * config.prompts_per_step, generator)
+        self.warm_up = WarmUpBatches(config, warm_up_prompts, store, f"warm-up-{batches}")
+
+    def whole(self) -> Part:
+        return self._stored_or(whole_part(self._batches), self._sample_whole)
+
+    def batch_by_batch(self, deadline: float) -> list[Part]:
+        """A batch is begun only if one like the last would end before the deadline."""
+        parts: list[Part] = []
+        seconds = 0.0
+        numbers = tqdm(range(self._batches), "ground truth", unit="batch", disable=not self._setup.config.progress)
+        with numbers:
+            for number in numbers:
+                started = time.monotonic()
+                name = batch_part(number)
+                if number >= MIN_BATCHES and started + seconds > deadline and not self._store.has(name):
+                    break
+                parts.append(self._stored_or(name, partial(self._sample_batch, number)))
+                seconds = time.monotonic() - started
+        return parts
+
+    def _stored_or(self, name: str, make: Callable[[], Part]) -> Part:
+        if self._store.has(name):
+            return self._store.read(name, self._setup.policy)
+        part = make()
+        self._store.write(name, part)
+        return part
+
+    def _sample_whole(self) -> Part:
+        config = self._setup.config
+        seed_everything(config.seed, 0)
+        batches = sample_in_batches(self._setup, self.prompts)
+        self.warm_up.keep(sample_in_batches(self._setup, self.warm_up.prompts))
+        group_size = math.ceil(len(self.prompts) * config.group_size / len(self._pool))
+        halves = self._true_gradient_halves(self._pool + self._pool, group_size, "oracle")
+        return Part(batches, halves, self._references(batches, first=0))
+
+    def _sample_batch(self, number: int) -> Part:
+        config = self._setup.config
+        size = config.prompts_per_step
+        seed_everything(config.seed, _FIRST_SEED_STEP + number)
+        batches = sample_in_batches(self._setup, self.prompts[number * size : (number + 1) * size])
+        # Each half goes through the pool in an order of its own, so that the halves stay independent.
+        count = SAMPLES_WITHOUT_ORACLE * size
+        places = np.arange(number * count, (number + 1) * count) % len(self._pool)
+        orders = [np.random.default_rng([config.seed, half]).permutation(len(self._pool)) for half in (1, 2)]
+        prompts = [self._pool[index] for order in orders for index in order[places]]
+        halves = self._true_gradient_halves(prompts, config.group_size, "rloo")
+        return Part(batches, halves, self._references(batches, first=number))
+
+    def _references(self, batches: list[Rollouts], first: int) -> dict[str, Measurement]:
+        chains = {"grpo": self._setup.plan.chain, "oracle": self._oracle}
+        return {
+            name: measure(self._setup, self._learner, chain, batches, first=first) for name, chain in chains.items()
+        }
+
+    def _true_gradient_halves(self, prompts: list[Example], group_size: int, estimator: str) -> Tensor:
+        """[2, sketch size]: from new responses to the first half of `prompts`, and to the second."""
+        setup = self._setup
+        rollouts = Collector(setup).collect(prompts, group_size=max(2, group_size), branching=(), branch_tokens=None)
+        credit = run_chain(rollouts, Chain(estimator), setup.models)
+        objective = self._learner.objective
+        self._learner.objective = Clip(aggregation="sequence_sum")
+        halves = [policy_gradient(self._learner, credit[rows]) for rows in torch.arange(len(rollouts)).chunk(2)]
+        self._learner.objective = objective
+        return torch.stack(halves)
+
+
+def draw(examples: list[Example], count: int, generator: np.random.Generator) -> list[Example]:
+    return [examples[index] for index in generator.integers(len(examples), size=count)]
+
+
+def sample_in_batches(setup: Setup, examples: list[Example]) -> list[Rollouts]:
+    """Generated all at once, and then split into batches of a training step's size."""
+    rollouts = compute_signals(Collector(setup).collect(examples), ["logprobs", "entropy"], setup.models)
+    return split_into_batches(rollouts, setup.config.prompts_per_step)
+
+
+def split_into_batches(rollouts: Rollouts, prompts_per_step: int) -> list[Rollouts]:
+    batch_of_row = rollouts.groups // prompts_per_step
+    return [rollouts[batch_of_row == number] for number in batch_of_row.unique()]
