@@ -4,6 +4,7 @@ from credit.estimators import objectives as objectives
 from credit.estimators.annotated import FSPO, RLMEC, RankGRPO, Spans
 from credit.estimators.attention_credit import ABC, Uniform
 from credit.estimators.conflict_tokens import GTPOConflict
+from credit.estimators.control_variate import ControlVariate
 from credit.estimators.controls import MatchNorm, RandomMask, RewardBlind, Shuffle
 from credit.estimators.counterfactual import Counterfactual
 from credit.estimators.dcpo import DCPO
@@ -77,6 +78,7 @@ __all__ = [
     "AnswerProgress",
     "ClipOutcome",
     "Confidence",
+    "ControlVariate",
     "Counterfactual",
     "DPOReward",
     "DrGRPO",

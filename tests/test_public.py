@@ -37,7 +37,7 @@ MEMBERS = {
     credit.Policy: "load sample play read choose model device",
     credit.PolicyLike: "model tokenizer device stop_ids sample read read_head read_layer read_attention true_credit "
     "continued_rewards frozen_copy trainable_copy",
-    credit.RewardLike: "has_environment progress rescorer model causal_model count_calls",
+    credit.RewardLike: "has_environment is_costly progress rescorer model causal_model count_calls",
     credit.RewardModelLike: "model tokenizer scores attention prefix_gains spread",
     credit.TrainableModelLike: "read step state_dict load_state_dict",
     credit.RewardModel: "__call__",

@@ -26,7 +26,7 @@ def flops_per_response(settings: Mapping[str, Any], steps: int = 4) -> float:
     )
     generator = np.random.default_rng(plan.config.seed)
     responses = 0
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _addmm_flops})
+    counter = flop_counter()
     with fixed_policy(plan) as (setup, learner), counter:
         for step in range(1, steps + 1):
             seed_everything(plan.config.seed, step)
@@ -34,6 +34,10 @@ def flops_per_response(settings: Mapping[str, Any], steps: int = 4) -> float:
             learner.update(estimate_and_learn(setup, plan.chain, batch))
             responses += len(batch)
     return counter.get_total_flops() / responses
+
+
+def flop_counter() -> FlopCounterMode:
+    return FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _addmm_flops})
 
 
 def _addmm_flops(_: Sequence[int], left: Sequence[int], right: Sequence[int], *args: Any, **kwargs: Any) -> int:

@@ -61,6 +61,10 @@ class RewardLike(Protocol):
         """Whether responses are episodes, which are scored by playing them."""
 
     @property
+    def is_costly(self) -> bool:
+        """Whether each call runs a reward model or an environment. What a user's function runs is not known."""
+
+    @property
     def progress(self) -> bool:
         """Whether the user wants progress bars for long work."""
 

@@ -92,6 +92,10 @@ class Reward:
         return self.env_runner is not None
 
     @property
+    def is_costly(self) -> bool:
+        return self.has_environment or any(isinstance(self.functions[name], RewardModel) for name in self._counted())
+
+    @property
     def may_add_columns(self) -> bool:
         """Whether a function can call `log_extra`."""
         own_functions = [function for function in self.functions.values() if function is not self.env_runner]

@@ -1,6 +1,16 @@
 """What to train on: prompts, a reward, and settings that suit them."""
 
-from credit.tasks import arithmetic_chain, calculator, gsm8k, labelling, lipogram, maze, sentiment, word_problems
+from credit.tasks import (
+    arithmetic_chain,
+    calculator,
+    gsm8k,
+    harder_rewards,
+    labelling,
+    lipogram,
+    maze,
+    sentiment,
+    word_problems,
+)
 from credit.tasks.task import Task
 
 Task.registry.aliases["arithmetic"] = "chain"  # "chain" also means an estimator's pipeline
@@ -10,6 +20,7 @@ __all__ = [
     "arithmetic_chain",
     "calculator",
     "gsm8k",
+    "harder_rewards",
     "labelling",
     "lipogram",
     "maze",

@@ -113,7 +113,7 @@ class Labelling(Task):
 
     def reward(self, name: str) -> Any:
         if name == "labels":
-            return AutomatonReward(name, self._grade_batch, self._prompt_transitions)
+            return AutomatonReward(name, self.grade_batch, self._prompt_transitions)
         if name == "marked":
             return self.marked
         return name
@@ -121,7 +121,7 @@ class Labelling(Task):
     def marked(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
         """The reward, and for each label 1 if the table calls it correct, else 0: whether or not it is graded."""
         correct = self.table.correct.tolist()
-        rewards = self._grade_batch(prompts, completion_ids)
+        rewards = self.grade_batch(prompts, completion_ids)
         results = []
         for prompt, ids, reward in zip(prompts, completion_ids, rewards, strict=True):
             words = cycle(_word_numbers(prompt))  # memo goes through them twice
@@ -174,7 +174,7 @@ class Labelling(Task):
         """`grade` as an automaton. `words` is [P, decisions], and `is_correct` is [P, decisions, contexts, V]."""
         raise NotImplementedError
 
-    def _grade_batch(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[float]:
+    def grade_batch(self, prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]) -> list[float]:
         require(
             all(max(ids, default=0) < len(self.vocab) for ids in completion_ids),
             f"{self.name} grades its own tiny vocabulary. Leave out model=, or use another task.",
