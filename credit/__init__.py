@@ -25,6 +25,7 @@ _EXPORTS = {
     "credit.envs.environment": ["Environment"],
     "credit.estimators.utils.layers": ["layer_signal"],
     "credit.estimators.utils.teacher": ["teacher_signal"],
+    "credit.guided": ["guide"],
     "credit.policy": ["Policy"],
     "credit.rewards.reward_model": ["RewardModel"],
     "credit.sweeps.loose_runs": ["load_runs"],
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from credit.envs.environment import Environment
     from credit.estimators.utils.layers import layer_signal
     from credit.estimators.utils.teacher import teacher_signal
+    from credit.guided import guide
     from credit.policy import Policy
     from credit.rewards.reward_model import RewardModel
     from credit.sweeps.loose_runs import load_runs

@@ -16,7 +16,7 @@ from credit.core.errors import CreditError, require, wrap_errors
 from credit.core.signals import Signal
 from credit.models.loading import load_tokenizer
 
-LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm", "teacher")
+LANGUAGE_MODELS = ("policy", "reference", "dpo", "dpo_reference", "prm", "teacher", "reverse_dpo", "shuffled")
 PROCESS_REWARD = "process_reward"
 # The key in a DPO model's config.json under which `credit dpo` keeps the fingerprint of its reference.
 DPO_RECORD = "token_credit_dpo"

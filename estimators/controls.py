@@ -68,19 +68,31 @@ class MatchNorm(Modifier, name="match_norm"):
 
 @dataclass(frozen=True)
 class RandomMask(Modifier, name="random_mask"):
-    """Keeps each token in the loss with probability `keep`: the control for any method that selects tokens."""
+    """Keeps each token in the loss with probability `keep`: the control for any method that selects tokens.
+
+    For S-GRPO, a response's `first` tokens are always kept, and no more than `max_tokens` in all, from its start.
+    """
 
     evidence = "our own control"
     reads_so_far = ("advantages",)
 
     keep: float = 0.2
     seed: int = 0
+    first: int = 0
+    max_tokens: int | None = None
 
     def check(self) -> None:
         require(0 <= self.keep <= 1, "random_mask: keep must be between 0 and 1.")
+        require(self.first >= 0, "random_mask: first must be 0 or more.")
+        require(self.max_tokens is None or self.max_tokens >= 1, "random_mask: max_tokens must be 1 or more, or none.")
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
-        return Output(so_far.advantages, loss_mask=random_uniform(rollouts, self.seed, salt=1) < self.keep)
+        mask = rollouts.action_mask
+        is_drawn = random_uniform(rollouts, self.seed, salt=1) < self.keep
+        kept = mask & (is_drawn | (mask.cumsum(-1) <= self.first))
+        if self.max_tokens:
+            kept &= kept.cumsum(-1) <= self.max_tokens
+        return Output(so_far.advantages, loss_mask=kept)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,19 @@ class Discounted(Baseline):
 
 
 @dataclass(frozen=True)
+class Reinforce(Discounted, name="reinforce"):
+    """The return from each token on, with no baseline at all.
+
+    A[t] = G[t]. With one reward and gamma = 1, every token gets that reward.
+    """
+
+    evidence = "the definition"
+
+    def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
+        return returns_to_go(so_far.token_rewards, rollouts.action_mask, self.gamma)
+
+
+@dataclass(frozen=True)
 class ReinforcePP(Discounted, name="reinforce_pp"):
     """REINFORCE++: returns, whitened over all the tokens of the batch.
 

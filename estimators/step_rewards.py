@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require
+from credit.core.ops import last_true
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal
 from credit.core.stages import Baseline, Output, RewardStage, Stage
@@ -30,7 +32,8 @@ class ProcessReward(Segmented, RewardStage, name="process_reward"):
 
     With s = 2 P(the step is right) - 1, the rule "sum" adds s, which pays for more steps. "min" is PURE's: it adds
     s softmax(-s / temperature) over the response's steps, a soft minimum that sits on the worst one. The outcome is
-    weighted by `outcome_weight`. Detail: `process_reward`.
+    weighted by `outcome_weight`. For RFTT, s is P itself unless `signed`, and the last step's is weighted by
+    `last_step_weight`. Detail: `process_reward`.
     """
 
     paper = "2504.15275"
@@ -41,6 +44,8 @@ class ProcessReward(Segmented, RewardStage, name="process_reward"):
     rule: Literal["sum", "min"] = "sum"
     temperature: float = 0.1
     outcome_weight: float = 1.0
+    signed: bool = True
+    last_step_weight: float = 1.0
 
     def check(self) -> None:
         super().check()
@@ -56,7 +61,9 @@ class ProcessReward(Segmented, RewardStage, name="process_reward"):
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         ends = segment_ends(segment_ids(self.segment_starts(rollouts), rollouts.action_mask))
-        rewards = (2 * rollouts.signals[STEP_PROBABILITIES.name].double() - 1).where(ends, 0)
+        probs = rollouts.signals[STEP_PROBABILITIES.name].double()
+        rewards = (2 * probs - 1 if self.signed else probs).where(ends, 0)
+        rewards = torch.where(last_true(ends), self.last_step_weight * rewards, rewards)
         if self.rule == "min":
             rewards = rewards * softmax_weights(-rewards / self.temperature, ends)
         outcomes = self.outcome_weight * rollouts.terminal_rewards(so_far.outcomes)

@@ -91,6 +91,11 @@ def make_plans(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Plan]:
         except CreditError as error:
             raise CreditError(f"Cannot audit {name}: {error}") from error
     for name, plan in plans.items():
+        require(
+            plan.config.curriculum is None and plan.config.batches is None and plan.config.rollouts is None,
+            f"Cannot audit {name}: an audit compares estimators on the same fresh batches, and this makes its own. "
+            "Compare it with a sweep.",
+        )
         temperature = plan.config.temperature
         require(
             temperature == plans["grpo"].config.temperature,

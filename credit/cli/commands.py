@@ -226,20 +226,26 @@ def _figures(args: argparse.Namespace, extra: list[str]) -> None:
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:
-    from credit.cli.methods import methods
+    from credit.cli.methods import by_family, methods
     from credit.views.tables import markdown
 
     found = methods(args.name, args.kind, args.needs, args.evidence)
     require(found, "No method fits all of those. Drop a filter.")
     if args.markdown:
-        rows = [[m.name, m.kind, m.summary.replace("`", ""), ", ".join(m.needs), m.paper, m.evidence] for m in found]
-        print(markdown([["Name", "Kind", "What it does", "Needs", "arXiv", "Evidence"], *rows], []).rstrip())
+        header = ["Name", "Kind", "What it does", "Needs", "arXiv", "Evidence"]
+        for heading, members in by_family(found).items():
+            rows = [
+                [m.name, m.kind, m.summary.replace("`", ""), ", ".join(m.needs), m.paper, m.evidence] for m in members
+            ]
+            print(f"## {heading}", markdown([header, *rows], []).rstrip(), sep="\n\n", end="\n\n")
     elif args.name:
         print(*found, sep="\n\n")
     else:
-        for method in found:
-            paper = f"arXiv {method.paper}; " if method.paper else ""
-            print(f"{method.name:<22}{method.kind:<10}{method.summary}\n{'':<32}{paper}{method.evidence}")
+        for heading, members in by_family(found).items():
+            print(f"\n{heading}")
+            for method in members:
+                paper = f"arXiv {method.paper}; " if method.paper else ""
+                print(f"  {method.name:<22}{method.kind:<10}{method.summary}\n{'':<34}{paper}{method.evidence}")
 
 
 def _figure(value: float | None) -> str:

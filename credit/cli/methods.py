@@ -7,12 +7,14 @@ from enum import StrEnum
 from operator import attrgetter
 from typing import NamedTuple
 
+from credit.cli.families import FAMILIES, NUM_HEADLINE_FAMILIES
 from credit.core.chain import Chain
 from credit.core.errors import require_known
 from credit.core.objective import Objective
 from credit.core.recipes import Recipe, recipes
 from credit.core.stages import Stage, as_list
 from credit.dpo.losses import PairLoss
+from credit.training.batches.parts import Batches, Curriculum
 
 
 class Evidence(StrEnum):
@@ -90,6 +92,16 @@ def methods(
     return matching
 
 
+def by_family(found: Sequence[Method]) -> dict[str, list[Method]]:
+    """Under the headings that have any, the headline families first."""
+    grouped = {}
+    for number, (heading, names) in enumerate(FAMILIES.items(), 1):
+        members = sorted((method for method in found if method.name in names), key=lambda each: names.index(each.name))
+        if members:
+            grouped[f"{number}. {heading}" if number <= NUM_HEADLINE_FAMILIES else heading] = members
+    return grouped
+
+
 def _tags(method: Method) -> dict[str, Sequence[str]]:
     """For each filter, the values under which it finds the method."""
     return {
@@ -123,6 +135,11 @@ def _describe_recipe(name: str, recipe: Recipe) -> Method:
         objective = Objective.build(recipe.settings["objective"])
         objective_name = objective.name
         details += f"\n\n{inspect.getdoc(type(objective))}"
+    for key, base in (("curriculum", Curriculum), ("batches", Batches)):
+        if key in recipe.settings:
+            part = base.build(recipe.settings[key])
+            defaults = ", ".join(f"{setting}={value!r}" for setting, value in part.settings().items())
+            details += f"\n\n{inspect.getdoc(type(part))}\n\nDefaults: {key}={part.name}({defaults})"
     return Method(
         name=name,
         kind="recipe",

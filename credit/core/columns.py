@@ -12,3 +12,10 @@ EPISODE_ERROR = "episode_error"
 EVAL_SET = "eval_set"
 # The setting `system_prompt`, which goes before the prompts that have no system message of their own.
 SYSTEM_PROMPT = "default_system_prompt"
+
+# How many steps the policy had taken when it began a response; -1 if that is not known.
+POLICY_VERSION = "policy_version"
+# Under a curriculum: the prompt's place in the training data.
+PROMPT_INDEX = "prompt_index"
+# What a teacher reads in place of the prompt.
+TEACHER_PROMPT_IDS = "teacher_prompt_ids"

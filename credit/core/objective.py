@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +76,9 @@ class Objective(Named):
     def needs(self) -> Sequence[str | Signal]:
         return ()
 
+    def check_run(self, settings: Mapping[str, Any]) -> None:
+        """Raise a `CreditError` if the trainer's settings do not suit it."""
+
     def passes(self, credit: Credit) -> Sequence[Credit]:
         """What to train on, in turn. Each gets all of a batch's epochs and minibatches."""
         return [credit]
@@ -127,6 +130,41 @@ class TeacherObjective:
     def divergence(self) -> Any:
         """A `credit.kernels.distillation.Divergence`."""
         raise NotImplementedError
+
+
+class Distributions(NamedTuple):
+    """Whole next-token log-distributions at N tokens, each [N, V], at the sampling temperature.
+
+    Attributes:
+        logprobs: the policy's, which carry a gradient.
+        others: those of the objective's `other_roles`.
+        token_ids: [N], the tokens that were written.
+    """
+
+    logprobs: Tensor
+    others: Mapping[str, Tensor]
+    token_ids: Tensor
+
+
+class DistributionObjective:
+    """Beside `Objective`, a base of one whose loss is any function of whole next-token distributions.
+
+    It goes through autograd a few tokens at a time, so it is slower than the fused head, but holds few logits too.
+    """
+
+    other_roles: ClassVar[Sequence[str]] = ()
+
+    def distribution_loss(self, tokens: Tokens, distributions: Distributions) -> Tensor:
+        """[N] losses, in place of `token_loss`."""
+        raise NotImplementedError
+
+
+class Term(NamedTuple):
+    """A part of a step's loss: `weight` times an objective on some credit. Each has its own denominator."""
+
+    credit: Credit
+    objective: Objective
+    weight: float = 1.0
 
 
 def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:

@@ -27,8 +27,8 @@ def recipes() -> Mapping[str, Recipe]:
 
 
 def with_own_objective(chain: str) -> list[str]:
-    """The recipes named in a chain that change the objective, and would lose that as an estimator alone."""
-    objective_keys = {"objective", *Clip().settings()}
+    """The recipes named in a chain that change the objective or the batches, which an estimator alone loses."""
+    objective_keys = {"objective", "curriculum", "batches", *Clip().settings()}
     stages = Stage.registry.classes()
     names = [name for name, _ in parse(chain) if name in recipes() and name not in stages]
     return [name for name in names if recipes()[name].settings.keys() & objective_keys]

@@ -15,7 +15,9 @@ from credit.core.user_code import load_object
 _LATER_NAMES = {
     *("opd", "iw_opd", "rlsd", "sdar", "intro", "process_reward", "answer_progress", "otb", "vapo_gae", "gdpo"),
     *("maxrl", "passk", "passk_best", "opo", "remax", "distill", "fipo", "dppo", "gmpo_token"),
-    *("lipogram", "word_problems"),
+    *("lipogram", "word_problems", "noisy_lookup", "pass_mark", "long_memo", "control_variate", "reinforce"),
+    *("tw_grpo", "ares", "decision_mask", "salt", "aria", "brpo", "imitate", "otr", "shad", "a_lol", "turn_q", "rlfr"),
+    *("laser", "prefix_scorer", "dhpo", "pacs", "p3o", "likelihood", "aligndistil", "troll"),
 }
 
 

@@ -37,7 +37,7 @@ def refuse_own_objective(estimator: Any, host_name: str) -> None:
     recipes = with_own_objective(estimator) if isinstance(estimator, str) else []
     if recipes:
         raise CreditError(
-            f"The recipe {recipes[0]} has its own objective, and {host_name}'s loss would run instead. Use "
+            f"The recipe {recipes[0]} has its own objective or batches, and {host_name}'s would run instead. Use "
             f"credit.train, or write out its chain and set the nearest options of {host_name}."
         )
 

@@ -1,5 +1,6 @@
 """The built-in sampler: it decodes with the trainer's own model, side by side or as a tree."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,14 +18,14 @@ from credit.models.precision import is_quantized, rounds_coarsely
 from credit.models.slot_decoder import Slots, padded_row_counts
 from credit.sampling.decoding import Decoded, Decoding
 from credit.sampling.generate import Choose, draw_uniform, require_finite, seeded_generator, with_top_p
-from credit.sampling.sampler import Samples, SamplingParams
+from credit.sampling.sampler import Completion, Request, Samples, SamplingParams
 from credit.sampling.stop_strings import StopStrings
 from credit.sampling.tree import Branching
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltinSampler:
-    """A `Sampler`. Episodes and the oracle, which decode a token at a time, are given one too.
+    """An `Engine`. Episodes and the oracle decode with it a token at a time, which is faster than its `complete`.
 
     Attributes:
         stop_ids: the tokens that end a response, on the model's device.
@@ -97,6 +98,41 @@ class BuiltinSampler:
             entropy=decoded.entropy[leaves, :width].where(mask, 0) if self.records_entropy else None,
             nodes=nodes,
         )
+
+    def complete(
+        self, requests: Sequence[Request], *, temperature: float, top_p: float = 1.0, stop: Sequence[str] = ()
+    ) -> list[Completion]:
+        """As an `Engine` does, but it reads each text anew. Requests of one kind are decoded together."""
+        by_kind = defaultdict(list)
+        for number, request in enumerate(requests):
+            by_kind[request.max_new_tokens, request.seed is None].append(number)
+        completions = {}
+        for (max_new_tokens, greedy), numbers in by_kind.items():
+            params = SamplingParams(
+                group_size=1, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, stop=stop
+            )
+            same = [requests[number] for number in numbers]
+            uniform = None
+            if not greedy:
+                draws = [torch.rand(max_new_tokens, generator=seeded_generator(request.seed)) for request in same]
+                uniform = torch.stack(draws).to(self.network.model.device)
+            texts = [[*request.prompt_ids, *request.written] for request in same]
+            decoded = self._decode_in_batches(texts, params, Branching.of((), None, 1, max_new_tokens), uniform)
+            for row, (number, length) in enumerate(zip(numbers, decoded.lengths.tolist(), strict=True)):
+                tokens = decoded.tokens[row, :length].tolist()
+                completion = Completion(tokens, decoded.logprobs[row, :length].tolist(), not decoded.truncated[row])
+                completions[number] = self._cut_at_stop_string(requests[number].written, completion, stop)
+        return [completions[number] for number in range(len(requests))]
+
+    def _cut_at_stop_string(self, written: Sequence[int], completion: Completion, stop: Sequence[str]) -> Completion:
+        """For one that began in the part already written, which decoding has not seen."""
+        if not (stop and written):
+            return completion
+        whole = torch.tensor([[*written, *completion.tokens]])
+        filled = torch.tensor([whole.shape[1]])
+        end = int(StopStrings(stop, self.tokenizer).lengths(whole, filled, unchecked=len(completion.tokens)))
+        kept = end - len(written)
+        return Completion(completion.tokens[:kept], completion.logprobs[:kept], stopped=True) if end else completion
 
     def _decode_in_batches(
         self, prompt_ids: list[list[int]], params: SamplingParams, tree: Branching, uniform: Tensor | None

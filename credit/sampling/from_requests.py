@@ -6,11 +6,18 @@ from typing import NamedTuple
 import torch
 
 from credit.core.costs import Costs
-from credit.core.ops import length_mask
 from credit.core.padding import pad_ids, pad_rows
 from credit.sampling.generate import require_finite, seeded_generator
 from credit.sampling.sampler import Completion, Engine, Request, Samples, SamplingParams
 from credit.sampling.tree import Branching
+
+
+class Leaf(NamedTuple):
+    """A whole response to a prompt; and the node of each of its tokens, if it is part of a tree."""
+
+    prompt_index: int
+    text: Completion
+    nodes: Sequence[int] = ()
 
 
 class _Node(NamedTuple):
@@ -49,20 +56,38 @@ def sample_groups(engine: Engine, prompt_ids: Sequence[list[int]], params: Sampl
         nodes = [node for node in nodes if node.text.stopped] + list(map(_extended, children, completions))
 
     nodes.sort(key=lambda node: (node.prompt_index, node.leaf))
-    tokens, lengths = pad_ids("responses", [node.text.tokens for node in nodes])
-    logprobs = pad_rows("logprobs", [node.text.logprobs for node in nodes], lengths)
+    leaves = [Leaf(node.prompt_index, node.text) for node in nodes]
+    if params.branching:
+        numbers = tree.nodes(torch.tensor([node.leaf for node in nodes]), max(len(node.text.tokens) for node in nodes))
+        rows = zip(leaves, numbers.tolist(), strict=True)
+        leaves = [leaf._replace(nodes=row[: len(leaf.text.tokens)]) for leaf, row in rows]
+    return samples_of(leaves, Costs(responses=len(leaves), tokens=generated_tokens))
+
+
+def samples_of(leaves: Sequence[Leaf], costs: Costs) -> Samples:
+    tokens, lengths = pad_ids("responses", [leaf.text.tokens for leaf in leaves])
+    logprobs = pad_rows("logprobs", [leaf.text.logprobs for leaf in leaves], lengths)
     require_finite(logprobs)
-    width = tokens.shape[1]
-    leaves = torch.tensor([node.leaf for node in nodes])
     return Samples(
-        prompt_indices=torch.tensor([node.prompt_index for node in nodes]),
+        prompt_indices=torch.tensor([leaf.prompt_index for leaf in leaves]),
         tokens=tokens,
         lengths=lengths,
-        truncated=torch.tensor([not node.text.stopped for node in nodes]),
+        truncated=torch.tensor([not leaf.text.stopped for leaf in leaves]),
         logprobs=logprobs,
-        costs=Costs(responses=len(nodes), tokens=generated_tokens),
-        nodes=tree.nodes(leaves, width) * length_mask(lengths, width) if params.branching else None,
+        costs=costs,
+        nodes=pad_ids("nodes", [leaf.nodes for leaf in leaves])[0] if leaves[0].nodes else None,
     )
+
+
+def leaves_of(samples: Samples) -> list[Leaf]:
+    """Undoes `samples_of`."""
+    leaves = []
+    for row, length in enumerate(samples.lengths.tolist()):
+        tokens = samples.tokens[row, :length].tolist()
+        text = Completion(tokens, samples.logprobs[row, :length].tolist(), stopped=not samples.truncated[row])
+        nodes = () if samples.nodes is None else samples.nodes[row, :length].tolist()
+        leaves.append(Leaf(int(samples.prompt_indices[row]), text, nodes))
+    return leaves
 
 
 def seed_from(uniform: torch.Tensor) -> int:
@@ -71,5 +96,4 @@ def seed_from(uniform: torch.Tensor) -> int:
 
 
 def _extended(node: _Node, completion: Completion) -> _Node:
-    tokens = node.text.tokens + completion.tokens
-    return node._replace(text=Completion(tokens, node.text.logprobs + completion.logprobs, completion.stopped))
+    return node._replace(text=node.text.followed_by(completion))

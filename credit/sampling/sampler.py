@@ -99,14 +99,38 @@ class Completion(NamedTuple):
     logprobs: list[float]
     stopped: bool
 
+    def followed_by(self, more: "Completion") -> "Completion":
+        return Completion(self.tokens + more.tokens, self.logprobs + more.logprobs, more.stopped)
+
 
 class Engine(Sampler, Protocol):
     """A sampler that continues whole texts. Trees, episodes and continuations are then made of its requests."""
 
-    network: Network
-    tokenizer: Any
-    stop_ids: Tensor
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def stop_ids(self) -> Tensor: ...
 
     def complete(
         self, requests: Sequence[Request], *, temperature: float, top_p: float = 1.0, stop: Sequence[str] = ()
     ) -> list[Completion]: ...
+
+
+class WrappingSampler:
+    """A base for a `Sampler` that makes its groups out of an engine's work. Its responses end with no entropies."""
+
+    engine: Engine
+
+    @property
+    def matches_trainer(self) -> bool:
+        return self.engine.matches_trainer
+
+    def sync_weights(self) -> None:
+        self.engine.sync_weights()
+
+    def release(self) -> None:
+        self.engine.release()

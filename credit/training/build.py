@@ -15,7 +15,7 @@ from credit.core.columns import ANNOTATIONS
 from credit.core.dataflow import replaces_reward
 from credit.core.digests import weight_samples, weights_digest, without_addresses
 from credit.core.errors import require
-from credit.core.objective import TeacherObjective
+from credit.core.objective import DistributionObjective, TeacherObjective
 from credit.core.signals import Signal, resolve
 from credit.core.time_limit import can_limit_time
 from credit.distributed import DistContext, is_sharded
@@ -33,8 +33,9 @@ from credit.text.context import SIBLING
 from credit.text.prompts import Example
 from credit.training.checkpoint_file import RunInputs
 from credit.training.config import Config
-from credit.training.data import examples_of_set, load_examples
-from credit.training.eval_sets import eval_sets
+from credit.training.data import load_examples
+from credit.training.distributions import require_comparable
+from credit.training.eval_sets import eval_sets, examples_of_set
 from credit.training.memory_plan import MemoryPlan, Workload, memory_capacity, plan_memory
 from credit.training.plan import Plan
 from credit.training.policy_loading import choose_device, load_policy
@@ -127,6 +128,8 @@ def set_up(plan: Plan, dist: DistContext | None = None, *, warn: bool = False) -
     ]
     if isinstance(plan.objective, TeacherObjective):
         require_distillable(policy, given_models.get("teacher"), plan.objective, config)
+    if isinstance(plan.objective, DistributionObjective):
+        require_comparable(policy, {role: given_models[role] for role in plan.objective.other_roles})
     prompts = prepare_prompts(plan, reward, examples, held_out, policy.model, policy.tokenizer, warn=warn)
     provenance = Provenance.of(plan, data_digests(examples, held_out))
 
@@ -180,7 +183,8 @@ def check_reward(plan: Plan, reward: Reward, examples: list[Example], held_out: 
     """That the data has the columns that the reward reads, and that together they give those that the chain reads."""
     if not reward.may_add_columns:  # otherwise the first batch shows which there are
         check_roles(plan, [*examples[0], "completion", ANNOTATIONS, *reward.own_columns])
-    reward.check(examples[0])
+    if plan.batches.generates:
+        reward.check(examples[0])
     if held_out:
         reward.check(held_out[0])
 
@@ -197,6 +201,9 @@ def prepare_prompts(
 ) -> EncodedPrompts:
     """An environment writes its own prompts, so those have no ids yet."""
     config = plan.config
+    for part in (plan.curriculum, plan.batches):
+        if part is not None:
+            part.check_data(examples, tokenizer, config, chat=uses_chat(config, tokenizer))
     if not reward.env_runner:
         return encode_prompts(config, examples, held_out, model, tokenizer, warn=warn)
     reward.env_runner.chat = uses_chat(config, tokenizer)
@@ -288,6 +295,8 @@ def reward_sources(plan: Plan) -> Sequence[Any]:
     sources = plan.reward_sources()
     if sources or plan.environment:
         return sources
+    if not plan.batches.generates:
+        return [unscored]
     needs_none = not plan.chain.needs_reward or any(map(replaces_reward, plan.chain.stages))
     require(
         needs_none,

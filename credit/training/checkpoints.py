@@ -6,7 +6,7 @@ from credit.core.chain import under_prefix
 from credit.core.errors import require
 from credit.models.optimizer import Optimizer
 from credit.teachers import Followers
-from credit.training.batch_source import BatchSource
+from credit.training.batches.source import BatchSource
 from credit.training.build import Setup
 from credit.training.recorder import Recorder
 

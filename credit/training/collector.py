@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,24 +13,11 @@ from credit.core.origin import Origin
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, resolve
 from credit.policy import Generated
-from credit.sampling.sampler import SamplingParams
+from credit.sampling.sampler import Sampler, SamplingParams
 from credit.text.prompts import Example
+from credit.training.batches.source import Round
 from credit.training.build import SamplingSetup
 from credit.training.seeding import seed_everything
-
-
-class Round(NamedTuple):
-    """One round of generating and scoring.
-
-    Attributes:
-        rollouts: those of all ranks.
-        metrics: what the reward logged, averaged over all ranks.
-        costs: this rank's.
-    """
-
-    rollouts: Rollouts
-    metrics: dict[str, float]
-    costs: Costs
 
 
 class Collector:
@@ -51,8 +38,10 @@ class Collector:
         )
         return dataclasses.replace(params, **changes)
 
-    def generate(self, examples: Sequence[Example], params: SamplingParams) -> Generated | None:
-        """Responses or episodes for this rank's share of `examples`; None if it has no share."""
+    def generate(
+        self, examples: Sequence[Example], params: SamplingParams, sampler: Sampler | None = None
+    ) -> Generated | None:
+        """Responses or episodes for this rank's share of `examples`, by default from the run's sampler; or None."""
         setup = self._setup
         shard = self._dist.shard(len(examples))
         with self._dist.fail_together():
@@ -60,7 +49,7 @@ class Collector:
                 return None
             if setup.reward.env_runner:
                 return setup.policy.generate_episodes(setup.reward.env_runner, examples, params, shard)
-            return setup.policy.generate_responses(setup.sampler, examples, params, shard, chat=setup.chat)
+            return setup.policy.generate_responses(sampler or setup.sampler, examples, params, shard, chat=setup.chat)
 
     def score(self, generated: Generated | None, params: SamplingParams) -> Round:
         """Score what this rank generated with `params`, and gather all the ranks' rollouts."""

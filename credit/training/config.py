@@ -67,6 +67,11 @@ class Config:
     )
     estimator: Any = setting("grpo", "the chain of stages that turns rewards into advantages; see credit methods")
     objective: Any = setting("clip", "how advantages become a loss; clip is PPO's")
+    curriculum: str | None = setting(None, "chooses prompts from past outcomes: dump, vade or pcl; none shuffles them")
+    batches: str | None = setting(
+        None, "what a step trains on: replay, partial, given, expert, quantiles, lookahead or refilled; none is fresh"
+    )
+    rollouts: Any = setting(None, "train on the stored responses of this file or folder, and generate none")
     critic: Literal["separate", "shared"] = setting(
         "separate", "where a critic's value head sits: on a separate copy of the trunk, or shared with the policy"
     )
@@ -151,6 +156,8 @@ class Config:
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", _stop_strings(self.stop))
         coerce_fields(self, "Bad setting")
+        if isinstance(self.rollouts, str) and self.rollouts.lower() in ("none", "null"):
+            object.__setattr__(self, "rollouts", None)
         for field in dataclasses.fields(self):
             _check_value(field, getattr(self, field.name))
         require(
@@ -196,7 +203,7 @@ LATER_KEYS = {
     *("model_kwargs", "system_prompt", "chat_template_kwargs", "max_prompt_tokens", "stop", "reward_timeout"),
     *("lr_schedule", "warmup_steps", "adam_betas", "quantization", "memory_limit", "shard_optimizer"),
     *("eval_temperature", "eval_top_p", "eval_max_new_tokens", "keep_every", "keep_best", "save_merged"),
-    *("sampler", "vllm_kwargs", "compile", "models"),
+    *("sampler", "vllm_kwargs", "compile", "models", "curriculum", "batches", "rollouts"),
 }
 
 

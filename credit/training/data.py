@@ -13,9 +13,12 @@ from credit.interop.parquet import encode_column
 from credit.interop.tables import read_rows
 from credit.text.encoding import with_template_options
 from credit.text.prompts import Example, as_examples, as_starts
+from credit.training.batches.stored import Stored
 from credit.training.data_files import files_in, names_dataset
-from credit.training.eval_sets import EvalSet, eval_sets
+from credit.training.eval_sets import eval_sets
 from credit.training.plan import Plan
+from credit.training.policy_loading import policy_tokenizer
+from credit.training.prompt_checks import uses_chat
 
 logger = logging.getLogger("credit")
 # (rows, the prompt column, what messages call them) -> examples
@@ -40,7 +43,11 @@ def load_examples(
     config = plan.config
     convert = convert or (as_starts if plan.environment else as_examples)
     data, task_eval_data = _sources(plan)
-    examples = _load(plan, convert, data, "the data", config.prompt_column, _TRAINING_SPLITS)
+    if isinstance(plan.batches, Stored):
+        tokenizer = policy_tokenizer(plan)
+        examples = plan.batches.examples(config, tokenizer, chat=uses_chat(config, tokenizer))
+    else:
+        examples = _load(plan, convert, data, "the data", config.prompt_column, _TRAINING_SPLITS)
     set_aside = None
     if config.held_out:
         examples, set_aside = _set_aside(examples, config.held_out)
@@ -93,15 +100,11 @@ def load_held_out(
     return _with_same_columns([row for rows in rows_by_set.values() for row in rows])
 
 
-def examples_of_set(held_out: list[Example], eval_set: EvalSet) -> list[Example]:
-    return [row for row in held_out if eval_set.name is None or row[EVAL_SET] == eval_set.name]
-
-
 def _sources(plan: Plan) -> tuple[Any, Any]:
     """The data, from the settings or else the task; and the task's own held-out data or None."""
     config = plan.config
     eval_data: Any = None
-    if config.data is not None:
+    if config.data is not None or (config.rollouts is not None and plan.task.name == "custom"):
         data = config.data
     elif config.environment is not None and plan.task.name == "custom":
         data = _TRAINING_SEEDS

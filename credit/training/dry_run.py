@@ -11,19 +11,25 @@ import torch
 
 from credit.core.errors import require
 from credit.distributed import launched_world_size
-from credit.models.loading import empty_model, hub_options, load_tokenizer
+from credit.models.loading import empty_model
 from credit.models.memory import ModelSize
 from credit.models.precision import Precision
 from credit.policy import Policy
 from credit.rewards.reward import names_model
 from credit.training import build
 from credit.training.config_file import given_settings
-from credit.training.data import examples_of_set, load_examples
-from credit.training.eval_sets import eval_sets
+from credit.training.data import load_examples
+from credit.training.eval_sets import eval_sets, examples_of_set
 from credit.training.evaluation import check_keep_best
 from credit.training.memory_plan import GIB, MemoryPlan, memory_capacity, plan_memory
 from credit.training.plan import Plan, make_plan
-from credit.training.policy_loading import choose_device, loading_options, policy_source, require_checkpointable
+from credit.training.policy_loading import (
+    choose_device,
+    loading_options,
+    policy_source,
+    policy_tokenizer,
+    require_checkpointable,
+)
 from credit.training.run_folder import RESUMABLE_CHANGES, RunFolder, locate_run
 from credit.training.run_roles import check_roles, copied_roles, given_sources
 from credit.training.samplers import check_sampler_settings
@@ -152,10 +158,7 @@ def _model_and_tokenizer(plan: Plan, device: torch.device, precision: Precision)
         model = empty_model(source, **model_kwargs)
         if attention == "eager":
             model.set_attn_implementation(attention)
-        if config.tokenizer is None:
-            tokenizer = load_tokenizer(source, **hub_options(model_kwargs))
-        else:
-            tokenizer = load_tokenizer(config.tokenizer)
+        tokenizer = policy_tokenizer(plan)
     else:
         policy = source if isinstance(source, Policy) else Policy.load(source, config.tokenizer)
         model = policy.model

@@ -11,8 +11,7 @@ from credit.core.ops import group_index
 from credit.core.rollouts import Rollouts
 from credit.training.build import SamplingSetup
 from credit.training.collector import Collector, Round
-from credit.training.data import examples_of_set
-from credit.training.eval_sets import EvalSet, eval_sets
+from credit.training.eval_sets import EvalSet, eval_sets, examples_of_set
 
 DATA_SOURCE = "data_source"  # verl's column
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from credit.core.columns import EVAL_SET
 from credit.core.errors import CreditError, require, require_known
-from credit.text.prompts import find_column
+from credit.text.prompts import Example, find_column
 from credit.training.config import Config
 from credit.training.data_files import files_in
 
@@ -69,3 +70,7 @@ def _named_set(name: str, source: Any, config: Config) -> EvalSet:
         return EvalSet(name, source["data"], dataclasses.replace(config, **settings))
     except CreditError as error:
         raise CreditError(f"In the evaluation set {name}: {error}") from None
+
+
+def examples_of_set(held_out: list[Example], eval_set: EvalSet) -> list[Example]:
+    return [row for row in held_out if eval_set.name is None or row[EVAL_SET] == eval_set.name]

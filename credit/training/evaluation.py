@@ -9,9 +9,8 @@ from credit.text.prompts import Example
 from credit.training.build import Setup
 from credit.training.collector import Collector
 from credit.training.config import Config
-from credit.training.data import examples_of_set
 from credit.training.eval_metrics import DATA_SOURCE, evaluate_sets, held_out_reward, metric_names
-from credit.training.eval_sets import eval_sets
+from credit.training.eval_sets import eval_sets, examples_of_set
 from credit.training.recorder import Recorder
 from credit.training.run import steps_to_reach
 from credit.training.run_folder import EVALUATIONS, METRICS

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +13,15 @@ from torch import Tensor
 
 from credit.core.credit import Credit
 from credit.core.errors import require, wrap_errors
-from credit.core.objective import Objective, TeacherObjective, Tokens, value_loss
+from credit.core.objective import (
+    DistributionObjective,
+    Distributions,
+    Objective,
+    TeacherObjective,
+    Term,
+    Tokens,
+    value_loss,
+)
 from credit.core.ops import group_index
 from credit.core.stopping import interruptible
 from credit.distributed import DistContext
@@ -26,6 +33,7 @@ from credit.models.optimizer import Optimizer, trainable_weights
 from credit.models.packing import MicroBatch
 from credit.models.precision import MasterWeights
 from credit.training.config import Config
+from credit.training.distributions import distribution_loss
 from credit.training.teaching import teacher_head, with_teacher_prompts
 
 _LOSSES = ("loss", "value_loss")
@@ -36,6 +44,7 @@ class _Minibatch:
     """One optimiser step's credit, with what must be computed over all of it and not per micro-batch. All are [B, T].
 
     Attributes:
+        objective: that of this term of the loss.
         policy_mask: the tokens at which the policy's loss can have a gradient. The rest are never computed.
         policy_weights: each token's share of the policy's loss.
         constants: what the objective's `token_loss` reads.
@@ -43,6 +52,7 @@ class _Minibatch:
     """
 
     credit: Credit
+    objective: Objective
     policy_mask: Tensor
     policy_weights: Tensor
     constants: Mapping[str, Tensor]
@@ -53,9 +63,9 @@ class _Minibatch:
 class _TokenLoss:
     """The objective on one micro-batch's N tokens, in the form that the fused head calls, a chunk at a time."""
 
-    def __init__(self, objective: Objective, minibatch: _Minibatch, batch: MicroBatch) -> None:
+    def __init__(self, minibatch: _Minibatch, batch: MicroBatch) -> None:
         signals = minibatch.credit.rollouts.signals
-        self._objective = objective
+        self._objective = minibatch.objective
         self._rows = batch.rows
         self._weights = batch.pick(minibatch.policy_weights)
         self._advantages = batch.pick(minibatch.credit.advantages)
@@ -68,6 +78,15 @@ class _TokenLoss:
         with wrap_errors(f"The objective {name} failed"):
             losses = self._objective.token_loss(self.tokens(logprobs, entropy, chunk, divergence))
         require(losses.shape == logprobs.shape, f"{name}.token_loss must return one loss for each token.")
+        return self._weighted(losses, chunk)
+
+    def of_distributions(self, logprobs: Tensor, entropy: Tensor, chunk: slice, distributions: Distributions) -> Tensor:
+        """The same for a `DistributionObjective`."""
+        assert isinstance(self._objective, DistributionObjective)
+        losses = self._objective.distribution_loss(self.tokens(logprobs, entropy, chunk), distributions)
+        return self._weighted(losses, chunk)
+
+    def _weighted(self, losses: Tensor, chunk: slice) -> Tensor:
         weights = self._weights[chunk]
         return losses.where(weights != 0, 0) * weights
 
@@ -123,8 +142,11 @@ class Learner:
         one_update = self.config.epochs * self.config.minibatches == 1 and not self.objective.several_passes
         return () if one_update and "recorded_signals" not in self.network.disabled else ("logprobs",)
 
-    def update(self, credit: Credit) -> dict[str, float]:
-        """Take `epochs` * `minibatches` optimiser steps in each of the objective's passes. Returns mean metrics."""
+    def update(self, credit: Credit, weight: float = 1.0, mixed_in: Term | None = None) -> dict[str, float]:
+        """Take `epochs` * `minibatches` optimiser steps in each of the objective's passes. Returns mean metrics.
+
+        Each step's loss is `weight` times that of its part of `credit`, plus that of its part of `mixed_in`.
+        """
         if self.critic and credit.value_targets is None:
             require(
                 not credit.loss_mask.any(),
@@ -134,12 +156,12 @@ class Learner:
         history: dict[str, list[float]] = defaultdict(list)
         skipped_updates = 0
         for pass_credit in self.objective.passes(self._with_teacher_prompts(credit)):
-            for minibatch_credit in self._minibatches(pass_credit):
+            for number, minibatch_credit in enumerate(self._minibatches(pass_credit)):
                 # Once the weights have changed, a stop waits for the step's end. The ranks meet on the next line, so
                 # none can leave while another is about to change them.
                 is_first_update = not history
                 with interruptible() if is_first_update else nullcontext():
-                    rank_metrics = self.backward(minibatch_credit)
+                    rank_metrics = self.backward(minibatch_credit, weight, self._part_of(mixed_in, number))
                 metrics = self.dist.all_reduce_sum({name: float(value) for name, value in rank_metrics.items()})
                 result = self.optimizer.step({name: metrics[name] for name in _LOSSES if name in metrics})
                 skipped_updates += result.skipped
@@ -147,16 +169,25 @@ class Learner:
                     history[name].append(value)
         return {name: fmean(values) for name, values in history.items()} | {"skipped_updates": skipped_updates}
 
-    def backward(self, credit: Credit) -> dict[str, Tensor]:
+    def backward(self, credit: Credit, weight: float = 1.0, mixed_in: Term | None = None) -> dict[str, Tensor]:
         """Put this rank's part of one optimiser step's gradient in the weights' `.grad`, a micro-batch at a time.
 
         Returns this rank's part of each metric: summed over the ranks, they are the step's.
         """
-        minibatch = self._prepare(self._with_teacher_prompts(credit))
-        return self.network.retrying(partial(self._backward, minibatch), credit.rollouts)
+        minibatch = self._prepare(Term(self._with_teacher_prompts(credit), self.objective, weight))
+        mixed_minibatch = mixed_in and self._prepare(mixed_in)
+
+        def attempt() -> dict[str, Tensor]:
+            self.optimizer.zero_grad()  # of an attempt that ran out of memory
+            metrics = self._backward(minibatch)
+            if mixed_minibatch:
+                metrics["mixed_in_loss"] = self._backward(mixed_minibatch)["loss"]
+                metrics["loss"] += metrics["mixed_in_loss"]
+            return metrics
+
+        return self.network.retrying(attempt, credit.rollouts)
 
     def _backward(self, minibatch: _Minibatch) -> dict[str, Tensor]:
-        self.optimizer.zero_grad()  # of an attempt that ran out of memory
         credit = minibatch.credit
         rollouts = credit.rollouts
         critic = self.critic if credit.value_targets is not None else None
@@ -191,14 +222,14 @@ class Learner:
                 (self.config.value_coef * critic_loss).backward()
         return dict(totals)
 
-    def _prepare(self, credit: Credit) -> _Minibatch:
+    def _prepare(self, term: Term) -> _Minibatch:
         """Every rank does this for the whole optimiser step, so that no split of it changes the gradient."""
-        objective = self.objective
+        credit, objective, weight = term
         if objective.reads_current:
             credit = self._with_current_signals(credit)
         action_mask = credit.rollouts.action_mask
         with wrap_errors(f"The objective {objective.name} failed"):
-            policy_weights = objective.weights(credit.loss_mask)
+            policy_weights = weight * objective.weights(credit.loss_mask)
             constants = objective.constants(credit)
             policy_mask = action_mask if "skipping" in self.network.disabled else objective.active(credit)
         if not objective.local:  # a token's loss reads the rest of its response
@@ -209,7 +240,8 @@ class Learner:
             value_mask = torch.zeros_like(action_mask)
         else:
             value_mask = action_mask & ~credit.outcomes.isnan()[:, None]
-        return _Minibatch(credit, policy_mask, policy_weights, constants, value_mask, objective.weights(value_mask))
+        value_weights = objective.weights(value_mask)
+        return _Minibatch(credit, objective, policy_mask, policy_weights, constants, value_mask, value_weights)
 
     def _with_teacher_prompts(self, credit: Credit) -> Credit:
         return with_teacher_prompts(credit, self.objective) if isinstance(self.objective, TeacherObjective) else credit
@@ -228,8 +260,8 @@ class Learner:
     ) -> tuple[Tensor, Mapping[str, Tensor]]:
         """The micro-batch's part of the loss, and the objective's metrics for each of its tokens."""
         rollouts = minibatch.credit.rollouts
-        token_loss = _TokenLoss(self.objective, minibatch, batch)
-        objective = self.objective
+        token_loss = _TokenLoss(minibatch, batch)
+        objective = minibatch.objective
         tokens = batch.pick(rollouts.response_ids)
         temperature = rollouts.temperature
         divergence = None
@@ -239,6 +271,11 @@ class Learner:
                 loss, logprobs, entropy, divergence = distillation_loss(
                     self.network.as_head(head_inputs), teacher, tokens, token_loss, objective.divergence(), temperature
                 )
+        elif isinstance(objective, DistributionObjective):
+            others = {role: self._models[role] for role in objective.other_roles}
+            loss, logprobs, entropy = distribution_loss(
+                self.network, head_inputs, others, rollouts, batch, token_loss.of_distributions
+            )
         else:
             loss, logprobs, entropy = self.network.loss(
                 head_inputs, tokens, temperature, token_loss, local=objective.local
@@ -251,6 +288,14 @@ class Learner:
         old_values = batch.pick(credit.rollouts.signals["values"])
         losses = value_loss(values, old_values, batch.pick(credit.value_targets), self.config.value_clip)
         return (losses * batch.pick(minibatch.value_weights)).sum()
+
+    def _part_of(self, term: Term | None, number: int) -> Term | None:
+        """What joins a pass's optimiser step with this number. Each epoch goes through all of its rows."""
+        if term is None:
+            return None
+        count = self.config.minibatches
+        rows = torch.arange(len(term.credit.rollouts)).tensor_split(count)[number % count]
+        return term._replace(credit=term.credit[rows]) if len(rows) else None
 
     def _minibatches(self, credit: Credit) -> Iterator[Credit]:
         """Random parts of each epoch that keep groups together, so that their prefixes can be shared."""

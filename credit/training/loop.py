@@ -11,14 +11,15 @@ from tqdm.auto import tqdm
 
 from credit.core.costs import Costs
 from credit.core.credit import Credit
+from credit.core.signals import Signal
 from credit.core.stopping import deferred_stops, interruptible
 from credit.models.out_of_memory import explained
 from credit.teachers import Followers
-from credit.training.batch_source import BatchSource
+from credit.training.batches.source import BatchSource, Round
 from credit.training.build import Setup
 from credit.training.callbacks import Callbacks, Event
 from credit.training.checkpoints import Checkpoints
-from credit.training.collector import Collector, Round
+from credit.training.collector import Collector
 from credit.training.evaluation import Evaluator
 from credit.training.learner import Learner
 from credit.training.metrics import batch_metrics, cost_metrics
@@ -106,30 +107,31 @@ class Trainer:
         Followers(setup.models).follow(steps_done=step - 1)
 
         with interruptible():
-            # 1. Choose prompts. There is one round, unless the source asks for more, as dynamic sampling does.
+            # 1. Choose prompts. There is one round; more for dynamic sampling, and none for stored text.
             rounds: list[Round] = []
             while prompts := self.source.choose_prompts(step, rounds):
                 # 2. Generate a group of responses per prompt. Each rank takes its share of the prompts.
                 params = self.collector.params(seed=prompts.seed)
-                generated = self.collector.generate(prompts.examples, params)
+                generated = self.collector.generate(prompts.examples, params, prompts.sampler)
                 # 3. Score them. From here on, every rank holds all the responses.
                 rounds.append(self.collector.score(generated, params))
             batch = self.source.make_batch(step, rounds)
 
             # 4. Compute the signals that were not recorded while sampling: reference log-probabilities, values, ...
-            rollouts, signal_costs = self.collector.compute_signals(batch.rollouts, [*setup.needs, *self.learner.needs])
-            gap_metrics = sampler_gap(rollouts, setup.policy) if setup.policy.engine else {}
+            needs: list[str | Signal] = [*setup.needs, *self.learner.needs, *batch.needs]
+            rollouts, signal_costs = self.collector.compute_signals(batch.rollouts, needs)
+            gap_metrics = sampler_gap(rollouts, setup.policy, batch.fresh_rows) if setup.policy.engine else {}
 
             # 5. Estimate each token's advantage, from the whole batch at once.
             credit, estimate_costs = measure_costs(partial(dist.estimate_on_main, rollouts, chain, setup.models))
-            self.recorder.record_credit(step, credit)
+            self.recorder.record_credit(step, credit, batch.mixed_in)
             setup.sampler.release()  # in case a stage has generated
 
         # 6. Update the policy and the critic; then the sampler; then the stages and the source, if they learn.
         lr_factor = self.config.lr_factor(step)
         self.learner.optimizer.scale_lr(lr_factor)
         with dist.synced_rng():
-            update_metrics = self.learner.update(credit)
+            update_metrics = self.learner.update(credit, batch.weight, batch.mixed_in)
             setup.sampler.sync_weights()
             _, stage_update_costs = measure_costs(partial(chain.update, credit))
             self.source.update(credit)

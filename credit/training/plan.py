@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 from credit.core.chain import Chain
 from credit.core.digests import without_addresses
 from credit.core.errors import CreditError, require, require_known, unknown
-from credit.core.objective import Objective, TeacherObjective
+from credit.core.objective import DistributionObjective, Objective, TeacherObjective
 from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
 from credit.core.signals import resolve
 from credit.interop.batch_size import MAX_CELLS
 from credit.sampling.tree import Branching
 from credit.tasks import Task
+from credit.training.batches.parts import Batches, Curriculum
+from credit.training.batches.stored import Stored
 from credit.training.config import CONFIG_KEYS, LATER_KEYS, Config
 from credit.training.config_file import given_settings
 from credit.training.data_files import has_named_sets, names_files, parse_named_sets
@@ -29,6 +31,7 @@ _MAY_BE_OBJECTS = (
     "tokenizer",
     "data",
     "eval_data",
+    "rollouts",
     "reward",
     "dpo",
     "dpo_reference",
@@ -48,6 +51,8 @@ class Plan:
     task: Task
     chain: Chain
     objective: Objective
+    curriculum: Curriculum | None = None
+    batches: Batches = dataclasses.field(default_factory=Batches)
 
     @property
     def environment(self) -> Any:
@@ -84,7 +89,9 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
 
     task = Task.build(settings.get("task", "custom"))
     objective = Objective.build(settings.get("objective", "clip"))
-    if settings.get("sampler") == "vllm" and objective.settings().get("mismatch", "absent") is None:
+    batches = _batches(Config(batches=settings.get("batches"), rollouts=settings.get("rollouts")))
+    corrects_sampler = settings.get("sampler") == "vllm" and batches.generates and batches.has_sampler_logprobs
+    if corrects_sampler and objective.settings().get("mismatch", "absent") is None:
         settings.setdefault("mismatch", "token")
     task = _with_its_settings(task, settings)
     objective = _with_its_settings(objective, settings)
@@ -110,7 +117,25 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     _check_batch_shape(config)
     if objective.aggregation == "constant" and objective.max_length is None:
         objective = dataclasses.replace(objective, max_length=config.max_new_tokens)
-    return Plan(config, task, Chain(config.estimator), objective)
+    curriculum = None if config.curriculum is None else Curriculum.build(config.curriculum)
+    plan = Plan(config, task, Chain(config.estimator), objective, curriculum, batches)
+    _check_parts(plan)
+    return plan
+
+
+def _batches(config: Config) -> Batches:
+    if config.rollouts is None:
+        return Batches() if config.batches is None else Batches.build(config.batches)
+    require(config.batches is None, f"rollouts= is what each step trains on, and so is {config.batches}. Drop one.")
+    return Stored()
+
+
+def _check_parts(plan: Plan) -> None:
+    """That the objective, the curriculum and the batches suit the other settings."""
+    plan.objective.check_run(vars(plan.config))
+    for part in (plan.curriculum, plan.batches):
+        if part is not None:
+            part.check_run(plan.config, plan.objective, has_environment=bool(plan.environment))
 
 
 def named_roles(settings: Mapping[str, Any]) -> set[str]:
@@ -126,6 +151,8 @@ def named_roles(settings: Mapping[str, Any]) -> set[str]:
         roles |= {signal.model for signal in resolve(objective.needs) if signal.model}
         if isinstance(objective, TeacherObjective):
             roles.add("teacher")
+        if isinstance(objective, DistributionObjective):
+            roles.update(objective.other_roles)
     return roles - {*CONFIG_KEYS, *_RUNS_OWN_ROLES}
 
 
@@ -163,7 +190,9 @@ def _recipe_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(estimator, str) and "objective" not in user_settings:
         names = with_own_objective(estimator)
         if names:
-            raise CreditError(f"{names[0]} is more than a chain: it has its own objective. Write recipe={names[0]}.")
+            raise CreditError(
+                f"{names[0]} is more than a chain: it has its own objective or batches. Write recipe={names[0]}."
+            )
     return {}
 
 

@@ -1,13 +1,14 @@
 """Loads a run's policy on its device, in the dtype that its precision calls for."""
 
 import logging
+import os
 from typing import Any
 
 import torch
 
 from credit.core.errors import CreditError, require, require_known
 from credit.models.checkpointing import checkpointable_layers
-from credit.models.loading import default_device, quantization_config
+from credit.models.loading import default_device, hub_options, load_tokenizer, quantization_config
 from credit.models.precision import Precision, is_quantized
 from credit.policy import Policy
 from credit.training.config import Config
@@ -38,6 +39,16 @@ def policy_source(plan: Plan) -> Any:
         for key in ("model_kwargs", "quantization"):
             require(not getattr(config, key), f"{key} is for loading, and this model is loaded. Give its name instead.")
     return model
+
+
+def policy_tokenizer(plan: Plan) -> Any:
+    """Without loading any weights. None if the model has none."""
+    source = policy_source(plan)
+    if plan.config.tokenizer is not None:
+        return load_tokenizer(plan.config.tokenizer)
+    if isinstance(source, str | os.PathLike):
+        return load_tokenizer(source, **hub_options(plan.config.model_kwargs or {}))
+    return (source if isinstance(source, Policy) else Policy.load(source)).tokenizer
 
 
 def load_policy(plan: Plan, device: torch.device, precision: Precision) -> Policy:

@@ -9,8 +9,7 @@ from credit.text.encoding import encode_prompt
 from credit.text.messages import is_chat
 from credit.text.prompts import Example
 from credit.training.config import Config
-from credit.training.data import examples_of_set
-from credit.training.eval_sets import eval_sets
+from credit.training.eval_sets import eval_sets, examples_of_set
 
 logger = logging.getLogger("credit")
 

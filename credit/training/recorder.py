@@ -11,6 +11,7 @@ from credit.core.columns import ANNOTATIONS
 from credit.core.credit import Credit
 from credit.core.digests import weights_digest
 from credit.core.errors import require_known
+from credit.core.objective import Term
 from credit.core.rollouts import Rollouts
 from credit.distributed import DistContext
 from credit.policy import Policy
@@ -72,8 +73,8 @@ class Recorder:
         self._folder.begin(self._plan.settings(), about, step, setup.inputs.provenance, changes)
         self._trackers.start(self.path, self._plan.settings(), step, about.get("wandb_id"))
 
-    def record_credit(self, step: int, credit: Credit) -> None:
-        """Save the step's rollouts with their credit, if that is due."""
+    def record_credit(self, step: int, credit: Credit, mixed_in: Term | None = None) -> None:
+        """Save the step's rollouts with their credit, and any that were mixed in, if that is due."""
         if self._folder is None:
             return
         chain = self._plan.chain
@@ -82,6 +83,8 @@ class Recorder:
         config = self._plan.config
         if config.rollouts_every and (step == 1 or config.is_due(config.rollouts_every, step)):
             self._folder.save_rollouts(step, credit)
+            if mixed_in is not None:
+                self._folder.save_rollouts(step, mixed_in.credit, mixed_in=True)
 
     def log_step(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._folder is not None:

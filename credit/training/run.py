@@ -111,10 +111,12 @@ class Run:
         """The batch of a step, counting from 1; or from -1, the last one saved."""
         return self.credit(step).rollouts
 
-    def credit(self, step: int = -1) -> Credit:
-        """The credit that a step was trained on, as `rollouts` counts steps."""
+    def credit(self, step: int = -1, *, mixed_in: bool = False) -> Credit:
+        """The credit that a step was trained on, as `rollouts` counts steps; or that of its expert or replayed rows."""
         step = self._step_number(step)
-        rollouts = read_rollouts(self._files.rollouts_file(step))
+        file = self._files.rollouts_file(step, mixed_in=mixed_in)
+        require(file.exists() or not mixed_in, f"Step {step} mixed nothing in. That takes batches=expert or replay.")
+        rollouts = read_rollouts(file)
         if rollouts.origin.max_new_tokens is None:  # the first release did not save it with the batch
             rollouts = rollouts.with_origin(max_new_tokens=self.settings.get("max_new_tokens"))
         model_name = self.settings.get("model") or f"that of the task {self.settings.get('task', 'at hand')}"
@@ -122,7 +124,8 @@ class Run:
         tokenizer = self._tokenizer()
         if tokenizer is not None:
             rollouts = rollouts.with_tokenizer(tokenizer)
-        return dataclasses.replace(stored_credit(rollouts), estimator=str(self.settings["estimator"]))
+        estimator = self.settings["batches" if mixed_in else "estimator"]
+        return dataclasses.replace(stored_credit(rollouts), estimator=str(estimator))
 
     def _tokenizer(self) -> Any:
         if self._policy is not None:

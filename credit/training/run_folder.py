@@ -67,6 +67,7 @@ RESUMABLE_CHANGES = {
 # While a finished run is extended, its model and adapter wait under this prefix, since they are not the latest.
 _EARLIER = "earlier-"
 _FINAL_FOLDERS = ("model", "adapter", f"{_EARLIER}model", f"{_EARLIER}adapter")
+_MIXED_IN = "mixed_in"
 _ROLLOUTS_FILE = re.compile(r"step-(?P<step>[0-9]{6}|[1-9][0-9]{6,})\.parquet")
 logger = logging.getLogger("credit")
 
@@ -134,7 +135,8 @@ class RunFolder:
         """A run has started once it has logged a step; a search, once a trial has its own folder."""
         if self.read_log(METRICS) or any(self.path.glob(f"*/{CONFIG}")):
             return
-        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, RESPONSES, KEPT, "rollouts", "tensorboard", "wandb"):
+        folders = (RESPONSES, KEPT, _MIXED_IN, "rollouts", "tensorboard", "wandb")
+        for entry in (CONFIG, CHECKPOINT, METRICS, EVALUATIONS, *folders):
             remove(self.path / entry)
 
     def begin(
@@ -173,6 +175,7 @@ class RunFolder:
                 self.rewrite_log(name, [row for row in self.read_log(name) if row["step"] <= step])
         for saved_step in self.saved_steps():
             if saved_step > step:
+                self.rollouts_file(saved_step, mixed_in=True).unlink(missing_ok=True)
                 self.rollouts_file(saved_step).unlink()
 
     def about(self) -> dict[str, Any]:
@@ -205,16 +208,16 @@ class RunFolder:
                     require(_is_metrics_row(row), f"{path} is damaged at line {line}. {remedy}")
         return rows
 
-    def save_rollouts(self, step: int, credit: Credit) -> None:
-        with_credit(credit).save(self.rollouts_file(step))
+    def save_rollouts(self, step: int, credit: Credit, *, mixed_in: bool = False) -> None:
+        with_credit(credit).save(self.rollouts_file(step, mixed_in=mixed_in))
 
     def save_responses(self, step: int, responses: Mapping[str, Rollouts]) -> None:
         """Those of an evaluation, by the name of their set."""
         for name, rollouts in responses.items():
             rollouts.save(self.path / RESPONSES / f"step-{step:06d}" / f"{quote(name, safe=' ')}.parquet")
 
-    def rollouts_file(self, step: int) -> Path:
-        return self.rollouts_dir / f"step-{step:06d}.parquet"
+    def rollouts_file(self, step: int, *, mixed_in: bool = False) -> Path:
+        return (self.path / _MIXED_IN if mixed_in else self.rollouts_dir) / f"step-{step:06d}.parquet"
 
     def saved_steps(self) -> list[int]:
         """Other files, such as the copies that a file manager makes, are left alone."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from credit.core.errors import require
 from credit.core.rollouts import Rollouts
@@ -40,7 +41,7 @@ def check_sampler_settings(plan: Plan, *, warn: bool, needs_package: bool = True
     require(min(temperatures) >= LOWEST_TEMPERATURE, f"vLLM takes no temperature below {LOWEST_TEMPERATURE}. Raise it.")
     if needs_package:
         require_vllm()
-    if warn and not getattr(plan.objective, "mismatch", None):
+    if warn and not getattr(plan.objective, "mismatch", None) and plan.batches.has_sampler_logprobs:
         logger.warning("No importance weight corrects for the gap between vLLM and the trainer. See mismatch.")
 
 
@@ -73,14 +74,16 @@ def started_sampler(plan: Plan, policy: Policy, workload: Workload, memory: Memo
             sampler.release()
 
 
-def sampler_gap(rollouts: Rollouts, policy: Policy) -> dict[str, float]:
+def sampler_gap(rollouts: Rollouts, policy: Policy, fresh_rows: Tensor | slice | None = None) -> dict[str, float]:
     """The largest and the mean difference between the sampler's log-probabilities and the trainer's.
 
     The mean tells stale weights from rounding, which gives a few unlikely tokens a large difference.
     """
-    gaps = (rollouts.signals["logprobs"] - rollouts.signals["sampler_logprobs"]).abs()[rollouts.action_mask]
-    if len(gaps) == 0:
+    if fresh_rows is not None:
+        rollouts = rollouts[fresh_rows]
+    if not rollouts.action_mask.any():
         return {}
+    gaps = (rollouts.signals["logprobs"] - rollouts.signals["sampler_logprobs"]).abs()[rollouts.action_mask]
     mean_gap = float(gaps.mean())
     is_coarse = rounds_coarsely(policy.model.get_input_embeddings().weight)
     limit = _MAX_MEAN_GAP_IN_HALF_PRECISION if is_coarse else _MAX_MEAN_GAP

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from credit.core.columns import TEACHER_PROMPT_IDS
 from credit.core.credit import Credit
 from credit.core.errors import require, warn_once
 from credit.core.objective import TeacherObjective
@@ -16,8 +18,6 @@ from credit.models.network import Network
 from credit.models.packing import MicroBatch
 from credit.policy import Policy
 from credit.training.config import Config
-
-_PROMPT_IDS = "teacher_prompt_ids"
 
 
 def require_distillable(policy: Policy, teacher: Any, objective: TeacherObjective, config: Config) -> None:
@@ -44,21 +44,25 @@ def require_distillable(policy: Policy, teacher: Any, objective: TeacherObjectiv
 def with_teacher_prompts(credit: Credit, objective: TeacherObjective) -> Credit:
     """Call it before the batch is split, since a context may read a response's whole group."""
     rollouts = credit.rollouts
-    if _PROMPT_IDS in rollouts.columns:
+    if TEACHER_PROMPT_IDS in rollouts.columns:
         return credit
     prompts = objective.teacher_prompts(rollouts)
     has_prompt = torch.tensor([ids is not None for ids in prompts], device=rollouts.device)
     shown = [rollouts.prompt_of(row) if ids is None else ids for row, ids in enumerate(prompts)]
-    rollouts = rollouts.with_columns(**{_PROMPT_IDS: shown})
+    rollouts = rollouts.with_columns(**{TEACHER_PROMPT_IDS: shown})
     return dataclasses.replace(credit, rollouts=rollouts, loss_mask=credit.loss_mask & has_prompt[:, None])
 
 
 def teacher_head(teacher: Policy, rollouts: Rollouts, batch: MicroBatch, policy: Network) -> Head:
     """Its hidden states for the micro-batch's tokens. Ids that only the teacher has are left out."""
     assert policy.head
+    hidden = states_for(teacher, rollouts.with_prompt_ids(rollouts.columns[TEACHER_PROMPT_IDS]), batch)
+    return teacher.network.as_head(hidden, policy.head.layer.out_features)
+
+
+def states_for(model: Policy, rollouts: Rollouts, batch: MicroBatch) -> Tensor:
+    """[N, d]: what enters another model's head at the micro-batch's tokens."""
     wanted = torch.zeros_like(rollouts.action_mask)
     wanted[batch.rows, batch.positions] = True
-    shown = dataclasses.replace(rollouts, action_mask=wanted).with_prompt_ids(rollouts.columns[_PROMPT_IDS])
-    hidden, _ = teacher.read_head(shown)
-    places = batch.pick(wanted.flatten().cumsum(0).view_as(wanted) - 1)
-    return teacher.network.as_head(hidden[places], policy.head.layer.out_features)
+    hidden, _ = model.read_head(dataclasses.replace(rollouts, action_mask=wanted))
+    return hidden[batch.pick(wanted.flatten().cumsum(0).view_as(wanted) - 1)]

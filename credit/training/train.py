@@ -11,7 +11,8 @@ import torch
 
 from credit.core.errors import require
 from credit.distributed import DistContext, init_distributed
-from credit.training.batch_source import ShuffledPrompts
+from credit.training.batches.parts import RunParts
+from credit.training.batches.planned import PlannedBatches
 from credit.training.build import Setup, set_up
 from credit.training.callbacks import Callback, Callbacks
 from credit.training.config_file import given_settings
@@ -56,7 +57,10 @@ def train(
         recorder = Recorder(path, plan, trackers, dist, allow_changes=allow_changes)
         with set_up(plan, dist, warn=dist.is_main) as setup, torch.enable_grad(), closing(trackers):
             _require_same_start(setup)
-            source_of_batches = ShuffledPrompts(setup.examples, plan.config, warn=dist.is_main)
+            parts = RunParts(
+                config=plan.config, examples=setup.examples, policy=setup.policy, chat=setup.chat, dist=dist
+            )
+            source_of_batches = PlannedBatches(parts, plan.curriculum, plan.batches)
             Trainer(setup, source_of_batches, recorder, hooks).run()
             recorder.save_adapter(setup.policy)
         recorder.finish(setup.policy)  # by now the weights are out of bf16, and LoRA's adapters merged

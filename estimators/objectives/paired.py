@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from credit.core.objective import Tokens
 from credit.core.ppo import Clip
 from credit.core.settings import setting
 from credit.core.signals import Signal
+from credit.estimators.utils import score_token
 from credit.estimators.utils.selection import kth_highest, row_quantiles
 
 
@@ -163,3 +165,60 @@ class SplitClip(Clip, name="split_clip"):
         apart = dataclasses.replace(tokens, advantages=tokens.constants["apart"])
         rest = dataclasses.replace(tokens, advantages=tokens.advantages - apart.advantages)
         return super().policy_loss(rest) + super().policy_loss(apart)
+
+
+@dataclass(frozen=True)
+class SelfScoring(Clip, name="laser"):
+    """Adds score_coef times the mean of w (s - R)^2 over finished responses, with s of the stage `laser`.
+
+    w makes right and wrong responses weigh alike. The score token is trained in the same pass (arXiv 2510.14943).
+    """
+
+    score_coef: float = setting(0.1, "the weight of the squared error of the policy's own score")
+
+    def check(self) -> None:
+        super().check()
+        require(self.score_coef >= 0, "score_coef must be 0 or more.")
+        require(self.mismatch != "sequence", "The objective laser takes mismatch=token or band.")
+
+    def passes(self, credit: Credit) -> Sequence[Credit]:
+        """The batch with a score token after each finished response."""
+        if not credit.loss_mask.any():
+            return [credit]
+        require(score_token.TARGET in credit.details, "The objective laser needs the stage laser. Add it to the chain.")
+        mask = credit.rollouts.action_mask
+        rollouts, is_score = score_token.with_score_token(
+            credit.rollouts, int(credit.details[score_token.TOKEN_ID].max())
+        )
+        is_score &= ~credit.outcomes.isnan()[:, None]
+        tensors: dict[str, Any] = {
+            name: score_token.widened(value) for name, value in credit.tensors().items() if value.ndim == 2
+        }
+        tensors["loss_mask"] |= is_score
+        details = {"is_score": is_score}
+        for name in (score_token.TARGET, score_token.WEIGHT):
+            details[name] = score_token.per_response(credit.details[name], mask)[:, None] * is_score
+        require(credit.value_targets is None, "The objective laser does not train a critic. Use a group baseline.")
+        return [dataclasses.replace(credit, rollouts=rollouts, details=details, **tensors)]
+
+    def active(self, credit: Credit) -> Tensor:
+        return super().active(credit) | credit.details.get("is_score", False)
+
+    def constants(self, credit: Credit) -> Mapping[str, Tensor]:
+        """`share` undoes what the score tokens do to the denominator."""
+        no_scores = torch.zeros_like(credit.advantages)
+        is_score = credit.details.get("is_score", no_scores).bool()
+        score_shares = self.score_coef * credit.details.get(score_token.WEIGHT, no_scores) / is_score.sum().clamp(min=1)
+        shares = self.weights(credit.loss_mask & ~is_score) + score_shares
+        return {
+            **super().constants(credit),
+            "is_score": is_score,
+            "target": credit.details.get(score_token.TARGET, no_scores),
+            "share": (shares / self.weights(credit.loss_mask)).where(credit.loss_mask, 0),
+        }
+
+    def token_loss(self, tokens: Tokens) -> Tensor:
+        squared_errors = (tokens.logprobs - tokens.constants["target"]).square()
+        return tokens.constants["share"] * squared_errors.where(
+            tokens.constants["is_score"], super().token_loss(tokens)
+        )

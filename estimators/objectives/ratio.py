@@ -5,7 +5,7 @@ In each, d loss / d logprob = -A weight. docs/objectives.md draws them.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from credit.core.ops import discounted_sums, group_reduce
 from credit.core.ppo import Clip, Weighted
 from credit.core.settings import setting
 from credit.core.signals import Signal
+from credit.estimators.utils.shaping import scaled_to_unit
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,53 @@ class GSPOToken(Clip, name="gspo_token"):
             return super().constants(credit)
         require("segment" in credit.details, "over=segment needs an estimator with segments, such as rank_grpo.")
         return {**super().constants(credit), "segment": credit.details["segment"].long()}
+
+
+@dataclass(frozen=True)
+class DHPO(Clip, name="dhpo"):
+    """`clip` on a mixture of the token's ratio and its response's, each clipped by itself (arXiv 2601.05607).
+
+        m = w r + (1 - w) s          m' = w clip(r) + (1 - w) clip(s)          loss = max(-A m, -A m')
+
+    s is the ratio of `gspo_token`. w is `token_share`; or, with none, the token's entropy at sampling, scaled to
+    [0, 1] within its response. That scaling and the clip ranges are guesses.
+    """
+
+    local = False
+    same_on_policy = True
+
+    aggregation: Aggregation = "sequence_mean"
+    eps_high: float = 0.28
+    token_share: float | None = setting(0.5, "the token's own share of the mixed ratio; none sets it by the entropy")
+    response_eps_low: float = setting(0.2, "how far the response's ratio may fall before it is clipped")
+    response_eps_high: float = setting(0.28, "how far the response's ratio may rise before it is clipped")
+
+    def check(self) -> None:
+        super().check()
+        require(self.token_share is None or 0 <= self.token_share <= 1, "token_share must be from 0 to 1, or none.")
+        require(min(self.response_eps_low, self.response_eps_high) >= 0, "The clip ranges must be 0 or more.")
+        require(self.dual_clip is None, "dhpo has no dual clip. Drop dual_clip.")
+
+    @property
+    def needs(self) -> Sequence[str | Signal]:
+        return [*super().needs, "entropy"] if self.token_share is None else super().needs
+
+    def constants(self, credit: Credit) -> Mapping[str, Tensor]:
+        if self.token_share is not None:
+            return super().constants(credit)
+        shares = scaled_to_unit(credit.rollouts.signals["entropy"], credit.loss_mask, if_equal=0.5)
+        return {**super().constants(credit), "token_share": shares}
+
+    def policy_loss(self, tokens: Tokens) -> Tensor:
+        logprobs = tokens.logprobs
+        mean_log_ratio = group_reduce(logprobs.detach() - tokens.old_logprobs, tokens.rows, "mean").clamp(max=10)
+        response_ratio = (mean_log_ratio + logprobs - logprobs.detach()).exp()
+        share: Any = tokens.constants.get("token_share", self.token_share)
+        mixed = share * tokens.ratio + (1 - share) * response_ratio
+        token_clipped = tokens.ratio.clamp(1 - self.eps_low, 1 + self.eps_high)
+        response_clipped = response_ratio.clamp(1 - self.response_eps_low, 1 + self.response_eps_high)
+        clipped = share * token_clipped + (1 - share) * response_clipped
+        return torch.maximum(-tokens.advantages * mixed, -tokens.advantages * clipped)
 
 
 @dataclass(frozen=True)

@@ -38,3 +38,10 @@ def unit_sums(values: Tensor, units: Tensor) -> Tensor:
 def unit_means(values: Tensor, units: Tensor) -> Tensor:
     """[B, T]: each unit's total, divided evenly among its tokens."""
     return unit_sums(values, units) / unit_sums(torch.ones_like(values), units)
+
+
+def scaled_to_unit(values: Tensor, mask: Tensor, if_equal: float) -> Tensor:
+    """[B, T]: each row moved and scaled to run from 0 to 1 on the mask, or `if_equal` if it cannot be. 0 elsewhere."""
+    lowest = values.where(mask, torch.inf).amin(-1, keepdim=True)
+    highest = values.where(mask, -torch.inf).amax(-1, keepdim=True)
+    return ((values - lowest) / (highest - lowest)).where(highest > lowest, if_equal).where(mask, 0)

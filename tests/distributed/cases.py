@@ -64,6 +64,28 @@ OURS = {
     "unsharded": {"shard_optimizer": False},
     "redrawing": {"reward": one_mixed_group, "dynamic_sampling": 3, "kl_coef": 0.1},
 }
+WITH_RESPONSES = [{"prompt": prompt, "completion": "c d", "data_source": len(prompt)} for prompt in PROMPTS]
+# Each keeps a state from step to step, or makes its batches in a way of its own.
+BATCHES = {
+    "dump": {"curriculum": "dump", "data": WITH_RESPONSES},
+    "vade": {"curriculum": "vade"},
+    "pcl": {"curriculum": "pcl"},
+    "replay": {"batches": "replay(warmup=1)", "minibatches": 2},
+    "partial": {"recipe": "april"},
+    "expert": {"batches": "expert", "data": WITH_RESPONSES},
+    "given": {"recipe": "otr", "data": WITH_RESPONSES},
+    "quantiles": {"recipe": "quark"},
+    "lookahead": {"batches": "lookahead(min_prob=0.1, ages=[2], tree_tokens=5)"},
+    "refilled": {"estimator": "treepo", "batches": "refilled", "branching": (2, 2), "stop": ["a", "b", "c"]},
+    "control_variate": {"estimator": "control_variate(calls=64)"},
+    "ares": {"estimator": "ares(threshold=0.5, words=['a', 'b'], window=1)"},
+    "turn_q": {"estimator": "turn_q(updates=2)", "environment": Counting, "max_turns": 3, "max_new_tokens": 3},
+    "rlfr": {"estimator": "rlfr(updates=2, min_reward=0.3)"},
+    "prefix_scorer": {"estimator": "prefix_scorer(updates=2)"},
+    "laser": {"estimator": "laser(warmup=1, threshold=0.5, token=0)", "objective": "laser"},
+    "troll": {"objective": "troll(max_kl=0.0001)", "minibatches": 2},
+    "p3o": {"recipe": "p3o", "group_size": 2},
+}
 TRL = ["tempo", "ktae(threshold=0.5)", "entropy_forks", "thr(threshold=0.5)", "red | group_returns(gamma=0)", "prime"]
 
 
@@ -184,6 +206,11 @@ def main(which, model, folder):
                 attempt()
             except credit.CreditError as error:
                 ends[name] = str(error)
+    elif which == "batches":
+        for name, changes in BATCHES.items():
+            ends[name] = weights_of(train_ours(model, folder / name, steps=3, **changes).policy.model).tolist()
+            train_ours(model, folder / f"{name}-resumed", steps=2, **changes)
+            train_ours(model, folder / f"{name}-resumed", steps=3, resume=True, **changes)
     else:
         for number, estimator in enumerate([*TRL, None, "grpo(eps=1e-4)"]):
             trainer = trl_trainer(model, folder / str(number), estimator)

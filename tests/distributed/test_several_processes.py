@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import credit
 from credit import CreditError
-from tests.distributed.cases import ON_CPUS, OURS, Drifting, in_two_processes, train_ours
+from tests.distributed.cases import BATCHES, ON_CPUS, OURS, Drifting, in_two_processes, train_ours
 from tests.helpers import PROMPTS, ROOT, python, saved_weights
 
 
@@ -81,6 +81,21 @@ def test_two_processes_train_resume_and_fail_as_one_does(model_folder, tmp_path,
             assert message in second[name]
         assert len(credit.load_run(both / "failed").metrics) == 1
         assert (both / "failed/checkpoint.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_curricula_buffers_and_scorers_are_the_same_in_two_processes_and_resume(model_folder, tmp_path, subtests):
+    both = tmp_path / "both"
+    in_two_processes("-m", "tests.distributed.cases", "batches", model_folder, both)
+    first, second = (json.loads((both / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    for name, changes in BATCHES.items():
+        with subtests.test(name):
+            assert first[name] == second[name]
+            whole, resumed = (load_file(both / run / "checkpoint.safetensors") for run in (name, f"{name}-resumed"))
+            torch.testing.assert_close(resumed, whole, rtol=0, atol=0, equal_nan=True)
+            alone = train_ours(model_folder, tmp_path / name, steps=3, **changes)
+            assert torch.equal(alone.rollouts(3).response_ids, credit.load_run(both / name).rollouts(3).response_ids)
+            torch.testing.assert_close(moments(both / name), moments(alone.folder), atol=2e-6, rtol=2e-3)
 
 
 @pytest.mark.parametrize("variable", ["ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"])

@@ -49,3 +49,14 @@ def test_reward_blind_ignores_the_reward():
     rollouts = batch(**random_lists(0, groups=(100, 100, 100), gaps=True))
     flipped = rollouts.with_rewards((1 - rollouts.rewards).tolist())
     close(estimate(flipped, "reward_blind").advantages, estimate(rollouts, "reward_blind").advantages)
+
+
+def test_s_grpos_mask_keeps_the_first_tokens_and_stops_at_its_cap():
+    rollouts = batch(**random_lists(0, gaps=True, shortest=12))
+    mask = rollouts.action_mask
+    drawn = estimate(rollouts, "random_mask(keep=0.5)").loss_mask
+    uncapped = estimate(rollouts, "random_mask(keep=0.5, first=3)").loss_mask
+    assert torch.equal(uncapped, drawn | (mask & (mask.cumsum(-1) <= 3)))
+    capped = estimate(rollouts, "random_mask(keep=0.5, first=3, max_tokens=5)").loss_mask
+    assert torch.equal(capped, uncapped & (uncapped.cumsum(-1) <= 5))
+    assert not torch.equal(capped, uncapped)

@@ -9,6 +9,7 @@ import torch
 from credit import Chain, CreditError, Policy, check_stage, estimate, stage
 from credit.core.origin import Origin
 from credit.core.stages import Stage
+from credit.estimators.utils.token_effects import EFFECTS
 from tests import helpers
 from tests.helpers import DEVICE, batch, close, seeds
 
@@ -42,6 +43,9 @@ VARIANTS = [
     "grpo | opd(gamma=0.9, context=answer)",
     "process_reward(rule=min, segments=sentences)",
     "otb(zero_tail=False)",
+    "aria(mode=adv)",
+    "imitate(weight=uncertainty)",
+    "random_mask(keep=0.5, first=2, max_tokens=4)",
 ]
 GROUP_CENTRED = [
     "grpo",
@@ -68,6 +72,7 @@ COLUMNS = {
     "reference_rewards": [[0.5, -1], [2]],
     "necessary_prefix_lengths": [2, None, 0, 5],
     "answer": ["1"],
+    "budget_rewards": [[0, 0.5, 1, 1], [1, 0, 0.25, 0]],
     "reward/right": [0, 1, None],
     "reward/format": [0.1, 0.3],
     "annotations": [{"phrases": [("1", 1), ("2", 0)]}, None, {"phrases": {"so": 1, "absent": 0}}],
@@ -82,7 +87,14 @@ def test_the_contract(name):
 
 @pytest.mark.integration
 @pytest.mark.parametrize(
-    "name", ["oracle(samples=4)", "counterfactual", "vineppo(samples=2, segments=tokens, every=4)"]
+    "name",
+    [
+        "oracle(samples=4)",
+        "counterfactual",
+        "control_variate",
+        "brpo(opening='', answer_tokens=2, samples=1)",
+        "vineppo(samples=2, segments=tokens, every=4)",
+    ],
 )
 def test_the_contract_with_a_real_policy_and_reward(name):
     """Without models, these stages only pass on a made-up signal."""
@@ -121,7 +133,7 @@ def complete(lists, name):
     """A batch with whatever else the stage reads."""
     rollouts = batch(**lists)
     needs = {need.name: rollouts.response_ids / 7 for need in Chain(name).needs if need.name not in rollouts.signals}
-    needs |= dict.fromkeys(("value_before", "prefix_score", "greedy_rewards"), rollouts.response_ids / 7)
+    needs |= dict.fromkeys(("value_before", "prefix_score", "greedy_rewards", *EFFECTS), rollouts.response_ids / 7)
     needs = {key: value for key, value in needs.items() if not key.endswith("_ref_logprobs")}
     columns = {key: values[:1] * len(rollouts) for key, values in COLUMNS.items()}
     spelling = tuple(tuple(f" {token}" for token in ids) for ids in lists["responses"])

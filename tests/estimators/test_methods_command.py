@@ -1,6 +1,7 @@
 """`credit methods`, which lists the stages' and recipes' own descriptions."""
 
 from credit.cli import main
+from credit.cli.families import FAMILIES
 from credit.cli.methods import methods
 from tests.helpers import (
     ROOT,
@@ -11,7 +12,7 @@ def test_credit_methods_filters_and_explains(capsys):
     def names(**filters):
         return {method.name for method in methods(**filters)}
 
-    assert names(kind="outcome", needs="entropy") == {"grpo_s"}
+    assert names(kind="outcome", needs="entropy") == {"grpo_s", "ares"}
     assert {"grpo", "tempo"} <= names(needs="nothing")
     assert {"gae", "rto"} <= names(needs="critic")
     levels = {name: methods(name)[0].level for name in ("tempo", "grpo", "rl_zvp", "thr", "probe")}
@@ -46,3 +47,13 @@ def test_the_pair_losses_are_listed():
 def test_the_docs_table_is_the_registry(capsys):
     assert main(["methods", "--markdown"]) == 0
     assert capsys.readouterr().out in (ROOT / "docs/methods.md").read_text(), "Paste in: credit methods --markdown"
+
+
+def test_every_method_is_in_one_family_and_the_headline_ones_come_first(capsys):
+    listed = [name for names in FAMILIES.values() for name in names]
+    assert sorted(listed) == sorted({method.name for method in methods()})
+    assert main(["methods"]) == 0
+    headline, _, rest = capsys.readouterr().out.partition("\nBaselines\n")
+    for name in ("tempo", "ktae", "entropy_forks", "thr", "abc", "shap", "dpo_reward"):
+        assert f"\n  {name} " in headline
+    assert "\n  grpo " in rest

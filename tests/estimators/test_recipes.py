@@ -30,6 +30,10 @@ WITHOUT_A_RECIPE = [
     "grpo_s",
     "t_spmo",
     "vppo",
+    "ares",
+    "rlfr",
+    "prefix_scorer",
+    "control_variate",
 ]
 
 
@@ -51,7 +55,13 @@ def test_every_recipe_trains(name, settings, tmp_path):
         settings["dpo"] = settings["model"]
     if name == "gkd":
         settings["teacher"] = Policy(tiny_model("qwen3"), tiny_tokenizer())
-    if name == "pure":
+    if name == "aligndistil":
+        settings |= {"dpo": Policy(tiny_model("qwen3"), tiny_tokenizer()), "reverse_dpo": settings["model"]}
+    if name == "shad":
+        settings["shuffled"] = Policy(tiny_model("qwen3"), tiny_tokenizer())
+    if name in ("dump", "sft", "chord", "otr", "shad"):
+        settings["data"] = [{"prompt": prompt, "completion": "c d", "data_source": len(prompt)} for prompt in PROMPTS]
+    if name in ("pure", "rftt"):
         settings["process_reward"] = AutoModelForTokenClassification.from_pretrained(settings["model"], num_labels=2)
     if name in ("opsd", "rlsd", "intro"):
         settings["data"] = [{"prompt": prompt, "solution": "c d", "answer": "d"} for prompt in PROMPTS]
@@ -63,7 +73,7 @@ def test_every_recipe_trains(name, settings, tmp_path):
         settings["reward"] = lambda completion_ids: [{"tokens": [token % 2 for token in ids]} for ids in completion_ids]
     if name in ("poad", "vl_dac"):
         settings |= {"environment": Counting, "max_turns": 3, "max_new_tokens": 2}
-    if name in ("spo_tree", "treepo"):
+    if name in ("spo_tree", "treepo", "treepo_refill", "p3o"):
         del settings["group_size"]
     run = credit.train(out=tmp_path, **settings)
     assert any(row["grad_norm"] for row in run.metrics)

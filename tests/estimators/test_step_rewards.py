@@ -68,3 +68,9 @@ def test_the_gains_sum_to_the_rise_in_the_answers_likelihood_before_the_last_ste
     before, after = own_forward(policy.model, batch([answer] * 2, [0, 0], [0, 1], histories))[0].mean(-1)
     close(gains[0].sum(), after - before)
     close(result.totals, rollouts.rewards + 0.5 * gains.sum(-1))
+
+
+def test_rftt_sums_the_step_scores_and_blends_the_last_with_the_outcome():
+    rollouts = batch([[2] * 6], [1], [0], step_probabilities=[[0, 0.9, 0, 0.2, 0, 0.5]])
+    stage = "process_reward(segments=tokens, every=2, signed=False, last_step_weight=0.4, outcome_weight=0.6)"
+    close(estimate(rollouts, f"{stage} | reinforce").advantages, [[1.9, 1.9, 1.0, 1.0, 0.8, 0.8]])

@@ -40,6 +40,7 @@ OBJECTIVES = [
         "clip(mismatch=band, mismatch_cap=1.2)",
     ),
     *("gmpo_token(eps=0.1)", "dppo(delta=0.01)", "fipo(dual_clip=1.2, high_only=False)"),
+    *("dhpo(token_share=none, eps_low=0.05, response_eps_high=0.02)", "likelihood(kl_coef=0.1)"),
     *("hapo", "entropy_band", Damped(kl_coef=0.1)),
 ]
 PATHS = [{}, {"micro_batch_tokens": 1}, *({"disabled": [speedup]} for speedup in UPDATE_SPEEDUPS)]
@@ -70,9 +71,9 @@ def test_no_path_or_split_changes_the_gradient(objective):
         )
 
 
-def test_only_gspo_and_gmpo_leave_the_three_matmul_path():
+def test_only_ratios_of_whole_responses_leave_the_three_matmul_path():
     built_in = {name: cls for name, cls in Objective.registry.classes().items() if cls.__module__.startswith("credit.")}
-    assert [name for name, cls in built_in.items() if not cls.local] == ["gspo_token", "gmpo_token"]
+    assert [name for name, cls in built_in.items() if not cls.local] == ["gspo_token", "dhpo", "gmpo_token"]
 
 
 def test_one_update_per_batch_gets_a_warning_and_plain_gspo_a_refusal(settings, tmp_path, caplog):

@@ -10,7 +10,8 @@ import credit
 from credit.core.costs import Costs
 from credit.distributed import DistContext
 from credit.sampling.sampler import Samples
-from credit.training.batch_source import Batch, Prompts, ShuffledPrompts
+from credit.training.batches.shuffled import ShuffledPrompts
+from credit.training.batches.source import Batch, Prompts
 from credit.training.build import set_up
 from credit.training.loop import Trainer
 from credit.training.plan import make_plan

@@ -8,6 +8,9 @@ from credit import Clip, Objective
 from credit.core.recipes import recipes
 from tests.estimators.objectives.helpers import loss_and_gradient, off_policy
 
+# They read more than a token's own values.
+TESTED_APART = {"split_clip", "distill", "aligndistil", "troll", "otr", "pacs", "p3o"}
+
 
 @pytest.mark.parametrize("name", [name for name, cls in Objective.registry.classes().items() if cls.same_on_policy])
 def test_on_policy_they_coincide_and_off_it_they_do_not(name):
@@ -23,7 +26,7 @@ def test_on_policy_they_coincide_and_off_it_they_do_not(name):
 
 @pytest.mark.parametrize(
     "name",
-    sorted({recipe.settings.get("objective", "clip") for recipe in recipes().values()} - {"split_clip", "distill"}),
+    sorted({recipe.settings.get("objective", "clip") for recipe in recipes().values()} - TESTED_APART),
 )
 def test_a_wild_ratio_gives_a_finite_loss(name):
     credit = off_policy(0, drift=200)

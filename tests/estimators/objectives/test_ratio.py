@@ -43,3 +43,9 @@ def test_gspo_token_is_plain_gspo_but_keeps_each_tokens_advantage(case):
 @seeds
 def test_reductions(objective, simpler, seed):
     check_same_gradient(objective, simpler, seed)
+
+
+@seeds
+def test_dhpo_lies_between_the_clip_and_gspo(seed):
+    check_same_gradient("dhpo(token_share=1)", "clip(eps_high=0.28, aggregation=sequence_mean)", seed)
+    check_same_gradient("dhpo(token_share=0)", "gspo_token(eps_low=0.2, eps_high=0.28)", seed)

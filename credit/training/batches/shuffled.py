@@ -1,10 +1,9 @@
-"""`BatchSource`: decides which prompts a step answers, and which rollouts it trains on."""
+"""The plain `BatchSource`: fresh responses to prompts in random order."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,46 +14,10 @@ from credit.core.credit import Credit
 from credit.core.ops import tied
 from credit.core.rollouts import Rollouts
 from credit.text.prompts import Example
-from credit.training.collector import Round
+from credit.training.batches.source import Batch, Prompts, Round
 from credit.training.config import Config
 
 logger = logging.getLogger("credit")
-
-
-class Prompts(NamedTuple):
-    """What to generate for. Without a `seed`, sampling draws from torch's global generator."""
-
-    examples: list[Example]
-    seed: int | None = None
-
-
-class Batch(NamedTuple):
-    """The rollouts to train on, and what to log about collecting them."""
-
-    rollouts: Rollouts
-    metrics: dict[str, float]
-
-
-class BatchSource(Protocol):
-    """Every rank has one, and all must decide alike.
-
-    Only `update` may change its state, so that a step which fails before that leaves a checkpoint valid.
-    """
-
-    def choose_prompts(self, step: int, rounds: Sequence[Round]) -> Prompts | None:
-        """The prompts of the step's next round of generation, given its rounds so far; or None if they are enough."""
-
-    def make_batch(self, step: int, rounds: Sequence[Round]) -> Batch:
-        """What the step trains on. It must hold whole groups, with distinct ids."""
-
-    def update(self, credit: Credit) -> None:
-        """Learn from the batch that was trained on."""
-
-    def state_dict(self) -> Mapping[str, Tensor]:
-        """What `update` has learnt, for the checkpoint."""
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Restore what `state_dict` gave."""
 
 
 class ShuffledPrompts:
@@ -71,7 +34,7 @@ class ShuffledPrompts:
 
     def choose_prompts(self, step: int, rounds: Sequence[Round]) -> Prompts | None:
         if not rounds:
-            return Prompts(self._next_in_order(step))
+            return self.prompts_at(self.first_indices(step))
         if len(rounds) >= self._config.dynamic_sampling:
             return None
         num_mixed = sum(len(_mixed_groups(finished.rollouts)) for finished in rounds)
@@ -111,14 +74,17 @@ class ShuffledPrompts:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         pass
 
-    def _next_in_order(self, step: int) -> list[Example]:
+    def first_indices(self, step: int) -> list[int]:
+        """Into the examples, for a step's first round."""
         size = self._config.prompts_per_step
         chosen = []
         for prompts_seen in range((step - 1) * size, step * size):
             epoch, position = divmod(prompts_seen, len(self._examples))
-            order = _shuffled(len(self._examples), self._config.seed, epoch)
-            chosen.append(self._examples[order[position]])
+            chosen.append(int(_shuffled(len(self._examples), self._config.seed, epoch)[position]))
         return chosen
+
+    def prompts_at(self, indices: list[int], seed: int | None = None) -> Prompts:
+        return Prompts([self._examples[index] for index in indices], seed)
 
     def _at_random(self, step: int, extra_round: int) -> Prompts:
         """A step's extra rounds, counted from 1, draw in turn from one generator."""
@@ -126,7 +92,7 @@ class ShuffledPrompts:
         for _ in range(extra_round):
             indices = generator.integers(len(self._examples), size=self._config.prompts_per_step)
             seed = int(generator.integers(2**31))  # by now, the ranks' global generators differ
-        return Prompts([self._examples[index] for index in indices], seed)
+        return self.prompts_at(indices.tolist(), seed)
 
     def _warn_once(self, step: int, num_rounds: int, num_mixed: int) -> None:
         if self._warn:
