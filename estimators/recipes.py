@@ -442,7 +442,7 @@ RECIPES = {
         settings={"curriculum": "pcl"},
     ),
     "spear": Recipe(
-        summary="SPEAR's replay of good responses, in the same updates as the fresh ones, and without its tool rewards.",
+        summary="SPEAR's replay of good responses, in the same updates as fresh ones, and without its tool rewards.",
         paper="2509.22601",
         evidence="follows the authors' code",
         estimator="grpo",

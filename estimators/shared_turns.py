@@ -82,17 +82,23 @@ class ARIA(Baseline, name="aria"):
         listed = _listed(rollouts, turns)
         actions = self._labelled([turn.action for turn in listed], rollouts)
         observations = self._labelled([turn.observation for turn in listed], rollouts)
-        histories: list[Hashable] = []
+        # Histories are numbered from 0, the empty one. Each turn has one before it and one after it.
+        before: list[int] = []
+        after: list[int] = []
         history_numbers: dict[Hashable, int] = {}
-        for index, turn in enumerate(listed):
-            before = (histories[-1], actions[index - 1], observations[index - 1]) if turn.number else ()
-            histories.append(history_numbers.setdefault(before, len(history_numbers)))
-        with_actions = list(zip(histories, actions, strict=True))
+        for turn, action, observation in zip(listed, actions, observations, strict=True):
+            before.append(after[-1] if turn.number else 0)
+            after.append(history_numbers.setdefault((before[-1], action, observation), len(history_numbers) + 1))
+        with_actions = list(zip(before, actions, strict=True))
 
         rows, numbers = turns.present.nonzero(as_tuple=True)
         rewards = so_far.totals[rows]
         if self.mode == "adv":
-            return _on_tokens(_means_by_key(rewards, with_actions) - _means_by_key(rewards, histories), turns)
+            # The episodes that ended with a history count towards its mean too.
+            last_turns = [index for index, turn in enumerate(listed) if turn.is_last]
+            histories = [*before, *(after[index] for index in last_turns)]
+            baselines = _means_by_key(torch.cat([rewards, rewards[last_turns]]), histories)[: len(before)]
+            return _on_tokens(_means_by_key(rewards, with_actions) - baselines, turns)
         turns_left = turns.present.sum(-1)[rows] - numbers
         return _on_tokens(_means_by_key(self.gamma ** turns_left.double() * rewards, with_actions), turns)
 

@@ -23,7 +23,8 @@ from experiments.measuring import ROOT
 from experiments.tuned_training import Experiment
 
 RESULTS = ROOT / "experiments/results/control_variate"
-SEEDS = tuple(range(2, 8))
+# With a reward of 0 or 1, some runs collapse and short ones differ in cost, so those tasks get more seeds.
+BINARY_TASKS = ("memo", "pivot", "pass_mark")
 LOOKUP = Lookup(start=1)
 
 
@@ -66,7 +67,8 @@ def exact_length(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]
 def _experiment(name: str, settings: dict[str, Any], *others: str) -> Experiment:
     estimators = {estimator: estimator for estimator in ("grpo", "control_variate", *others)}
     settings = {"target": 0.9, "steps": 200, **settings}
-    return Experiment(RESULTS / f"{name}.jsonl", settings, estimators, SEEDS, counts_whole_run=True)
+    num_seeds, counted_runs = (30, 4) if name in BINARY_TASKS else (6, 1)
+    return Experiment(RESULTS / f"{name}.jsonl", settings, estimators, tuple(range(2, 2 + num_seeds)), counted_runs)
 
 
 _SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -75,9 +77,9 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
         {"task": "relay(start=1)", "lr": 2e-3},
         *("oracle", "without_prefixes", "control_variate(calls=128)", "effects_alone"),
     ),
-    "memo": ({"task": "memo(start=1)", "lr": 1e-3}, "without_fit"),
+    "memo": ({"task": "memo(start=1)", "lr": 1e-3},),
     "pivot": ({"task": "pivot(start=1)", "lr": 2e-3},),
-    "noisy_lookup": ({"task": "noisy_lookup(start=1)", "lr": 1e-3}, "without_fit"),
+    "noisy_lookup": ({"task": "noisy_lookup(start=1)", "lr": 1e-3, "target": 0.75}, "without_fit"),
     "pass_mark": ({"task": "pass_mark(start=1)", "lr": 2e-3}, "oracle"),
     "long_memo": ({"task": "long_memo(start=1)", "lr": 1e-3}, "oracle(samples=8)", "effects_alone"),
     "exact_length": ({"task": "lookup(start=1)", "reward": exact_length, "lr": 4e-3}, "without_splices"),

@@ -20,7 +20,7 @@ def _estimators(threshold: float | None) -> dict[str, str]:
 EXPERIMENTS = {
     "lipogram": Experiment(
         RESULTS / "lipogram.jsonl",
-        {"task": "lipogram", "lr": 4e-4, "target": 0.6, "steps": 40},
+        {"task": "lipogram", "lr": 1.6e-3, "target": 0.6, "steps": 40},
         _estimators(threshold=0.5),  # half-way from the starting reward to the target
     ),
     "word_problems": Experiment(

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -39,30 +40,27 @@ class Experiment:
     Attributes:
         settings: of `credit.train`, with the task, the first learning rate to try, the target and the most steps.
         estimators: by the name of their row.
-        counts_whole_run: count the FLOPs of the first reported run, and not of a few steps at the starting policy.
+        counted_runs: how many of the reported runs have their FLOPs counted. With 0, a few steps at the start are.
     """
 
     file: Path
     settings: Mapping[str, Any]
     estimators: Mapping[str, Any]
     seeds: tuple[int, ...] = (2, 3, 4, 5, 6)
-    counts_whole_run: bool = False
+    counted_runs: int = 0
 
     def run(self, names: Iterable[str] = ()) -> None:
         for name in names or self.estimators:
             lr = self.tuned_lr(name)
             self.runs_at(name, lr, self.seeds)
             # Last, so that this record also says that the estimator is finished.
-            self._recorded({"estimator": name, "kind": "cost"}, partial(self._cost, name, lr))
-
-    def records(self) -> list[Record]:
-        return [json.loads(line) for line in self.file.read_text().splitlines()] if self.file.exists() else []
+            recorded(self.file, {"estimator": name, "kind": "cost"}, partial(self._cost, name, lr))
 
     def runs_at(self, name: str, lr: float, seeds: Iterable[int]) -> list[Record]:
         runs = []
         for seed in seeds:
             make = partial(train, self._run_settings(name, lr, seed))
-            runs.append(self._recorded({"estimator": name, "lr": lr, "seed": seed}, make))
+            runs.append(recorded(self.file, {"estimator": name, "lr": lr, "seed": seed}, make))
         return runs
 
     def tuned_lr(self, name: str) -> float:
@@ -89,10 +87,10 @@ class Experiment:
 
     def flops(self) -> dict[str, float]:
         """Per response, of each estimator that is finished."""
-        return {record["estimator"]: record["flops"] for record in self.records() if "flops" in record}
+        return {record["estimator"]: record["flops"] for record in read_records(self.file) if "flops" in record}
 
     def reported(self, name: str) -> list[Record]:
-        runs = [run for run in self.records() if run["estimator"] == name and run.get("seed") in self.seeds]
+        runs = [run for run in read_records(self.file) if run["estimator"] == name and run.get("seed") in self.seeds]
         return sorted(runs, key=lambda run: run["seed"])
 
     def log_gains(self, name: str) -> np.ndarray:
@@ -128,21 +126,27 @@ class Experiment:
         return {**self.settings, **QUIET, "estimator": self.estimators[name], "lr": lr, "seed": seed}
 
     def _cost(self, name: str, lr: float) -> Record:
-        if self.counts_whole_run:
-            return {"flops": flops_of_run(self._run_settings(name, lr, self.seeds[0]))}
+        if self.counted_runs:
+            seeds = self.seeds[: self.counted_runs]
+            return {"flops": fmean(flops_of_run(self._run_settings(name, lr, seed)) for seed in seeds)}
         return {"flops": flops_per_response(self._run_settings(name, lr, seed=0))}
 
-    def _recorded(self, key: Record, make: Callable[[], Record]) -> Record:
-        """The record with these fields. If there is none, `make()` gives its other fields."""
-        for record in self.records():
-            if key.items() <= record.items():
-                return record
-        record = key | make()
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        with self.file.open("a") as file:
-            print(json.dumps(record), file=file)
-        print(self.file.stem, record, flush=True)
-        return record
+
+def read_records(file: Path) -> list[Record]:
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def recorded(file: Path, key: Record, make: Callable[[], Record]) -> Record:
+    """The record with these fields. If there is none, `make()` gives its other fields."""
+    for record in read_records(file):
+        if key.items() <= record.items():
+            return record
+    record = key | make()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a") as lines:
+        print(json.dumps(record), file=lines)
+    print(file.stem, record, flush=True)
+    return record
 
 
 def kl_to_start(policy: credit.Policy, settings: dict[str, Any]) -> float:

@@ -15,9 +15,8 @@ from tests.estimators.helpers import (
 from tests.helpers import EOS, PROMPTS, Counting, close, own_forward, tiny_model, tiny_tokenizer
 
 
-def scrambled(completion_ids):
-    """No token has an effect of its own."""
-    return [float(hash(tuple(ids)) % 2) for ids in completion_ids]
+def coin_toss(completion_ids):
+    return torch.randint(2, (len(completion_ids),)).tolist()
 
 
 def test_the_effects_of_a_sum_are_each_tokens_reward_minus_its_expectation():
@@ -76,7 +75,8 @@ def test_splicing_sees_past_a_check_of_the_format():
 
 @pytest.mark.parametrize("calls", [0, 3, 512])
 def test_where_it_explains_nothing_or_cannot_afford_to_it_is_grpo(calls, caplog):
-    rollouts = endless_policy().sample([[2, 3], [4]], 24, scrambled, max_new_tokens=6, seed=0)
+    torch.manual_seed(0)
+    rollouts = endless_policy().sample([[2, 3], [4]], 24, coin_toss, max_new_tokens=6, seed=0)
     assert torch.equal(advantages(rollouts, f"control_variate(calls={calls})"), advantages(rollouts, "grpo"))
     assert ("raise calls=" in caplog.text) == (calls == 3)
 
@@ -99,7 +99,7 @@ def test_it_keeps_to_its_budget_and_writes_nothing_after_a_stop_token(calls):
 
 @pytest.mark.integration
 def test_in_training_it_measures_ever_less_often_while_that_does_not_pay(settings, tmp_path):
-    settings |= {"reward": scrambled, "steps": 17, "group_size": 16, "max_new_tokens": 4}
+    settings |= {"reward": coin_toss, "steps": 17, "group_size": 16, "max_new_tokens": 4}
     run = credit.train(out=tmp_path, estimator="control_variate(calls=32)", **settings)
     assert [row["step"] for row in run.metrics if row["reward_calls"] > 48] == [1, 2, 4, 8, 16]
     assert not any(row["differs_from_grpo"] for row in run.metrics)

@@ -35,7 +35,9 @@ def lookahead(policy, tree_size=4, **settings):
 def test_latrs_tests_match_the_reference(case):
     inputs, expected = case["inputs"], case["expected"]
     rule = LookaheadSettings(min_prob=case["params"]["abs_threshold"], max_gap=case["params"]["rel_threshold"])
-    assert [[rule.forks(*probs)] for probs in inputs["top_probs"]] == expected["branch"]
+    assert [[rule.forks(first, other) for other in others] for first, *others in inputs["top_probs"]] == expected[
+        "branch"
+    ]
     assert list(map(suffix_match, inputs["child_windows"], inputs["parent_windows"])) == expected["suffix_match"]
     assert list(map(rouge_l, inputs["child_windows"], inputs["parent_windows"])) == expected["rouge_l"]
 
@@ -92,7 +94,8 @@ def test_a_response_does_not_depend_on_the_shard(policy, name):
 
 
 def test_complete_goes_on_as_greedy_decoding_does_and_sees_a_stop_string_that_has_begun(policy):
-    greedy = policy.sample(PROMPTS[:1], 1, greedy=True, max_new_tokens=6)
+    greedy = policy.sample(PROMPTS, 1, greedy=True, max_new_tokens=6)
+    greedy = greedy[greedy.truncated][0]
     (ids,) = greedy.unpad(greedy.response_ids)
     request = Request(prompt_ids=greedy.prompt_of(0), written=ids[:2], max_new_tokens=4, seed=None)
     (completion,) = policy.builtin_sampler().complete([request], temperature=1)

@@ -33,7 +33,14 @@ def as_credit(inputs, **more):
     signals |= {"current_entropy": values.get("entropy", values["logprobs"].abs()), **more}
     rollouts = batch(ids, [0] * len(ids), range(len(ids)), action_mask=inputs.get("action_mask"))
     rollouts = rollouts.with_signals(**signals)
-    return Credit(rollouts, rollouts.rewards, rollouts.rewards, None, values["advantages"], rollouts.action_mask)
+    return Credit(
+        rollouts,
+        rollouts.rewards,
+        rollouts.rewards,
+        values["advantages"] * 0,
+        values["advantages"],
+        rollouts.action_mask,
+    )
 
 
 def loss_and_gradient(objective, credit):

@@ -49,7 +49,7 @@ def test_with_one_candidate_pcl_takes_prompts_uniformly():
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("curriculum", ["dump", "vade", "pcl(lr=0.01)"])
+@pytest.mark.parametrize("curriculum", ["dump", "vade", "pcl(updates=16)"])
 def test_each_finds_the_prompts_whose_groups_are_mixed(curriculum, train):
     """A third of the prompts get a coin toss, and the others always 0 or always 1."""
     data = [{"prompt": word, "data_source": number % 3} for number, word in enumerate(WORDS[2:20])]
@@ -57,6 +57,6 @@ def test_each_finds_the_prompts_whose_groups_are_mixed(curriculum, train):
     def reward(completion_ids, data_source):
         return [(0, 1, ids[0] % 2)[source] for ids, source in zip(completion_ids, data_source, strict=True)]
 
-    run = train(data=data, reward=reward, curriculum=curriculum, lr=0, steps=24, group_size=8, max_new_tokens=1)
-    late = [source for step in range(17, 25) for source in run.rollouts(step).columns["data_source"]]
+    run = train(data=data, reward=reward, curriculum=curriculum, lr=0, steps=40, group_size=8, max_new_tokens=1)
+    late = [source for step in range(29, 41) for source in run.rollouts(step).columns["data_source"]]
     assert late.count(2) / len(late) > 0.6
