@@ -11,9 +11,9 @@ from credit.core.credit import Credit
 from credit.core.errors import require
 from credit.core.ops import compact, group_reduce, uncompact
 from credit.core.rollouts import Rollouts
-from credit.core.stages import OutcomeStage, Stage
+from credit.core.stages import OutcomeStage
 from credit.estimators.utils.indexing import shift_left
-from credit.estimators.utils.selection import correctness_caveat, is_correct, row_quantiles
+from credit.estimators.utils.selection import is_correct, row_quantiles
 
 REASONING_WORDS = ("if", "let", "since", "actually", "reconsider", "wait", "but", "however", "maybe", "because")
 
@@ -62,9 +62,6 @@ class ARES(OutcomeStage, name="ares"):
     @property
     def needs(self) -> Sequence[str]:
         return ("entropy",)
-
-    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
-        return correctness_caveat(self, stages)
 
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Tensor:
         scored = ~so_far.outcomes.isnan()

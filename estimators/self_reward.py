@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
-from credit.core.errors import require
+from credit.core.errors import require, warn_once
 from credit.core.ops import centre, group_std
 from credit.core.protocols import PolicyLike
 from credit.core.rollouts import Rollouts
 from credit.core.signals import Signal, read_by
-from credit.core.stages import Modifier, Output, Stage
+from credit.core.stages import Modifier, Output
 from credit.estimators.utils import score_token
-from credit.estimators.utils.selection import correctness_caveat, is_correct
+from credit.estimators.utils.selection import is_correct
 
 _MIN_STD = 0.1  # of a group's scores, below which they are not used
 
@@ -70,11 +70,6 @@ class LaSeR(Modifier, name="laser"):
     def needs(self) -> Sequence[Signal]:
         return [read_by(ScoreLogprob(self.token), name, "policy") for name in ("score_logprob", score_token.TOKEN_ID)]
 
-    def caveat_in(self, stages: Sequence[Stage]) -> str | None:
-        if not self._state:
-            return "Outside training, laser has learnt no scores, so it leaves the advantages as they are."
-        return correctness_caveat(self, stages)
-
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         logprobs, is_finished = self._logprobs(rollouts)
         start = self._state.get("c", logprobs[is_finished].mean().nan_to_num())
@@ -88,6 +83,8 @@ class LaSeR(Modifier, name="laser"):
             score_token.TARGET: start + is_right / self.beta,
             score_token.WEIGHT: balance * self.beta**2,
         }
+        if not self._state:
+            warn_once("Outside training, laser has learnt no scores, so it leaves the advantages as they are.")
         if not self._state or self._state["steps"] < self.warmup:
             return Output(so_far.advantages, details=details)
         clipped = scores.clamp(0, 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
-from credit.core.errors import require, wrap_errors
+from credit.core.errors import require, warn_once, wrap_errors
 from credit.core.ops import group_reduce
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Baseline, Modifier
@@ -53,7 +53,10 @@ class SALT(Modifier, name="salt"):
             keys.append((groups[turn.row], states[index], turn.action, next_state))
         sizes = segment_sums(turns.ids, rollouts.action_mask)[turns.present]
         advantages = segment_sums(turns.ids, so_far.advantages)[turns.present] / sizes
-        return _on_tokens(_means_by_key(advantages, keys), turns)
+        shared = _on_tokens(_means_by_key(advantages, keys), turns)
+        if advantages.any() and torch.allclose(shared.float(), so_far.advantages):
+            warn_once("salt changed nothing in a batch, since no turns with different advantages shared a transition.")
+        return shared
 
 
 @dataclass(frozen=True)

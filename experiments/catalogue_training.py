@@ -21,7 +21,7 @@ from credit.sweeps.intervals import mean_interval
 from credit.tasks.arithmetic_chain import ArithmeticChain, chain_answer, chain_marked
 from credit.tasks.labelling import LABELS, Lookup
 from credit.views.tables import format_interval, markdown
-from experiments.measuring import ROOT
+from experiments.measuring import ROOT, fill_tables
 from experiments.tuned_training import QUIET, read_records, recorded
 
 FILE = ROOT / "experiments/results/catalogue_training.jsonl"
@@ -188,6 +188,10 @@ def table() -> str:
     return markdown(rows, [])
 
 
+def write_page() -> None:
+    fill_tables(ROOT / "docs/batches.md", {"catalogue": table()})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comparisons", nargs="*", default=[*COMPARISONS, GUIDED])
@@ -200,7 +204,7 @@ def main() -> None:
         for method, run in work.items():
             for seed in SEEDS:
                 recorded(FILE, {"comparison": comparison, "method": method, "seed": seed}, partial(run, seed))
-    print(table())
+    write_page()
 
 
 if __name__ == "__main__":

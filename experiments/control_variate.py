@@ -19,7 +19,7 @@ from credit.estimators import ControlVariate
 from credit.sweeps.intervals import mean_interval
 from credit.tasks.labelling import Lookup
 from credit.views.tables import format_interval, markdown
-from experiments.measuring import ROOT
+from experiments.measuring import ROOT, fill_tables
 from experiments.tuned_training import Experiment
 
 RESULTS = ROOT / "experiments/results/control_variate"
@@ -106,6 +106,12 @@ def table(*, ablations: bool) -> str:
     return markdown(rows, [])
 
 
+def write_page() -> None:
+    fill_tables(
+        ROOT / "docs/control_variate.md", {"results": table(ablations=False), "ablations": table(ablations=True)}
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(EXPERIMENTS))
@@ -113,7 +119,7 @@ def main() -> None:
     for estimators in (["grpo", "control_variate"], []):  # the main result first
         for name in names:
             EXPERIMENTS[name].run(estimators)
-    print(table(ablations=False), table(ablations=True), sep="\n\n")
+    write_page()
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ from credit.audits.sample_efficiency import gain_per_flop
 from credit.audits.settings import CONTROLS
 from credit.sweeps.intervals import mean_interval, with_ends
 from credit.views.tables import interval_text, markdown
-from experiments import score_checks
-from experiments.measuring import ROOT
+from experiments import pretrained_training, score_checks
+from experiments.measuring import ROOT, fill_tables
 
 RESULTS = ROOT / "experiments/results/leaderboard"
 PAGE = ROOT / "docs/leaderboard.md"
@@ -71,6 +71,7 @@ def estimators(task: str, dpo: Path, teacher: Path) -> dict[str, Any]:
         "rl_zvp",
     ]
     stages = ["advantage_reweighting", "d3s", "t_spmo", "vppo", "otb", "opo", "remax", "maxrl", "passk_best"]
+    stages += ["control_variate", "tw_grpo", "rlfr", "prefix_scorer", "reinforce"]
     if is_chain:  # these need a final answer to vote on
         recipes += ["copo", "spine"]
         stages += ["ttrl"]
@@ -142,7 +143,9 @@ BENCHMARK_ESTIMATORS = {
     "rlsd": {"estimator": "rlsd(context=answer)", "teacher": "policy"},
     "vineppo": "vineppo(segments=sentences, samples=4)",
     "spo_chain": "spo_chain(samples=4)",
-    **by_name(["em_rl_sequence", "em_rl_token", "remax", "dcpo", "pf_ppo", "probe", "gae"]),
+    **by_name(
+        ["em_rl_sequence", "em_rl_token", "remax", "tw_grpo", "control_variate", "dcpo", "pf_ppo", "probe", "gae"]
+    ),
 }
 
 
@@ -307,11 +310,11 @@ def confirmation_table() -> str:
 
 
 def write_page() -> None:
-    """Put each table between its comments in the page: <!-- NAME --> and <!-- end -->."""
     frames = {task: pd.read_csv(results_file(task)).set_index("estimator") for task in sorted(TASKS)}
     trained = {task: trained_rows(task, frames[task]) for task in TRAINING_TASKS}
     tables = {
         "word_problems": benchmark_table(pd.read_csv(results_file("word_problems"))),
+        "lipogram": pretrained_training.EXPERIMENTS["lipogram"].table(),
         "benchmark_facts": score_checks.benchmark_facts(),
         "controls": score_checks.controls_table(),
         "predictions": score_checks.prediction_table(trained),
@@ -323,12 +326,7 @@ def write_page() -> None:
     }
     if results_file("memo(start=2)").exists():  # the last that --confirm starts
         tables["confirmation"] = confirmation_table()
-    text = PAGE.read_text(encoding="utf-8")
-    for name, table in tables.items():
-        before, opening, rest = text.partition(f"<!-- {name} -->\n")
-        after = rest[rest.index("<!-- end -->") :]
-        text = before + opening + table.rstrip() + "\n" + after
-    PAGE.write_text(text, encoding="utf-8")
+    fill_tables(PAGE, tables)
 
 
 def main() -> None:

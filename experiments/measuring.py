@@ -6,7 +6,7 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import accumulate
@@ -72,6 +72,16 @@ def machine() -> dict[str, Any]:
         with suppress(PackageNotFoundError):
             record[package] = version(package)
     return record
+
+
+def fill_tables(page: Path, tables: Mapping[str, str]) -> None:
+    """Put each table between its comments in the page: <!-- NAME --> and <!-- end -->."""
+    text = page.read_text(encoding="utf-8")
+    for name, table in tables.items():
+        before, opening, rest = text.partition(f"<!-- {name} -->\n")
+        after = rest[rest.index("<!-- end -->") :]
+        text = before + opening + table.rstrip() + "\n" + after
+    page.write_text(text, encoding="utf-8")
 
 
 def write(results: dict[str, Any], path: Path) -> None:

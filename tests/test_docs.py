@@ -13,10 +13,11 @@ from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
 from credit.models.speedups import SPEEDUPS
 from credit.sweeps.search_config import SearchConfig
+from credit.training.batches.parts import Batches, Curriculum
 from credit.training.config import Config
 from credit.training.plan import make_plan
 from credit.training.run_roles import check_roles
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
 SETTINGS_PAGE = ROOT / "docs/settings.md"
 
@@ -51,6 +52,8 @@ def built_in(base):
                 "spans",
                 "environments",
                 "teachers",
+                "batches",
+                "control_variate",
             )
         ),
     ],
@@ -69,10 +72,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         ("training.md", [*built_in(Task).keys() - {"custom"}, *Task.registry.aliases]),
         ("preferences.md", list(built_in(PairLoss))),
         (
-            "estimators.md model_stages.md shaping.md objectives.md spans.md environments.md teachers.md",
+            "estimators.md model_stages.md shaping.md objectives.md spans.md environments.md teachers.md batches.md",
             [getattr(estimators, name).name for name in estimators.__all__] + list(recipes()),
         ),
-        ("objectives.md shaping.md teachers.md", [*built_in(Objective), *keys(*built_in(Objective).values())]),
+        ("batches.md", [*built_in(Curriculum), *built_in(Batches)]),
+        (
+            "objectives.md shaping.md teachers.md batches.md model_stages.md",
+            [*built_in(Objective), *keys(*built_in(Objective).values())],
+        ),
         ("performance.md", SPEEDUPS),
     ],
 )
@@ -123,4 +130,7 @@ def test_the_readme_names_what_rests_on_a_summary():
 
 
 if __name__ == "__main__":
+    methods_page = ROOT / "docs/methods.md"
+    introduction, marker, _ = methods_page.read_text().partition("-->\n\n")
+    methods_page.write_text(introduction + marker + python("-m", "credit", "methods", "--markdown").stdout)
     SETTINGS_PAGE.write_text(generated_settings_page())

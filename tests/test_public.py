@@ -18,6 +18,7 @@ from credit.kernels import head
 from credit.sweeps.report import Report
 from credit.sweeps.results import Sweep
 from credit.sweeps.search_config import SearchConfig
+from credit.training.batches.parts import Batches, Curriculum
 from credit.training.config import Config
 from credit.training.dry_run import DryRun
 from credit.views.comparison import Comparison
@@ -86,7 +87,7 @@ def surface():
     yield from (f"credit.kernels.head.{name}{called(getattr(head, name))}" for name in head.__all__)
     yield f"credit.trl.GRPOTrainer{called(GRPOTrainer.__init__)}"
     yield from (f"credit.estimators.{name} is {getattr(estimators, name).name}" for name in estimators.__all__)
-    for base in (credit.Stage, credit.Objective, PairLoss, credit.Task):
+    for base in (credit.Stage, credit.Objective, PairLoss, credit.Task, Curriculum, Batches):
         registry = base.registry
         yield from (f"{registry.what} {name}({defaults(cls)})" for name, cls in registry.built_in_classes().items())
         yield from (f"{registry.what} {alias} is {name}" for alias, name in registry.aliases.items())

@@ -233,11 +233,13 @@ def _methods(args: argparse.Namespace, extra: list[str]) -> None:
     require(found, "No method fits all of those. Drop a filter.")
     if args.markdown:
         header = ["Name", "Kind", "What it does", "Needs", "arXiv", "Evidence"]
+        sections = []
         for heading, members in by_family(found).items():
             rows = [
                 [m.name, m.kind, m.summary.replace("`", ""), ", ".join(m.needs), m.paper, m.evidence] for m in members
             ]
-            print(f"## {heading}", markdown([header, *rows], []).rstrip(), sep="\n\n", end="\n\n")
+            sections.append(f"## {heading}\n\n{markdown([header, *rows], []).rstrip()}")
+        print(*sections, sep="\n\n")
     elif args.name:
         print(*found, sep="\n\n")
     else:

@@ -38,6 +38,8 @@ def build(name):
         stage = stage(threshold=0.5)
     if name == "effective_rank":  # it gives no bonus before it has seen a batch
         stage.load_state_dict({"means": torch.full((3,), 0.1)})
+    if name == "control_variate":  # it is GRPO until its effects have explained the rewards
+        stage.load_state_dict({"moments": torch.full((3, 3), 1e4).double(), "counts": torch.zeros(2)})
     if name == "dcpo":  # a prompt's first visit is GRPO's
         stage.update(estimate(complete(random_lists(0, shortest=4, gaps=True, groups=(5, 4, 6, 1)), name), "grpo"))
     return stage
@@ -54,6 +56,7 @@ def batches():
         if seed == 2:  # so that `confidence` gives outcomes on both sides of the threshold
             lists["logprobs"] = [[value + 1 for value in row] for row in lists["logprobs"]]
         rollouts = complete(lists, "grpo")
+        rollouts = rollouts.with_signals(turn_v=rollouts.signals["values"])
         annotations = [{"phrases": [("1", 1), ("2", 0), ("3", 0.6), ("4", 1)]}] * len(rollouts)
         for name in BUILT_IN:
             needs = {need.name for need in Chain(build(name)).needs} - rollouts.signals.keys()
@@ -103,7 +106,8 @@ def test_removing_either_stage_changes_the_credit(first, caplog):
             continue
         for stage in pair:
             simpler = without(chain, stage)
-            if simpler is None:
+            acts_through_learning = second == "turn_q" and stage is pair[0]
+            if simpler is None or acts_through_learning:
                 continue
             others = {index: credit_of(simpler, index) for index in accepted}
             if all(other is not None and torch.allclose(other, accepted[i], atol=1e-5) for i, other in others.items()):

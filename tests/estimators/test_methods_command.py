@@ -46,7 +46,7 @@ def test_the_pair_losses_are_listed():
 
 def test_the_docs_table_is_the_registry(capsys):
     assert main(["methods", "--markdown"]) == 0
-    assert capsys.readouterr().out in (ROOT / "docs/methods.md").read_text(), "Paste in: credit methods --markdown"
+    assert capsys.readouterr().out in (ROOT / "docs/methods.md").read_text(), "Run: python -m tests.test_docs"
 
 
 def test_every_method_is_in_one_family_and_the_headline_ones_come_first(capsys):
