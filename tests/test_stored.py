@@ -74,3 +74,12 @@ def test_a_run_whose_teacher_follows_the_policy_goes_on(stored):
     run = credit.train(out="taught", resume=True, steps=3)
     assert run.metrics[:-1] == before
     assert run.metrics[-1]["teacher_kl"] != 0
+
+
+def test_a_run_with_a_curriculum_and_a_replay_buffer_goes_on(stored):
+    shutil.copytree(ROOT / "tests/stored/batches-run-v1", "batches")
+    before = credit.load_run("batches")
+    assert set(before.credit(2, mixed_in=True).rollouts.columns["policy_version"]) == {0}
+    run = credit.train(out="batches", resume=True, steps=3)
+    assert run.metrics[:-1] == before.metrics
+    assert run.metrics[-1]["replay_age"] >= 1

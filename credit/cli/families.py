@@ -2,7 +2,7 @@
 
 # By heading, the names under it. The first seven are the families that the project is built around.
 _NAMES = {
-    "Prefix trees (TEMPO)": "tempo prefix_td t_spmo",
+    "Prefix trees (TEMPO)": "tempo t_spmo",
     "Token statistics (KTAE)": "ktae",
     "High-entropy tokens": "entropy_forks",
     "Hidden states (THR)": "thr nthr",
