@@ -73,6 +73,8 @@ class LaSeR(Modifier, name="laser"):
     def apply(self, rollouts: Rollouts, so_far: Credit) -> Output:
         logprobs, is_finished = self._logprobs(rollouts)
         start = self._state.get("c", logprobs[is_finished].mean().nan_to_num())
+        if -1 / self.beta < start < 0:
+            warn_once(f"laser's token is too likely for a score of 1. Raise beta above {-1 / start:.2g}.")
         scores = (self.beta * (logprobs - start)).where(is_finished, 0)
         is_right = is_correct(so_far.outcomes, self.threshold, self.name)
         same_outcome = (is_finished & (is_right[:, None] == is_right)).sum(-1)

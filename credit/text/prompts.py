@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from credit.core.errors import CreditError, require
+from credit.core.errors import CreditError, require, unknown
 from credit.core.rollouts import Rollouts
 from credit.text.messages import as_plain, is_chat, is_ids, parse_messages, prompt_length
 
@@ -86,6 +86,16 @@ def find_column(name: str, names: Iterable[str]) -> str | None:
     matches = [candidate for candidate in names if str(candidate).casefold() == name.casefold()]
     require(name in matches or len(matches) < 2, f"The columns {matches} could each be {name!r}. Rename one.")
     return name if name in matches else next(iter(matches), None)
+
+
+def require_column(purpose: str, name: str, example: Example) -> None:
+    if find_column(name, example) is None:
+        raise unknown(f"column for {purpose}:", name, example)
+
+
+def cell(example: Example, name: str) -> Any:
+    """The value in the column that `find_column` finds."""
+    return example[name if name in example else find_column(name, example) or name]
 
 
 def _as_records(table: Any) -> Any:

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from credit.core.columns import PROMPT_INDEX
 from credit.core.credit import Credit
-from credit.core.errors import require, require_known
+from credit.core.errors import require
 from credit.core.objective import Objective
 from credit.core.ops import row_means
 from credit.core.rollouts import Rollouts
 from credit.core.scorer import Scorer, normalized
-from credit.text.prompts import Example
+from credit.text.prompts import Example, cell, require_column
 from credit.training.batches.parts import Curriculum, RunParts, require_positive
 from credit.training.config import Config
 
@@ -43,14 +43,14 @@ class DUMP(Curriculum, name="dump"):
         require_positive(self, {"window": self.window, "temperature": self.temperature})
 
     def check_data(self, examples: Sequence[Example], tokenizer: Any, config: Config, *, chat: bool) -> None:
-        require_known("column for the sources of dump:", [self.column], examples[0])
-        sources = {str(example[self.column]) for example in examples}
+        require_column("the sources of dump", self.column, examples[0])
+        sources = {str(cell(example, self.column)) for example in examples}
         require(len(sources) > 1, f"dump chooses among sources, but {self.column} is always {min(sources)!r}. Drop it.")
 
     def start(self, run: RunParts) -> None:
         by_source = defaultdict(list)
         for index, example in enumerate(run.examples):
-            by_source[str(example[self.column])].append(index)
+            by_source[str(cell(example, self.column))].append(index)
         self._prompts_of_source[:] = [by_source[source] for source in sorted(by_source)]
         self.state["advantages"] = torch.full((len(by_source), self.window), torch.nan, dtype=torch.float64)
         self.state["counts"] = torch.zeros(len(by_source), dtype=torch.float64)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from credit.core.chain import Chain
-from credit.core.errors import require, require_known
+from credit.core.errors import require
 from credit.core.estimation import run_chain
 from credit.core.objective import Objective, Term
 from credit.core.rollouts import Rollouts
@@ -17,7 +17,7 @@ from credit.models.limits import require_rollouts_fit
 from credit.sampling.recording import with_text
 from credit.text.encoding import encode_pair
 from credit.text.messages import as_plain, is_chat, parse_messages
-from credit.text.prompts import CONVERSATION_COLUMN, Example
+from credit.text.prompts import CONVERSATION_COLUMN, Example, cell, require_column
 from credit.training.batches.parts import Batches, RunParts
 from credit.training.batches.source import Batch
 from credit.training.config import Config
@@ -32,7 +32,7 @@ class _FromColumn(Batches):
     column: str = "completion"
 
     def check_data(self, examples: Sequence[Example], tokenizer: Any, config: Config, *, chat: bool) -> None:
-        require_known(f"column for the responses of {self.name}:", [self.column], examples[0])
+        require_column(f"the responses of {self.name}", self.column, examples[0])
         require(tokenizer is not None, f"The responses in {self.column} are text. Pass tokenizer=.")
         answered = [example for example in examples if self.response_of(example) is not None]
         require(answered, f"The column {self.column} is empty. Name the one with the responses: column=NAME.")
@@ -40,15 +40,17 @@ class _FromColumn(Batches):
             (ids,) = encode_pair(example, [self.response_of(example)], tokenizer, chat).responses
             require(
                 len(ids) <= config.max_new_tokens,
-                f"The response {example[self.column]!r:.60} has {len(ids)} tokens, and max_new_tokens is "
+                f"The response {self.response_of(example)!r:.60} has {len(ids)} tokens, and max_new_tokens is "
                 f"{config.max_new_tokens}. Raise that, or remove the response.",
             )
 
     def response_of(self, example: Example) -> Any:
         """None if it has none."""
-        response = parse_messages(as_plain(example[self.column]))
+        response = parse_messages(as_plain(cell(example, self.column)))
         if response is None or response == "" or response != response:  # pandas' missing value is NaN
             return None
+        if type(response) is int:  # as JSON and spreadsheets hold an answer such as 42
+            return str(response)
         require(
             isinstance(response, str) or is_chat(response),
             f"The column {self.column} holds {response!r:.60}, which is neither text nor messages. Make it text.",

@@ -58,7 +58,8 @@ class Replay(Batches, name="replay"):
         return fresh._replace(rollouts=rollouts, metrics=fresh.metrics | metrics, mixed_in=term)
 
     def update(self, run: RunParts, step: int, credit: Credit) -> None:
-        scored = credit.rollouts[~credit.rollouts.rewards.isnan()]
+        # By the outcomes, so that an estimator which does without labels is not given them here.
+        scored = dataclasses.replace(credit.rollouts, rewards=credit.outcomes)[~credit.outcomes.isnan()]
         if len(scored) == 0:
             return
         self.state["mean_rewards"] = torch.cat([self.state["mean_rewards"], scored.rewards.mean().cpu()[None]])

@@ -55,6 +55,8 @@ class Stored(Batches):
         if not isinstance(rollouts, Rollouts):
             require(isinstance(rollouts, str | os.PathLike), "rollouts must be a file, a folder or credit.Rollouts.")
             path = Path(rollouts).expanduser()
+            if (path / "rollouts").is_dir():  # a run's folder
+                path = path / "rollouts"
             holds_ids = any(map(is_rollouts_file, [path, *path.glob("*.parquet")]))
             rollouts = _read_ours(path, tokenizer) if holds_ids else Rollouts.load(path, tokenizer, chat=chat)
         rollouts = _without_stale_signals(rollouts.to("cpu"), config.temperature)

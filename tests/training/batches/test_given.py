@@ -59,3 +59,9 @@ def test_shuffling_gives_each_prompt_another_ones_response(train):
     trained_on, own = rollouts.columns["completion"], rollouts.columns["data_completion"]
     assert sorted(trained_on) == sorted(own)
     assert all(first != second for first, second in zip(trained_on, own, strict=True))
+
+
+def test_the_column_is_found_in_any_case_and_may_hold_a_whole_conversation():
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert Expert().response_of({"Completion": 42}) == "42"
+    assert Expert(column="messages").response_of({"messages": messages}) == messages[1:]

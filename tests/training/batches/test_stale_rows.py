@@ -88,9 +88,7 @@ def test_quark_shows_its_control_token_to_the_policy_and_not_to_the_reference(tr
 
 def test_a_stored_batch_gives_the_update_that_it_gave_when_fresh(train):
     fresh = train("fresh", steps=1, estimator="entropy_forks")
-    stored = train(
-        "stored", steps=1, estimator="entropy_forks", rollouts=fresh.folder / "rollouts", data=None, reward=None
-    )
+    stored = train("stored", steps=1, estimator="entropy_forks", rollouts=fresh.folder, data=None, reward=None)
     assert stored.metrics[0]["grad_norm"] == pytest.approx(fresh.metrics[0]["grad_norm"], rel=1e-4)
     assert stored.metrics[0]["reward_calls"] == 0
     assert set(stored.rollouts(1).columns["policy_version"]) == {0}
