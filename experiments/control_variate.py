@@ -25,6 +25,7 @@ from experiments.tuned_training import Experiment
 RESULTS = ROOT / "experiments/results/control_variate"
 # With a reward of 0 or 1, some runs collapse and short ones differ in cost, so those tasks get more seeds.
 BINARY_TASKS = ("memo", "pivot", "pass_mark")
+UNTUNED = "control_variate at GRPO's lr"
 LOOKUP = Lookup(start=1)
 
 
@@ -66,9 +67,12 @@ def exact_length(prompts: Sequence[str], completion_ids: Sequence[Sequence[int]]
 
 def _experiment(name: str, settings: dict[str, Any], *others: str) -> Experiment:
     estimators = {estimator: estimator for estimator in ("grpo", "control_variate", *others)}
+    if UNTUNED in estimators:
+        estimators[UNTUNED] = "control_variate"
     settings = {"target": 0.9, "steps": 200, **settings}
     num_seeds, counted_runs = (30, 4) if name in BINARY_TASKS else (6, 1)
-    return Experiment(RESULTS / f"{name}.jsonl", settings, estimators, tuple(range(2, 2 + num_seeds)), counted_runs)
+    seeds = tuple(range(2, 2 + num_seeds))
+    return Experiment(RESULTS / f"{name}.jsonl", settings, estimators, seeds, counted_runs, at_grpos_lr=(UNTUNED,))
 
 
 _SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -79,8 +83,8 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     ),
     "memo": ({"task": "memo(start=1)", "lr": 1e-3},),
     "pivot": ({"task": "pivot(start=1)", "lr": 2e-3},),
-    "noisy_lookup": ({"task": "noisy_lookup(start=1)", "lr": 1e-3, "target": 0.75}, "without_fit"),
-    "pass_mark": ({"task": "pass_mark(start=1)", "lr": 2e-3}, "oracle"),
+    "noisy_lookup": ({"task": "noisy_lookup(start=1)", "lr": 1e-3, "target": 0.75}, UNTUNED, "without_fit"),
+    "pass_mark": ({"task": "pass_mark(start=1)", "lr": 2e-3},),
     "long_memo": ({"task": "long_memo(start=1)", "lr": 1e-3}, "oracle(samples=8)", "effects_alone"),
     "exact_length": ({"task": "lookup(start=1)", "reward": exact_length, "lr": 4e-3}, "without_splices"),
     "chain": ({"task": "chain(fillers=3)", "lr": 5e-4, "steps": 100},),
@@ -94,7 +98,7 @@ def table(*, ablations: bool) -> str:
     for task, experiment in EXPERIMENTS.items():
         flops = experiment.flops()
         for name in flops:
-            is_ablation = name not in ("control_variate", "grpo") and not name.startswith("oracle")
+            is_ablation = name not in ("control_variate", UNTUNED, "grpo") and not name.startswith("oracle")
             if name == "grpo" or is_ablation != ablations:
                 continue
             runs = experiment.reported(name)

@@ -41,6 +41,7 @@ class Experiment:
         settings: of `credit.train`, with the task, the first learning rate to try, the target and the most steps.
         estimators: by the name of their row.
         counted_runs: how many of the reported runs have their FLOPs counted. With 0, a few steps at the start are.
+        at_grpos_lr: the rows that are not tuned, and take GRPO's learning rate.
     """
 
     file: Path
@@ -48,10 +49,11 @@ class Experiment:
     estimators: Mapping[str, Any]
     seeds: tuple[int, ...] = (2, 3, 4, 5, 6)
     counted_runs: int = 0
+    at_grpos_lr: tuple[str, ...] = ()
 
     def run(self, names: Iterable[str] = ()) -> None:
         for name in names or self.estimators:
-            lr = self.tuned_lr(name)
+            lr = self.tuned_lr("grpo" if name in self.at_grpos_lr else name)
             self.runs_at(name, lr, self.seeds)
             # Last, so that this record also says that the estimator is finished.
             recorded(self.file, {"estimator": name, "kind": "cost"}, partial(self._cost, name, lr))
