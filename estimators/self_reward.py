@@ -30,9 +30,8 @@ class ScoreLogprob:
     def __call__(self, policy: PolicyLike, rollouts: Rollouts, temperature: float) -> dict[str, Tensor]:
         vocab_size = len(policy.model.get_output_embeddings().weight)
         token = len(policy.tokenizer or range(vocab_size)) - 1 if self.token is None else self.token
-        is_written = bool(((rollouts.response_ids == token) & rollouts.action_mask).sum() > len(rollouts) / 2)
         require(
-            0 <= token < vocab_size and token not in policy.stop_ids.tolist() and not is_written,
+            0 <= token < vocab_size and token not in policy.stop_ids.tolist(),
             f"laser needs an id that responses do not use, and {token} will not do. Name one: laser(token=ID).",
         )
         extended, is_score = score_token.with_score_token(rollouts, token)
@@ -74,7 +73,9 @@ class LaSeR(Modifier, name="laser"):
         logprobs, is_finished = self._logprobs(rollouts)
         start = self._state.get("c", logprobs[is_finished].mean().nan_to_num())
         if -1 / self.beta < start < 0:
-            warn_once(f"laser's token is too likely for a score of 1. Raise beta above {-1 / start:.2g}.")
+            warn_once(
+                f"laser's token is too likely for a score of 1. Name a rarer one, or raise beta above {-1 / start:.2g}."
+            )
         scores = (self.beta * (logprobs - start)).where(is_finished, 0)
         is_right = is_correct(so_far.outcomes, self.threshold, self.name)
         same_outcome = (is_finished & (is_right[:, None] == is_right)).sum(-1)

@@ -116,7 +116,7 @@ def test_after_its_warm_up_laser_blends_in_the_scores_of_a_group_that_differ_eno
     close(advantages(alike, stage), advantages(rollouts, "grpo"))
 
 
-def test_laser_refuses_a_token_that_is_in_use():
+def test_laser_refuses_a_stop_token():
     rollouts = Policy(tiny_model("llama"), tiny_tokenizer()).sample(PROMPTS, 2, first_is_even, max_new_tokens=4)
     with pytest.raises(CreditError, match="Name one"):
         estimate(rollouts, f"laser(token={EOS})")
