@@ -15,6 +15,7 @@ from credit.models.packing import MicroBatch
 from credit.models.precision import is_half, rounds_coarsely
 
 UNLIMITED = 2**31
+_FIRST_ORDINARY_ID = 1000
 
 
 def context_length(model: Any) -> int:
@@ -183,8 +184,17 @@ def _obeys_tree(model: Any, inputs: dict[str, Any]) -> bool:
     return not gradient[0, 1:4].any() and not torch.equal(logits, misplaced)
 
 
+def trial_tokens(model: Any, count: int) -> list[int]:
+    """Ids to try a shortcut on. A real vocabulary starts with control tokens, which can magnify bf16's rounding."""
+    size = vocab_size(model)
+    first = _FIRST_ORDINARY_ID if size >= 2 * _FIRST_ORDINARY_ID else 4
+    return [token % size for token in range(first, first + count)]
+
+
 def probe_ids(model: Any) -> Tensor:
-    return torch.tensor([[4, 5, 6, 7], [4, 8, 9, 10]], device=model.device) % vocab_size(model)
+    """[2, 4]: two texts with the same first token."""
+    tokens = trial_tokens(model, 7)
+    return torch.tensor([tokens[:4], [tokens[0], *tokens[4:]]], device=model.device)
 
 
 def _smallest_setting(model: Any, *names: str) -> int:

@@ -16,7 +16,7 @@ from credit.core.padding import pad_ids
 from credit.kernels.head import backend
 from credit.kernels.self_check import find_attention_fault
 from credit.models.adapters import unwrapped
-from credit.models.capabilities import LinearHead, agree, vocab_size
+from credit.models.capabilities import LinearHead, agree, trial_tokens
 from credit.models.cuda_graphs import CudaGraphs
 from credit.models.decoding_step import Buffers, compiled_decoding_step, decoding_attention, decoding_step
 from credit.models.kv_cache import CachedDecoder, PlainDecoder
@@ -230,7 +230,7 @@ def find_slots_fault(model: Any, head: LinearHead | None) -> str | None:
 @torch.no_grad()
 def trial_logits(model: Any, head: LinearHead | None, *, compiled: bool = False) -> tuple[Tensor, list[list[int]]]:
     """The last logits of rows that are added, moved and padded; and the texts that those rows then hold."""
-    a, b, c, d, e = (token % vocab_size(model) for token in range(4, 9))
+    a, b, c, d, e = trial_tokens(model, 5)
     as_tensor: Callable[[list[int]], Tensor] = partial(torch.tensor, device=model.device)
     slots = Slots(count=7, length=9, row_counts=[6, 8], prefill_tokens=64)
     decoder = SlotDecoder(model, head, slots, compiled=compiled)

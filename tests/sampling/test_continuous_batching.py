@@ -8,7 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import credit
 from credit.models import packed_weights, slot_decoder
+from credit.models.capabilities import linear_head, pack_limit
 from credit.models.network import Network
+from credit.models.precision import round_to_bf16
 from credit.models.slot_decoder import padded_row_counts
 from credit.sampling import decoding
 from credit.training.build import set_up
@@ -116,3 +118,11 @@ def test_a_model_that_cannot_says_so(caplog):
     policy = policy_of("gemma2")
     policy.network.warn_of_slow_paths()
     assert "cannot be batched continuously (it raised NotImplementedError: attention with softcap)" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_in_bf16_keeps_its_shortcuts():
+    policy = credit.Policy.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+    round_to_bf16(policy.model)
+    assert slot_decoder.find_slots_fault(policy.model, linear_head(policy.model)) is None
+    assert pack_limit(policy.model) > 0
