@@ -117,6 +117,13 @@ COMPARISONS: dict[str, tuple[Callable[[], Settings], Callable[[], dict[str, Sett
             "aligndistil": {"recipe": "aligndistil", "dpo": dpo_model(1), "reverse_dpo": dpo_model(-1)},
         },
     ),
+    "240 steps on chain": (
+        lambda: ON_CHAIN | {"steps": 240, "lr": 1e-3, "entropy_coef": 0},
+        lambda: {
+            **estimators("grpo"),
+            "quark": {"recipe": "quark", "batches": "quantiles(bins=2, size=512, control_ids=[13])"},
+        },
+    ),
     "four updates per batch on chain": (
         lambda: ON_CHAIN | {"minibatches": 4, "steps": 15},
         lambda: estimators("grpo") | recipes("dhpo", "troll"),
