@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from credit.core.credit import Credit
-from credit.core.errors import require
+from credit.core.errors import require, warn_once
 from credit.core.ops import compact, group_reduce, uncompact
 from credit.core.rollouts import Rollouts
 from credit.core.stages import OutcomeStage
@@ -148,4 +148,6 @@ class ARES(OutcomeStage, name="ares"):
         is_word = torch.zeros(rollouts.action_mask.shape, dtype=torch.bool)
         for row, tokens in enumerate(rollouts.tokens()):
             is_word[row, : len(tokens)] = torch.tensor([token.strip().lower() in words for token in tokens])
+        if not is_word.any():
+            warn_once("ares found none of its words in a batch, so it counted no hesitation there. Set words=.")
         return is_word.to(rollouts.device)
