@@ -36,6 +36,7 @@ EXPERIMENTS = {
             "steps": 48,
         },
         _estimators(threshold=None),
+        keeps_curves=True,
     ),
 }
 

@@ -42,6 +42,7 @@ class Experiment:
         estimators: by the name of their row.
         counted_runs: how many of the reported runs have their FLOPs counted. With 0, a few steps at the start are.
         at_grpos_lr: the rows that are not tuned, and take GRPO's learning rate.
+        keeps_curves: whether a record also holds its run's reward at every step, and every evaluation.
     """
 
     file: Path
@@ -50,6 +51,7 @@ class Experiment:
     seeds: tuple[int, ...] = (2, 3, 4, 5, 6)
     counted_runs: int = 0
     at_grpos_lr: tuple[str, ...] = ()
+    keeps_curves: bool = False
 
     def run(self, names: Iterable[str] = ()) -> None:
         for name in names or self.estimators:
@@ -61,7 +63,7 @@ class Experiment:
     def runs_at(self, name: str, lr: float, seeds: Iterable[int]) -> list[Record]:
         runs = []
         for seed in seeds:
-            make = partial(train, self._run_settings(name, lr, seed))
+            make = partial(train, self._run_settings(name, lr, seed), self.keeps_curves)
             runs.append(recorded(self.file, {"estimator": name, "lr": lr, "seed": seed}, make))
         return runs
 
@@ -167,7 +169,7 @@ def kl_to_start(policy: credit.Policy, settings: dict[str, Any]) -> float:
     return float((trained.exp() * (trained - start)).sum(-1).mean())
 
 
-def train(settings: dict[str, Any]) -> Record:
+def train(settings: dict[str, Any], keeps_curves: bool = False) -> Record:
     """A run that diverges did not reach the target."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -176,7 +178,7 @@ def train(settings: dict[str, Any]) -> Record:
             if not is_divergence(str(error)):
                 raise
             return {"responses": None, "last_reward": 0.0, "kl": None}
-        return {
+        record = {
             "responses": run.responses_to_target,
             "first_reward": round(run.evaluations[0]["reward"], 4),
             "last_reward": round(run.evaluations[-1]["reward"], 4),
@@ -184,6 +186,10 @@ def train(settings: dict[str, Any]) -> Record:
             "steps": len(run.metrics),
             "seconds": round(sum(step["seconds"] for step in run.metrics)),
         }
+        if keeps_curves:
+            record["rewards"] = [round(step["reward"], 4) for step in run.metrics]
+            record["held_out"] = {row["step"]: round(row["reward"], 4) for row in run.evaluations}
+        return record
 
 
 def flops_of_run(settings: dict[str, Any]) -> float:

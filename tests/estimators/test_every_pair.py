@@ -14,7 +14,7 @@ from tests.estimators.test_every_stage import BUILT_IN, complete, random_lists
 # Settings under which a stage acts on the small batches here.
 ACTIVE = {
     "clip_outcome": "limit=0.7",
-    "ares": "words=['1', '2', '3'], window=1",
+    "ares": "words=['1', '2', '3'], window=1, threshold=0.5",
     "mix": "shap=0.3, attention=0.3",
     "fspo": "threshold=0.7, repeated=all",
     "d3s": "responses=0.9, tokens=0.9",
