@@ -9,7 +9,7 @@ VERL := .venv-verl/.installed
 # Two test processes of one thread each beat one process of two threads on small models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test-fast test test-all test-vllm test-verl lint gpu-check
+.PHONY: run docs test-fast test test-all test-vllm test-verl lint gpu-check
 
 run: $(PACKAGE)
 	$(BIN)/credit train arithmetic estimator=tempo
@@ -32,6 +32,9 @@ test-vllm: $(VLLM)
 test-verl: $(VERL)
 	OMP_NUM_THREADS=1 RAY_USAGE_STATS_ENABLED=0 .venv-verl/bin/python -m pytest -m "" tests/hosts/test_verl.py
 	OMP_NUM_THREADS=1 .venv-verl/bin/python -m pytest -n 2 --dist worksteal
+
+docs: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -99,10 +99,12 @@ class Policy:
 
     @property
     def model(self) -> Any:
+        """The Hugging Face model."""
         return self.network.model
 
     @property
     def device(self) -> torch.device:
+        """Where the model's weights are."""
         return self.model.device
 
     @property

@@ -196,7 +196,7 @@ def table() -> str:
 
 
 def write_page() -> None:
-    fill_tables(ROOT / "docs/batches.md", {"catalogue": table()})
+    fill_tables(ROOT / "docs/results.md", {"catalogue": table()})
 
 
 def main() -> None:

@@ -112,7 +112,7 @@ def table(*, ablations: bool) -> str:
 
 def write_page() -> None:
     fill_tables(
-        ROOT / "docs/control_variate.md", {"results": table(ablations=False), "ablations": table(ablations=True)}
+        ROOT / "docs/results.md", {"control_variate": table(ablations=False), "ablations": table(ablations=True)}
     )
 
 

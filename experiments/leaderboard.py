@@ -1,4 +1,4 @@
-"""Audits every estimator on every task with known credit, and writes the tables of docs/leaderboard.md.
+"""Audits every estimator on every task with known credit, and writes the tables of docs/results.md.
 
     python -m experiments.leaderboard [TASK ...]
 
@@ -29,7 +29,7 @@ from experiments import pretrained_training, score_checks
 from experiments.measuring import ROOT, fill_tables
 
 RESULTS = ROOT / "experiments/results/leaderboard"
-PAGE = ROOT / "docs/leaderboard.md"
+PAGE = ROOT / "docs/results.md"
 TASKS = ("relay", "lookup", "memo", "chain(fillers=3)", "chain", "pivot")
 TRAINING_TASKS = ("lookup", "relay", "memo")
 FRESH_STARTS = (1, 2)  # the warm starts of --confirm

@@ -1,6 +1,6 @@
 """Whether the audit's score can be trusted: on the benchmark's controls, and against gains in training.
 
-The tables are those of docs/leaderboard.md, and `python -m experiments.leaderboard` writes them.
+The tables are those of docs/results.md, and `python -m experiments.leaderboard` writes them.
 """
 
 import dataclasses

@@ -1,9 +1,12 @@
 import dataclasses
+import inspect
+import pkgutil
 import re
 import shlex
 
 import pytest
 
+import credit
 from credit import Objective, Task, estimators
 from credit.cli.arguments import make_parser
 from credit.cli.methods import methods
@@ -11,13 +14,16 @@ from credit.cli.settings_help import markdown_tables
 from credit.core.recipes import recipes
 from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
+from credit.kernels import head
 from credit.models.speedups import SPEEDUPS
 from credit.sweeps.search_config import SearchConfig
 from credit.training.batches.parts import Batches, Curriculum
 from credit.training.config import Config
 from credit.training.plan import make_plan
 from credit.training.run_roles import check_roles
+from experiments import readme
 from tests.helpers import ROOT, python
+from tests.test_public import MEMBERS
 
 SETTINGS_PAGE = ROOT / "docs/settings.md"
 
@@ -30,39 +36,25 @@ def built_in(base):
     return base.registry.built_in_classes()
 
 
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")), ROOT / "paper_figures/README.md"]
+
+
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in (
-                "estimators",
-                "model_stages",
-                "audit",
-                "scaling",
-                "extending",
-                "training",
-                "evaluation",
-                "memory",
-                "viewing",
-                "kernels",
-                "objectives",
-                "spans",
-                "environments",
-                "teachers",
-                "batches",
-                "control_variate",
-            )
-        ),
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name == "tutorial.md" else [])
+        for page in PAGES
+        if examples_of(page)
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {"__name__": "example"})
+    exec("\n".join(examples_of(page)), {"__name__": "example"})
 
 
 @pytest.mark.parametrize(
@@ -97,15 +89,12 @@ def test_the_settings_page_is_generated_from_the_source():
     assert SETTINGS_PAGE.read_text() == generated_settings_page(), "Run: python -m tests.test_docs"
 
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "paper_figures/README.md"]
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
+        if anchor and target.name != "api.md":  # `make docs` checks those
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
 
@@ -127,6 +116,43 @@ def test_the_readme_names_what_rests_on_a_summary():
     stated = re.search(r"on a summary of their paper.*?:(.*?)\.\n", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     on_a_summary = {method.name for method in methods() if "summary" in method.evidence}
     assert set(re.findall(r"`(\w+)`", stated)) == on_a_summary
+
+
+def test_the_readmes_tables_are_those_of_the_recorded_results():
+    for table in readme.tables().values():
+        assert table.strip() in (ROOT / "README.md").read_text(), "Run: python -m experiments.readme"
+
+
+def has_own_docstring(value):
+    if not inspect.isclass(value):
+        return bool(inspect.getdoc(value))
+    return bool(value.__doc__) and not value.__doc__.startswith(f"{value.__name__}(")  # a dataclass makes one up
+
+
+def test_every_public_name_has_a_docstring_in_the_reference():
+    listed = re.findall(r"^::: (credit\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    shown = [pkgutil.resolve_name(name) for name in listed]
+    public = [getattr(credit, name) for name in credit.__all__] + list(MEMBERS)
+    assert [value for value in public if value not in shown] == []
+
+    public += [getattr(module, name) for module in (estimators, head) for name in module.__all__]  # shown whole
+    members = [getattr(cls, name) for cls, names in MEMBERS.items() for name in names.split()]
+    public += [member for member in members if callable(member) or isinstance(member, property)]
+    assert [value for value in public if not has_own_docstring(value)] == []
+
+
+@pytest.mark.integration
+def test_the_glossary_pairs_real_settings_with_trls():
+    from trl import GRPOConfig
+
+    _, _, names = (ROOT / "docs/glossary.md").read_text().partition("| Ours | TRL | verl |")
+    table, _, _ = names.partition("\n\n")
+    rows = [[re.findall(r"`(\w+)", cell) for cell in line.split("|")[1:3]] for line in table.splitlines()[2:]]
+    ours = {*keys(Config, credit.Clip), *built_in(credit.Stage)}
+    assert len(rows) > 10
+    for our_names, trl_names in rows:
+        assert set(our_names) <= ours
+        assert set(trl_names) <= set(keys(GRPOConfig))
 
 
 if __name__ == "__main__":

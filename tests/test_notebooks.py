@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -23,3 +24,10 @@ def test_the_notebook_runs_from_top_to_bottom_and_draws(path, tmp_path, monkeypa
         assert num_images == (1 if cell.source.endswith(".figure()") else 0)
         shows_a_view |= any('class="tc ' in data.get("text/html", "") for data in outputs)
     assert shows_a_view
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebook_keeps_small_outputs(path):
+    outputs = [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
+    assert any("image/png" in output["data"] for output in outputs), "Run: python -m experiments.notebook_outputs"
+    assert path.stat().st_size < 500_000

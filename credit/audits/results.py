@@ -106,7 +106,7 @@ def verdict_cell(row: Row) -> str:
     """Empty for a row of the first release."""
     if row.get("verdict") == "inconclusive":
         rounded = float(format(row["more_batches"], ".2g"))
-        return f"inconclusive: about {rounded:,.0f} more batches"
+        return f"inconclusive: about {rounded:,.0f} more {'batch' if rounded == 1 else 'batches'}"
     return row["verdict"] if isinstance(row.get("verdict"), str) else ""
 
 

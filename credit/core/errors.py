@@ -8,7 +8,7 @@ from functools import cache
 
 from credit.core.stopping import Terminated
 
-_MOST_LISTED = 20  # beyond this, a clear typo gets the suggestion alone
+_MOST_LISTED = 20
 
 
 class CreditError(ValueError):
@@ -20,14 +20,29 @@ def require(condition: object, message: str) -> None:
         raise CreditError(message)
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> CreditError:
-    """An error for a name that is not among `known`, suggesting the nearest."""
+def unknown(what: str, name: object, known: Iterable[str], listed_by: str = "") -> CreditError:
+    """An error for a name that is not among `known`.
+
+    It suggests a name only for a likely typo. It never prints a long list: `listed_by` is a command that does.
+    """
     known = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    if len(known) > _MOST_LISTED and difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.8):
-        return CreditError(f"Unknown {what} {name!r}.{hint}")
-    return CreditError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known) or 'nothing'}.")
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=_typo_cutoff(str(name)))
+    message = f"Unknown {what} {name!r}."
+    if nearest:
+        message += f" Did you mean {nearest[0]!r}?"
+    if len(known) <= _MOST_LISTED:
+        return CreditError(f"{message} Choose from: {', '.join(known) or 'nothing'}.")
+    if listed_by:
+        return CreditError(f"{message} `{listed_by}` lists them all.")
+    if nearest:
+        return CreditError(message)
+    similar = difflib.get_close_matches(str(name).lower(), known, n=_MOST_LISTED, cutoff=0)
+    return CreditError(f"{message} Choose from {len(known)}, which include: {', '.join(sorted(similar))}.")
+
+
+def _typo_cutoff(name: str) -> float:
+    """In a short name, two swapped letters already cost much of the similarity."""
+    return 0.65 if len(name) <= 4 else 0.75
 
 
 def require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:

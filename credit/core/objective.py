@@ -40,6 +40,7 @@ class Tokens:
 
     @property
     def ratio(self) -> Tensor:
+        """Each token's probability now, over that when it was sampled."""
         return (self.logprobs - self.old_logprobs).clamp(-20, 20).exp()
 
 
@@ -57,12 +58,16 @@ class Objective(Named):
     """
 
     registry = Registry("objective", "credit.estimators", "credit.objectives")
-    # False if a token's loss reads other tokens. It is then given whole responses, and the head takes four matmuls.
     local: ClassVar[bool] = True
-    several_passes: ClassVar[bool] = False  # true if `passes` gives more than one
-    # True if `active` and `constants` read the signals current_logprobs and current_entropy, under the weights as they
-    # are at this optimiser step. That costs a forward pass, and lets them choose among all the step's tokens.
+    """False if a token's loss reads other tokens. It is then given whole responses, and the head takes four matmuls."""
+    several_passes: ClassVar[bool] = False
+    """True if `passes` gives more than one."""
     reads_current: ClassVar[bool] = False
+    """True if `active` and `constants` read the signals current_logprobs and current_entropy.
+
+    Those are under the weights as they are at this optimiser step. That costs a forward pass, and lets them choose
+    among all the step's tokens.
+    """
     same_on_policy: ClassVar[bool] = False  # true if, with one update per batch, it is no different from `clip`
 
     aggregation: Aggregation = setting(
@@ -74,6 +79,7 @@ class Objective(Named):
 
     @property
     def needs(self) -> Sequence[str | Signal]:
+        """The per-token signals that it reads."""
         return ()
 
     def check_run(self, settings: Mapping[str, Any]) -> None:

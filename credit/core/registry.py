@@ -64,7 +64,7 @@ class Registry:
             return found
         if name in self.aliases:
             return self._classes[self.aliases[name]]
-        raise unknown(self.what, name, [*self._classes, *plugins.names, *self.aliases])
+        raise unknown(self.what, name, [*self._classes, *plugins.names, *self.aliases], "credit methods")
 
 
 @dataclass(frozen=True)

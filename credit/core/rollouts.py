@@ -269,13 +269,16 @@ class Rollouts:
 
     @property
     def device(self) -> torch.device:
+        """Where its tensors are."""
         return self.response_ids.device
 
     @property
     def tokenizer(self) -> Any:
+        """The tokenizer that turns its ids into text, or None."""
         return self.origin.tokenizer
 
     def to(self, device: torch.device | str) -> Self:
+        """A copy with its tensors on that device."""
         moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors().items()}
         signals = {name: tensor.to(device) for name, tensor in self.signals.items()}
         return dataclasses.replace(self, **moved, signals=signals)

@@ -42,9 +42,10 @@ class Stage(Named):
     kind: ClassVar[str]
     paper: ClassVar[str] = ""
     evidence: ClassVar[str] = ""
-    logged: ClassVar[Sequence[str]] = ()  # details with one value per response, whose sums the trainer logs
-    # False for a baseline or a modifier that makes advantages with no reward, as distillation does.
+    logged: ClassVar[Sequence[str]] = ()
+    """Details with one value per response, whose sums the trainer logs."""
     needs_reward: ClassVar[bool] = True
+    """False for a baseline or a modifier that makes advantages with no reward, as distillation does."""
     columns_stand_in: ClassVar[bool] = False  # true if those of `instead_of_models` may be columns too
 
     @property

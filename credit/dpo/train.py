@@ -69,7 +69,7 @@ def train_dpo(
     )
     only_for_rl = sorted(key for key in given if key in CONFIG_KEYS and key not in SHARED_KEYS)
     if only_for_rl:
-        raise unknown("setting of credit dpo:", only_for_rl[0], [*SHARED_KEYS, *vars(dpo_config)])
+        raise unknown("setting of credit dpo:", only_for_rl[0], [*SHARED_KEYS, *vars(dpo_config)], "credit dpo --help")
     plan = make_plan(None, given | {"eval_every": 0, "rollouts_every": 0})
     require(plan.environment is None, "credit dpo compares single responses, and this task has turns. Choose another.")
 

@@ -48,6 +48,8 @@ class Calculator:
 
 @dataclass(frozen=True)
 class CalculatorTask(Task, name="calculator"):
+    """Products of two numbers, which the model may work out with a tool."""
+
     defaults = {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "steps": 20,

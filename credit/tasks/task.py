@@ -27,6 +27,7 @@ class Task(Named):
         return self.defaults
 
     def model(self) -> Any:
+        """The model to start from, in a form that `Policy.load` takes."""
         raise CreditError("Say which model to train: model=NAME_OR_FOLDER.")
 
     def reward(self, name: str) -> Any:

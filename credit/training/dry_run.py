@@ -55,10 +55,12 @@ class DryRun:
 
     @property
     def peak_gib(self) -> float:
+        """The most memory that one process is planned to hold."""
         return self.memory.peak / GIB
 
     @property
     def fits(self) -> bool:
+        """Whether that is within the memory that a process may use."""
         return self.memory.fits
 
     def __repr__(self) -> str:

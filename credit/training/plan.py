@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from credit.core.chain import Chain
 from credit.core.digests import without_addresses
-from credit.core.errors import CreditError, require, require_known, unknown
+from credit.core.errors import CreditError, require, unknown
 from credit.core.objective import DistributionObjective, Objective, TeacherObjective
 from credit.core.recipes import recipes, with_own_objective
 from credit.core.registry import Named
@@ -24,6 +24,18 @@ from credit.training.config_file import given_settings
 from credit.training.data_files import has_named_sets, names_files, parse_named_sets
 
 NamedT = TypeVar("NamedT", bound=Named)
+_OURS_FOR_TRLS = {
+    "beta": "kl_coef",
+    "epsilon": "eps_low",
+    "epsilon_high": "eps_high",
+    "eval_steps": "eval_every",
+    "learning_rate": "lr",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_generations": "group_size",
+    "num_iterations": "epochs",
+    "save_steps": "save_every",
+}
 # In stored settings, an object that came from Python is only named, as in "<my_reward>".
 _OBJECT_MARK = "<"
 _MAY_BE_OBJECTS = (
@@ -107,7 +119,11 @@ def make_plan(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             f"recipe={recipe} sets {key}, which the objective {objective.name} lacks. Drop one, or write out the "
             f"settings that you want: see `credit methods {recipe}`.",
         )
-        raise unknown("setting", key, [*CONFIG_KEYS, *task.settings(), *objective.settings()])
+        require(
+            key not in _OURS_FOR_TRLS,
+            f"Unknown setting {key!r}. That is TRL's name; ours is {_OURS_FOR_TRLS.get(key)}.",
+        )
+        raise unknown("setting", key, [*CONFIG_KEYS, *task.settings(), *objective.settings()], "credit train --help")
 
     if "eval_data" in settings:
         settings["eval_data"] = parse_named_sets(settings["eval_data"])
@@ -183,7 +199,8 @@ def _gather_models(settings: dict[str, Any], recipe_models: Mapping[str, Any]) -
 def _recipe_settings(user_settings: Mapping[str, Any]) -> dict[str, Any]:
     name = str(user_settings.get("recipe"))
     if name.lower() not in ("none", "null"):
-        require_known("recipe", [name], recipes())
+        if name not in recipes():
+            raise unknown("recipe", name, recipes(), "credit methods")
         recipe = recipes()[name]
         return {"estimator": recipe.estimator, **recipe.settings}
     estimator = user_settings.get("estimator")

@@ -55,6 +55,7 @@ class HeatMap(View):
 
     @property
     def pages(self) -> int:
+        """How many pages the responses fill."""
         return len(self._page_rows)
 
     def page(self, number: int) -> Self:

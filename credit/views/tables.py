@@ -43,12 +43,15 @@ class Table(View):
         return self.table
 
     def markdown(self) -> str:
+        """The table and its notes, in Markdown."""
         return markdown(self.cells(), self.notes)
 
     def latex(self) -> str:
+        """The table and its notes, for a LaTeX document."""
         return latex(self.cells(), self.notes)
 
     def csv(self) -> str:
+        """The numbers of `table`, as CSV."""
         return csv(self.table)
 
     def fragment(self) -> Markup:

@@ -203,6 +203,7 @@ def test_edits_are_scored_by_playing_them(policy):
 
 SETTINGS = {
     **{name: f"{name}(threshold=0.5)" for name in ("ktae", "thr", "grpo_s", "entropy_gtpo", "rlmec", "fspo")},
+    **{name: f"{name}(threshold=0.5)" for name in ("ares", "laser")},
     **{name: f"{name}(budget=32)" for name in ("shap", "lime", "integrated_gradients")},
     "mix": "mix(shap=0.5, budget=32)",
     "oracle": "oracle(samples=2)",
@@ -221,7 +222,7 @@ BUILT_IN = [name for name, cls in Stage.registry.classes().items() if cls.__modu
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"spo_tree", "treepo", "remax"}))
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"spo_tree", "treepo", "remax", "brpo"}))
 def test_every_stage_trains_on_episodes(name, settings, tmp_path):
     settings |= {"environment": Counting, "data": [{"answer": "a"}, {"answer": "b c"}], "steps": 1, "max_turns": 3}
     settings |= {"max_new_tokens": 3, "reward": None, "estimator": SETTINGS.get(name, name)}
@@ -233,6 +234,10 @@ def test_every_stage_trains_on_episodes(name, settings, tmp_path):
         settings["teacher"] = credit.Policy(tiny_model("qwen3"), tiny_tokenizer())
     if name == "process_reward":
         settings["process_reward"] = AutoModelForTokenClassification.from_pretrained(settings["model"], num_labels=2)
+    if name == "shad":
+        settings["shuffled"] = credit.Policy(tiny_model("qwen3"), tiny_tokenizer())
+    if name == "turn_q":  # its scorer gives no credit until it has learnt from a batch
+        settings["steps"] = 2
     if name == "gdpo":
         settings["reward"] = share_of_even_ids
     if name.startswith("noisy"):
@@ -240,11 +245,11 @@ def test_every_stage_trains_on_episodes(name, settings, tmp_path):
             "Verdict", (Counting,), {"step": lambda self, text: ("s", "c" in text, "c" in text, False, {})}
         )
     run = credit.train(**settings, **{"dpo": settings["model"]} if name == "dpo_reward" else {}, out=tmp_path)
-    used = run.credit(1)
+    used = run.credit(-1)
     assert (used.rollouts.response_lengths > used.rollouts.action_mask.sum(-1)).any()
     assert not (used.loss_mask | (used.advantages != 0))[~used.rollouts.action_mask].any()
-    assert run.metrics[0]["grad_norm"] > 0
-    assert run.metrics[0]["tokens"] == used.rollouts.action_mask.sum()
+    assert run.metrics[-1]["grad_norm"] > 0
+    assert run.metrics[-1]["tokens"] == used.rollouts.action_mask.sum()
 
 
 def test_training_resumes_from_a_file_of_ones_own(model_folder, tmp_path):

@@ -1,0 +1,56 @@
+"""Makes the README's picture from the benchmark, and its tables from the recorded results.
+
+python -m experiments.readme
+"""
+
+import numpy as np
+import pandas as pd
+
+import credit
+from credit.sweeps.intervals import mean_interval
+from credit.views.tables import format_interval, interval_text, markdown
+from experiments import control_variate, pretrained_training
+from experiments.leaderboard import results_file
+from experiments.measuring import ROOT, fill_tables
+from experiments.tuned_training import Experiment
+
+SHOWN_RESPONSE = 26  # short, wrong, and with one clear mistake
+ESTIMATORS = (
+    *("oracle", "grpo", "control_variate", "counterfactual", "gae"),
+    *("tempo", "ktae", "thr", "entropy_forks", "abc", "preplan_anchor", "shap"),
+)
+
+
+def gain_cell(experiment: Experiment, name: str) -> str:
+    """The gain per FLOP, or nothing if the runs are not finished."""
+    flops = experiment.flops()
+    if name not in flops:
+        return ""
+    if name == "grpo":
+        return "1"
+    gain = np.exp(mean_interval(experiment.log_gains(name)))
+    return format_interval(*gain * flops["grpo"] / flops[name], ".1f")
+
+
+def tables() -> dict[str, str]:
+    scores = pd.read_csv(results_file("word_problems")).set_index("estimator")
+    pretrained = [["Estimator", "Score against the truth", "Gain on a writing task", "Gain on word problems"]]
+    for name in ESTIMATORS:
+        score = interval_text(scores.loc[name], "score", ".2f") if name in scores.index else ""
+        gains = [gain_cell(experiment, name) for experiment in pretrained_training.EXPERIMENTS.values()]
+        pretrained.append([name, score, *gains])
+
+    tasks = ("lookup", "relay", "memo", "pass_mark", "noisy_lookup")
+    gains = [gain_cell(control_variate.EXPERIMENTS[task], "control_variate") for task in tasks]
+    return {"pretrained": markdown(pretrained, []), "synthetic": markdown([list(tasks), gains], [])}
+
+
+def main() -> None:
+    truth = credit.load_benchmark()
+    compared = credit.compare(truth.rollouts, {"true credit": truth, "grpo": "grpo", "entropy_forks": "entropy_forks"})
+    compared.show(shared=False).only([SHOWN_RESPONSE]).save(ROOT / "docs/true_credit.png", width=8.5, font_size=10)
+    fill_tables(ROOT / "README.md", tables())
+
+
+if __name__ == "__main__":
+    main()
