@@ -1,7 +1,6 @@
 # `make docs` builds the site. Its pages keep their places in the repository: see docs/site/hooks.py.
 site_name: token-credit
 docs_dir: docs/site/assets
-site_dir: build/site
 use_directory_urls: false  # so that it opens from a folder, with no server
 strict: true
 validation:

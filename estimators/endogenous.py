@@ -49,7 +49,10 @@ class SoftValues:
 class Endogenous(RewardStage, name="endogenous"):
     """Takes a frozen language model's logits as soft Q-values, in place of the task's reward.
 
-    With z its logits and V[t] = alpha logsumexp(z[t] / alpha), r[t] = z[t][token] - V[t + 1], and V is 0 after the end.
+    With z its logits, and V = 0 after the end:
+
+        V[t] = alpha logsumexp(z[t] / alpha)        r[t] = z[t, token] - V[t + 1]
+
     These sum to alpha log p(response) + V[0], so it ranks by likelihood, and favours short responses. The model is the
     reference; `context` may add an instruction to its prompt.
     """

@@ -129,7 +129,7 @@ def test_every_named_setting(base):
     assert_only_clear_errors(attempt, 1500)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_every_setting_of_a_run(settings, tmp_path):
     def attempt(rng):
         key, value = rng.choice(fields(Config)).name, rng.choice(ODD)

@@ -1,5 +1,6 @@
 """Runs training jobs side by side, in local processes or on Ray. Each yields (name, error or None) as jobs end."""
 
+import gc
 import os
 import signal
 import threading
@@ -53,6 +54,7 @@ def run_job(job: Job) -> str | None:
         cause = str(error) if isinstance(error, CreditError) else f"{type(error).__name__}: {error}"
         return f"{cause}\n\n{traceback.format_exc()}"
     finally:
+        gc.collect()  # the next run has the same process
         torch.cuda.empty_cache()
     return None
 
@@ -72,7 +74,8 @@ def run_locally(jobs: Sequence[Job], workers: int, gpus: Sequence[str]) -> Outco
     from loky.process_executor import TerminatedWorkerError
 
     def start_pool(slot: int) -> Any:
-        env = {"OMP_NUM_THREADS": str(jobs[0].threads)}
+        # loky would take a loaded model for a leak and replace the process, whose pid we need for SIGTERM.
+        env = {"OMP_NUM_THREADS": str(jobs[0].threads), "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
         if gpus:
             env["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
         pool = ProcessPoolExecutor(max_workers=1, initializer=_follow_parent, initargs=(os.getpid(),), env=env)

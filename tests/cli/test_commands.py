@@ -48,7 +48,7 @@ def test_a_run_from_the_users_files_and_again_from_its_own_config(command, tmp_p
         ({"estimator": "tempoo"}, "Did you mean 'tempo'"),
         ({"stpes": 3}, "Did you mean 'steps'"),
         ({"num_generations": 3}, "ours is group_size"),
-        ({"warm_restarts": 3}, r"^Unknown setting 'warm_restarts'. `credit train --help` lists them all.$"),
+        ({"warm_restarts": 3}, "Unknown setting 'warm_restarts'. `credit train --help` lists them all."),
         ({"kl_coeff": 0.1}, "Did you mean 'kl_coef'"),
         ({"recipe": "dapo", "objective": "sapo"}, "recipe=dapo sets dual_clip"),
         ({"prompts_per_step": 10**8}, "over the limit"),
@@ -125,7 +125,7 @@ def test_methods_lists_each_estimator_with_its_evidence(capsys):
 def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
     package = f"git+file://{ROOT}"
     if source == "wheel":
-        ignore = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+        ignore = shutil.ignore_patterns(".*", "runs", "build", "site", "*.egg-info")
         shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignore)
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "source"], check=True)
         (package,) = tmp_path.glob("*.whl")

@@ -34,7 +34,7 @@ def test_spo_chain_matches_the_reference(case):
     assert torch.equal(result.loss_mask, rollouts.action_mask & (rollouts.signals["logprobs"].exp() < 0.9))
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_vineppo_approaches_the_exact_credit_on_chain():
     task = Task.build("chain")
     rollouts = Policy.load(task.model()).sample(

@@ -62,7 +62,7 @@ def test_refusals(settings, tmp_path, changes, message):
         credit.train(**settings | changes, out=tmp_path)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_the_audit_gives_trees_and_annotators_their_own_batches():
     estimators = {
         "tree": {"estimator": "spo_tree", "branching": (2, 2, 2)},

@@ -78,7 +78,7 @@ def test_a_stage_with_a_function_as_a_setting_resumes(in_files):
     assert "changes" not in about()
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_sweep_names_no_winner_across_different_data(in_files):
     def sweep(estimators, steps=2, **options):
         base = in_files | {"steps": steps, "device": "cpu"}
