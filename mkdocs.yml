@@ -31,7 +31,10 @@ plugins:
           options:
             heading_level: 3
             show_root_heading: true
+            show_root_full_path: false
             show_source: false
+            show_labels: false
+            inherited_members: true
             show_bases: false
             members_order: source
             separate_signature: true

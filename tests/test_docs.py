@@ -130,10 +130,11 @@ def has_own_docstring(value):
 
 
 def test_every_public_name_has_a_docstring_in_the_reference():
-    listed = re.findall(r"^::: (credit\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    shown = [pkgutil.resolve_name(name) for name in listed]
+    listed = re.findall(r"^::: (credit\S+)(?:\n .*members: \[(.*)\])?", (ROOT / "docs/api.md").read_text(), re.M)
+    shown = {pkgutil.resolve_name(name): set(members.split(", ")) for name, members in listed}
     public = [getattr(credit, name) for name in credit.__all__] + list(MEMBERS)
     assert [value for value in public if value not in shown] == []
+    assert [cls for cls, names in MEMBERS.items() if not shown[cls].issuperset(names.split())] == []
 
     public += [getattr(module, name) for module in (estimators, head) for name in module.__all__]  # shown whole
     members = [getattr(cls, name) for cls, names in MEMBERS.items() for name in names.split()]
