@@ -87,7 +87,7 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "pass_mark": ({"task": "pass_mark(start=1)", "lr": 2e-3},),
     "long_memo": ({"task": "long_memo(start=1)", "lr": 1e-3}, "oracle(samples=8)", "effects_alone"),
     "exact_length": ({"task": "lookup(start=1)", "reward": exact_length, "lr": 4e-3}, "without_splices"),
-    "chain": ({"task": "chain(fillers=3)", "lr": 5e-4, "steps": 100},),
+    "chain": ({"task": "chain(fillers=3)", "lr": 5e-4, "steps": 100}, UNTUNED),
 }
 EXPERIMENTS = {name: _experiment(name, *row) for name, row in _SETTINGS.items()}
 

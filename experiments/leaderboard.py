@@ -315,6 +315,7 @@ def write_page() -> None:
     tables = {
         "word_problems": benchmark_table(pd.read_csv(results_file("word_problems"))),
         "lipogram": pretrained_training.EXPERIMENTS["lipogram"].table(),
+        "trained_word_problems": pretrained_training.EXPERIMENTS["word_problems"].table(),
         "benchmark_facts": score_checks.benchmark_facts(),
         "controls": score_checks.controls_table(),
         "predictions": score_checks.prediction_table(trained),

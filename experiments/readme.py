@@ -19,6 +19,13 @@ ESTIMATORS = (
     *("oracle", "grpo", "control_variate", "counterfactual", "gae"),
     *("tempo", "ktae", "thr", "entropy_forks", "abc", "preplan_anchor", "shap"),
 )
+SYNTHETIC_TASKS = {
+    "lookup": "the share of 32 labels that are right",
+    "relay": "the same, where a label depends on the one before",
+    "memo": "0 or 1, decided long before it shows",
+    "chain": "0 or 1, for a short calculation",
+    "noisy_lookup": "that of lookup, with noise",
+}
 
 
 def gain_cell(experiment: Experiment, name: str) -> str:
@@ -40,9 +47,10 @@ def tables() -> dict[str, str]:
         gains = [gain_cell(experiment, name) for experiment in pretrained_training.EXPERIMENTS.values()]
         pretrained.append([name, score, *gains])
 
-    tasks = ("lookup", "relay", "memo", "pass_mark", "noisy_lookup")
-    gains = [gain_cell(control_variate.EXPERIMENTS[task], "control_variate") for task in tasks]
-    return {"pretrained": markdown(pretrained, []), "synthetic": markdown([list(tasks), gains], [])}
+    synthetic = [["Task", "Its reward", "Gain"]]
+    for task, reward in SYNTHETIC_TASKS.items():
+        synthetic.append([task, reward, gain_cell(control_variate.EXPERIMENTS[task], "control_variate")])
+    return {"pretrained": markdown(pretrained, []), "synthetic": markdown(synthetic, [])}
 
 
 def main() -> None:
