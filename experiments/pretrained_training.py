@@ -31,7 +31,7 @@ EXPERIMENTS = {
             "depth": 1,
             "max_new_tokens": 48,
             "eval_samples": 2,
-            "lr": 6e-5,
+            "lr": 3e-5,
             "target": 0.5,
             "steps": 48,
         },
