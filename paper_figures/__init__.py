@@ -3,10 +3,15 @@
 - `compute(source)` measures, and returns plain data, which is kept in data/NAME.json.
 - `draw(data)` returns the figure.
 - `judge(data)` returns a `Finding`: the paper's claim beside our measurement.
+
+A training figure also has `METHODS`, the names of the runs that it cannot do without.
 """
+
+from pathlib import Path
 
 # In the gallery's order.
 PAPERS = {
+    "The papers' signals against the true credit": ("key_tokens",),
     "The 80/20 rule (arXiv 2506.01939)": ("entropy_histogram", "entropy_tokens", "entropy_training"),
     "TEMPO (arXiv 2509.18314)": ("tempo_tree", "tempo_coverage", "tempo_training"),
     "Token Hidden Reward (arXiv 2510.03669)": ("thr_density", "thr_overlap", "thr_training"),
@@ -17,3 +22,11 @@ PAPERS = {
     "DPO's implicit reward and RTO (arXiv 2404.12358, 2404.18922)": ("dpo_heat_map", "rto_placement"),
 }
 NAMES = [name for names in PAPERS.values() for name in names]
+
+
+def find_checkout() -> Path | None:
+    """The gallery's data and the sweeps are not installed. They are beside this source, or in the working directory."""
+    for folder in (Path(__file__).resolve().parent.parent, Path.cwd()):
+        if (folder / "paper_figures/data").is_dir() and (folder / "experiments/figures").is_dir():
+            return folder
+    return None

@@ -4,32 +4,25 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures import abc_reward
-from paper_figures.common import (
-    COLOURS,
-    NO_CONDITION,
-    Data,
-    Estimate,
-    Finding,
-    above_zero,
-    add_legend,
-    mean_interval,
-    panels,
-)
+from credit.paper_figures.claims import Finding, reward_claim
+from credit.paper_figures.common import COLOURS, TINY_MODEL, Data, add_legend, only_condition, panels
+from credit.sweeps.intervals import mean_interval
 
 WINDOWS = 6
+METHODS = ("ABC", "sparse")
 
 
 def compute(source: Any) -> Data:
-    data = abc_reward.compute(source, ("reward", "kl", "length"))
+    data = source.train("abc", ["reward", "kl", "length"], METHODS)
     points = {}
-    for method, curves in data["curves"][NO_CONDITION].items():
+    for method, curves in only_condition(data).items():
         reward = np.array(curves["reward"]["seeds"])  # [seeds, steps]
         kl_per_response = np.array(curves["kl"]["seeds"]) * np.array(curves["length"]["seeds"])
         num_windows = min(WINDOWS, reward.shape[1])
         windows = np.array_split(np.stack([kl_per_response, reward]), num_windows, axis=-1)
         points[method] = np.stack([window.mean(-1) for window in windows], -1)  # [KL and reward, seeds, windows]
-    return {"scale": data["scale"], "points": points}
+    del data["curves"]
+    return data | {"points": points}
 
 
 def draw(data: Data) -> Any:
@@ -59,10 +52,10 @@ def judge(data: Data) -> Finding:
         abc = reward_at(kl, abc_kls[seed], abc_rewards[seed])
         sparse = reward_at(kl, sparse_kls[seed], sparse_rewards[seed])
         gaps.append(abc - sparse)
-    gap = Estimate.of(gaps)
     return Finding(
-        "at a similar KL of 16 to 17, ABC scores 9.4 and the sparse reward 8.1 (GPT-2 on IMDb).",
-        f"PPO on chain with its tiny reward model, {data['scale']}. Each point is a sixth of training.",
-        f"at the largest KL that both reach, ABC leads sparse by {gap:+.3f}.",
-        above_zero(gap),
+        paper="at a similar KL of 16 to 17, ABC scores 9.4 and the sparse reward 8.1 (GPT-2 on IMDb).",
+        model=TINY_MODEL,
+        scale=f"PPO on chain with its tiny reward model, {data['scale']}.",
+        results=(reward_claim("At the same KL, ABC earns more than the sparse reward").judge(gaps),),
+        remark="Each point is a sixth of training. The effect is at the largest KL that both reach.",
     )

@@ -1,22 +1,21 @@
-"""What the figures share: one style, intervals, verdicts, and rollouts kept as plain data."""
+"""What the figures share: one style, plots with intervals, and rollouts kept as plain data."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from itertools import product
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from itertools import cycle, product
+from typing import Any
 
 import numpy as np
 
 import credit
+from credit.core.errors import require
 from credit.sweeps.intervals import UNBOUNDED, Bounds, mean_interval, metric_bounds
-from credit.views.curves import COLOURS
+from credit.views.curves import COLOURS as COLOURS
 from credit.views.figures import new_figure
 
 Data = dict[str, Any]
 NO_CONDITION = ""  # the one key of the curves of a sweep that has no `condition`
-HOLDS = "holds"
-FAILS = "does not hold"
-INCONCLUSIVE = "cannot be told at this size"
+TINY_MODEL = "84,000 weights"
 STYLE = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -30,38 +29,6 @@ STYLE = {
 }
 
 
-class Finding(NamedTuple):
-    """A figure's entry in the gallery."""
-
-    claim: str
-    our_scale: str
-    measured: str
-    verdict: str
-
-
-class Estimate(NamedTuple):
-    """A mean with its 95% interval."""
-
-    mean: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, samples: Any, bounds: Bounds = UNBOUNDED) -> "Estimate":
-        mean, low, high = mean_interval(samples, bounds)
-        return cls(float(mean), float(low), float(high))
-
-    def __format__(self, form: str) -> str:
-        return f"{self.mean:{form}} [{self.low:{form}}, {self.high:{form}}]"
-
-
-def above_zero(*differences: Estimate) -> str:
-    """The verdict on a claim that each of these is above 0."""
-    if any(difference.high < 0 for difference in differences):
-        return FAILS
-    return HOLDS if all(difference.low > 0 for difference in differences) else INCONCLUSIVE
-
-
 def panels(rows: int, columns: int, height: float = 2.1, **options: Any) -> tuple[Any, list[Any]]:
     """A figure as wide as a page's text, or narrower for one column, and its axes in reading order."""
     width = 4.2 if columns == 1 else 6.7
@@ -71,7 +38,7 @@ def panels(rows: int, columns: int, height: float = 2.1, **options: Any) -> tupl
 
 
 def plot_band(
-    axes: Any, x: Sequence[float], samples: Any, colour: str, label: str | None = None, bounds: Bounds = UNBOUNDED
+    axes: Any, x: Any, samples: Any, colour: str, label: str | None = None, bounds: Bounds = UNBOUNDED
 ) -> None:
     """The mean of [samples, x] as a line, with its interval as a band."""
     mean, low, high = mean_interval(samples, bounds)
@@ -93,10 +60,8 @@ def training_curves(conditions: Mapping[str, Data], metrics: Mapping[str, str]) 
     else:
         figure, all_axes = panels(1, len(conditions))
     for axes, (condition, metric) in zip(all_axes, product(conditions, metrics), strict=True):
-        for index, (method, curves) in enumerate(conditions[condition].items()):
-            plot_band(
-                axes, curves[metric]["step"], curves[metric]["seeds"], COLOURS[index], method, metric_bounds(metric)
-            )
+        for colour, (method, curves) in zip(cycle(COLOURS), conditions[condition].items()):
+            plot_band(axes, curves[metric]["step"], curves[metric]["seeds"], colour, method, metric_bounds(metric))
         axes.set(xlabel="step", ylabel=metrics[metric], title=condition)
     return add_legend(figure)
 
@@ -107,11 +72,23 @@ def by_seed(curves: Data, metric: str, last: bool = False) -> np.ndarray:
     return values[:, -1] if last else values.mean(1)
 
 
-def paired_difference(
+def paired_differences(
     methods: Data, first: str, second: str, metric: str = "eval/reward", last: bool = False
-) -> Estimate:
-    """The first method's `by_seed` less the second's, paired by seed."""
-    return Estimate.of(by_seed(methods[first], metric, last) - by_seed(methods[second], metric, last))
+) -> np.ndarray:
+    """For each seed, the first method's `by_seed` less the second's."""
+    return by_seed(methods[first], metric, last) - by_seed(methods[second], metric, last)
+
+
+def under(condition: str, claim: str) -> str:
+    """The claim's text, with the condition if the runs have several."""
+    return claim if condition == NO_CONDITION else f"{claim} ({condition})"
+
+
+def only_condition(data: Data) -> Data:
+    """The curves by method, for a figure that has no room for several conditions."""
+    require(len(data["curves"]) == 1, "This figure draws one condition. Name its runs with --method NAME DIR.")
+    (methods,) = data["curves"].values()
+    return methods
 
 
 def rollouts_to_data(rollouts: credit.Rollouts, **signals: Any) -> Data:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import credit
-from paper_figures.common import Data, Estimate, Finding, above_zero, rollouts_from_data, rollouts_to_data
+from credit.paper_figures.claims import Claim, Finding
+from credit.paper_figures.common import Data, rollouts_from_data, rollouts_to_data
 
 FRAMES = (
     ("The movie was", " two hours long and {} from the first scene."),
@@ -77,10 +78,12 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
+    text = "DPO's reward ranks a wrong word below most other tokens"
+    claim = Claim(text, 0.1, level=0.5, form=".0%", samples="sentences")
     return Finding(
-        "the implicit reward singles out errors put into a response (Pythia 2.8B on summaries, from memory).",
-        f"{data['model']} after {data['steps']} steps of DPO towards positive text; {len(data['ranks'])} sentences "
-        f"with one negative word, from {len(FRAMES)} frames, and an interval over sentences.",
-        f"that word's reward is below {Estimate.of(data['ranks']):.0%} of the sentence's others, against half.",
-        above_zero(Estimate.of(np.array(data["ranks"]) - 0.5)),
+        paper="the implicit reward singles out errors put into a response (Pythia 2.8B on summaries, from memory).",
+        model=data["model"],
+        scale=f"{data['steps']} steps of DPO towards positive text; {len(data['ranks'])} sentences with one negative "
+        f"word, from {len(FRAMES)} frames, and an interval over sentences.",
+        results=(claim.judge(data["ranks"]),),
     )

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures.common import COLOURS, FAILS, HOLDS, INCONCLUSIVE, Data, Estimate, Finding, panels
+from credit.paper_figures.claims import Claim, Finding
+from credit.paper_figures.common import COLOURS, Data, panels
 
 READS_GSM8K = True
 
@@ -35,17 +36,12 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    certain = Estimate.of(data["certain"])
-    if certain.low > 1 / 3:
-        verdict = HOLDS
-    elif certain.high < 1 / 3:
-        verdict = FAILS
-    else:
-        verdict = INCONCLUSIVE
+    claim = Claim("Over a third of tokens have an entropy below 0.01", 0.1, level=1 / 3, form=".0%", samples="prompts")
     return Finding(
-        "half of all tokens have an entropy below 0.01, and the 80th percentile is 0.672 (Qwen3-8B, a million tokens).",
-        f"{data['model']} on GSM8K at temperature 1, {sum(data['counts']):,} tokens.",
-        f"{certain:.1%} are below 0.01, and the 80th percentile is {data['cut']:.2f}. "
-        "We count the claim as holding if a third are below 0.01.",
-        verdict,
+        paper="half of all tokens have an entropy below 0.01, and the 80th percentile is 0.672 (Qwen3-8B, a million "
+        "tokens).",
+        model=data["model"],
+        scale=f"GSM8K at temperature 1: {sum(data['counts']):,} tokens of responses that finish.",
+        results=(claim.judge(data["certain"]),),
+        remark=f"The 80th percentile is {data['cut']:.2f}.",
     )

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels
+from credit.paper_figures.claims import Claim, Estimate, Finding
+from credit.paper_figures.common import COLOURS, Data, panels
 
 READS_GSM8K = True
 CONNECTIVES = set("wait however thus so since therefore but because now then first next if also let suppose".split())  # noqa: SIM905
@@ -61,10 +62,12 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    gap = Estimate.of(data["gaps"])
+    claim = Claim("Connectives have more entropy than digits and word endings", 0.2, form="+.2f", samples="prompts")
     return Finding(
-        'connectives such as "wait" and "however" have the most entropy; word endings and maths the least (Qwen3-8B).',
-        f"{data['model']} on GSM8K; tokens seen at least {data['least']} times, with intervals over their occurrences.",
-        f"{len(CONNECTIVES)} listed connectives exceed digits and word endings by {gap:.2f} nats.",
-        above_zero(gap),
+        paper='connectives such as "wait" and "however" have the most entropy; word endings and maths the least '
+        "(Qwen3-8B).",
+        model=data["model"],
+        scale=f"GSM8K, in nats, with {len(CONNECTIVES)} listed connectives. The plot has the tokens seen at least "
+        f"{data['least']} times, with intervals over their occurrences.",
+        results=(claim.judge(data["gaps"]),),
     )

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from paper_figures.common import Data, Finding, above_zero, paired_difference, training_curves
+from credit.paper_figures.claims import Finding, reward_claim
+from credit.paper_figures.common import TINY_MODEL, Data, paired_differences, training_curves, under
 
 METRICS = {"eval/reward": "held-out reward", "entropy": "entropy (nats a token)"}
+METHODS = ("all", "top 20%", "bottom 80%")
 
 
 def compute(source: Any) -> Data:
-    return source.train("entropy", list(METRICS))
+    return source.train("entropy", list(METRICS), METHODS)
 
 
 def draw(data: Data) -> Any:
@@ -16,22 +18,14 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    measured = []
-    verdicts = []
-    for condition, methods in data["curves"].items():
-        over_all = paired_difference(methods, "top 20%", "all")
-        over_bottom = paired_difference(methods, "top 20%", "bottom 80%")
-        measured.append(
-            f"With {condition}, the top 20% leads all tokens by {over_all:+.3f} "
-            f"and the bottom 80% by {over_bottom:+.3f}."
-        )
-        verdicts.append(
-            f"with {condition}, beating all tokens {above_zero(over_all)} "
-            f"and beating the bottom {above_zero(over_bottom)}"
-        )
+    results = []
+    for other, name in (("all", "all tokens"), ("bottom 80%", "the bottom 80%")):
+        for condition, methods in data["curves"].items():
+            claim = reward_claim(under(condition, f"The top 20% by entropy train better than {name}"))
+            results.append(claim.judge(paired_differences(methods, "top 20%", other)))
     return Finding(
-        "the top 20% beats all tokens, by 4.1 points at 32B and 0.5 at 8B, and the bottom 80% is much worse.",
-        f"chain, {data['scale']}. With three fillers, the fillers hold the entropy and do not matter.",
-        " ".join(measured),
-        "; ".join(verdicts),
+        paper="the top 20% beats all tokens, by 4.1 points at 32B and 0.5 at 8B, and the bottom 80% is much worse.",
+        model=TINY_MODEL,
+        scale=f"chain, {data['scale']}. With three fillers, the fillers hold the entropy and do not matter.",
+        results=tuple(results),
     )

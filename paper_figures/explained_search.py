@@ -6,7 +6,8 @@ import numpy as np
 from loky import get_reusable_executor
 
 import credit
-from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels, plot_band
+from credit.paper_figures.claims import Finding, reward_claim
+from credit.paper_figures.common import COLOURS, TINY_MODEL, Data, panels, plot_band
 
 SETTINGS = {
     "reward": "chain_model",
@@ -68,10 +69,11 @@ def draw(data: Data) -> Any:
 def judge(data: Data) -> Finding:
     scores = np.array(data["scores"])
     num_random = data["random"]
-    gain = Estimate.of(scores[:, num_random:].mean(1) - scores[:, :num_random].mean(1))
+    gains = scores[:, num_random:].mean(1) - scores[:, :num_random].mean(1)
     return Finding(
-        "the search finds better weights, though weakly with few trials (about 1B; we could obtain no numbers).",
-        f"{len(scores)} searches of {scores.shape[1]} trials, each {data['steps']} steps of PPO on chain_model.",
-        f"guided trials lead the random ones by {gain:+.3f}. The best so far would rise under any search.",
-        above_zero(gain),
+        paper="the search finds better weights, though weakly with few trials (about 1B; we could obtain no numbers).",
+        model=TINY_MODEL,
+        scale=f"{len(scores)} searches of {scores.shape[1]} trials, each {data['steps']} steps of PPO on chain_model.",
+        results=(reward_claim("The search's guided trials beat its random ones").judge(gains),),
+        remark="The best so far would rise under any search.",
     )

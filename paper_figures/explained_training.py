@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from paper_figures.common import NO_CONDITION, Data, Finding, above_zero, paired_difference, training_curves
+from credit.paper_figures.claims import Claim, Finding, reward_claim
+from credit.paper_figures.common import TINY_MODEL, Data, by_seed, only_condition, paired_differences, training_curves
 
 METRICS = {"reward": "reward model's score", "value_loss": "value loss"}
+METHODS = ("sparse", "SHAP", "LIME")
 
 
 def compute(source: Any) -> Data:
-    return source.train("explained", list(METRICS))
+    return source.train("explained", list(METRICS), METHODS)
 
 
 def draw(data: Data) -> Any:
@@ -16,17 +18,20 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    methods = data["curves"][NO_CONDITION]
-    shap_gain = paired_difference(methods, "SHAP", "sparse", "reward")
-    lime_gain = paired_difference(methods, "LIME", "sparse", "reward")
-    shap_loss_drop = paired_difference(methods, "sparse", "SHAP", "value_loss")
-    lime_loss_drop = paired_difference(methods, "sparse", "LIME", "value_loss")
+    methods = only_condition(data)
+    results = []
+    for name in ("SHAP", "LIME"):
+        claim = reward_claim(f"{name} shaping earns more in training than the sparse reward")
+        results.append(claim.judge(paired_differences(methods, name, "sparse", "reward")))
+    for name in ("SHAP", "LIME"):
+        claim = Claim(f"{name} shaping lowers the value loss, as a share of it", 0.1, form="+.0%")
+        drops = paired_differences(methods, "sparse", name, "value_loss")
+        results.append(claim.judge(drops / by_seed(methods["sparse"], "value_loss")))
     return Finding(
-        "dense explained rewards learn faster, with a steadier critic (about 1B; we could obtain no numbers).",
-        f"PPO on chain with its tiny reward model, {data['scale']}, with the softmax shaping at beta 0.8. A "
+        paper="dense explained rewards learn faster, with a steadier critic (about 1B; we could obtain no numbers).",
+        model=TINY_MODEL,
+        scale=f"PPO on chain with its tiny reward model, {data['scale']}, with the softmax shaping at beta 0.8. A "
         "softmax of values between -1 and 1 is nearly even, so the three dense curves lie on one another.",
-        f"in mean training reward, SHAP leads sparse by {shap_gain:+.3f} and LIME by {lime_gain:+.3f}. Value loss "
-        f"is lower by {shap_loss_drop:+.4f} and {lime_loss_drop:+.4f}, partly since less reward is left to come.",
-        f"faster learning {above_zero(shap_gain, lime_gain)}; "
-        f"a lower value loss {above_zero(shap_loss_drop, lime_loss_drop)}",
+        results=tuple(results),
+        remark="A dense reward lowers the value loss partly since less reward is left to come.",
     )

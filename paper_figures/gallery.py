@@ -11,12 +11,14 @@ from typing import Any
 
 import matplotlib
 
-from credit.core.errors import require, unknown, wrap_errors
+from credit.core.errors import CreditError, require, unknown, wrap_errors
 from credit.core.files import atomic
-from paper_figures import NAMES, PAPERS
-from paper_figures.common import STYLE, Data, Finding
+from credit.paper_figures import NAMES, find_checkout
+from credit.paper_figures.common import STYLE, Data
+from credit.paper_figures.finished_runs import FinishedRuns
+from credit.paper_figures.page import page
+from credit.paper_figures.source import Source
 
-HERE = Path(__file__).parent
 FORMAT_VERSION = 1
 logger = logging.getLogger("credit")
 
@@ -24,7 +26,6 @@ logger = logging.getLogger("credit")
 def make(recompute: Sequence[str], out: str | None, runs: str | None, overrides: Mapping[str, Any]) -> Path:
     """`overrides` holds the fields of `Source`. With `out` and `recompute`, only the recomputed figures are drawn."""
     names = NAMES if "all" in recompute else recompute
-    folder = Path(out).expanduser() if out else HERE
     for name in names:
         if name not in NAMES:
             raise unknown("figure", name, [*NAMES, "all"])
@@ -35,10 +36,43 @@ def make(recompute: Sequence[str], out: str | None, runs: str | None, overrides:
         out or not changes_the_figures,
         "Another model, size or setting makes other figures than the gallery's. Say where they go: --out DIR.",
     )
-
-    if names:
+    if names and out:
+        folder = Path(out).expanduser()
         _recompute(names, folder / "data", runs, overrides)
-    data_folder = (folder if names else HERE) / "data"
+        return _draw_all(folder / "data", folder)
+
+    checkout = find_checkout()
+    if checkout is None:
+        raise CreditError(
+            "The gallery's data is not installed with the package. Run this in a checkout, or make a figure of your "
+            "own with --draw NAME or --recompute NAME, and --out DIR."
+        )
+    ours = checkout / "paper_figures"
+    _recompute(names, ours / "data", runs, overrides)
+    method = (ours / "method.md").read_text(encoding="utf-8")
+    return _draw_all(ours / "data", Path(out).expanduser() if out else ours, method)
+
+
+def draw_runs(names: Sequence[str], runs: FinishedRuns, out: str | None) -> Path:
+    """Training figures from a user's runs, beside any that `out` holds already."""
+    for name in names:
+        if name not in NAMES:
+            raise unknown("figure", name, NAMES)
+        require(hasattr(_script(name), "METHODS"), f"{name} is not drawn from runs. Use --recompute {name}.")
+    require(names, "Name the figure to draw from these runs: --draw NAME.")
+    require(bool(runs.sweep) != bool(runs.folders), "Name the runs, with either --sweep DIR or --method NAME DIR.")
+    if out is None:
+        raise CreditError("Say where the figures go: --out DIR.")
+    folder = Path(out).expanduser()
+    data_by_name = {name: _script(name).compute(runs) for name in names}
+    for name, data in data_by_name.items():
+        _script(name).judge(data)  # before anything is stored, since it may refuse these runs
+    for name, data in data_by_name.items():
+        _store(data, folder / "data" / f"{name}.json")
+    return _draw_all(folder / "data", folder)
+
+
+def _draw_all(data_folder: Path, folder: Path, method: str = "") -> Path:
     findings = {}
     for name in NAMES:
         file = data_folder / f"{name}.json"
@@ -49,51 +83,31 @@ def make(recompute: Sequence[str], out: str | None, runs: str | None, overrides:
             data = json.loads(file.read_text(encoding="utf-8"))
             require(data["format_version"] <= FORMAT_VERSION, f"Upgrade token-credit to read {file}.")
             findings[name] = script.judge(data)
+            if "user_scale" in data:
+                findings[name] = findings[name]._replace(model=data["model"], scale=data["user_scale"])
             _save(script, data, folder / "images" / name)
-    _write(folder / "README.md", page(findings))
+    _write(folder / "README.md", page(findings, method))
     return folder / "README.md"
 
 
-def page(findings: Mapping[str, Finding]) -> str:
-    """The gallery, in Markdown."""
-    lines = [(HERE / "preface.md").read_text(encoding="utf-8"), "| Figure | Verdict |", "|---|---|"]
-    lines += [f"| [{name}](#{name}) | {finding.verdict} |" for name, finding in findings.items()]
-    for paper, names in PAPERS.items():
-        drawn = [name for name in names if name in findings]
-        if drawn:
-            lines += ["", f"## {paper}"]
-        for name in drawn:
-            finding = findings[name]
-            lines += [
-                "",
-                f"### {name}",
-                "",
-                f"[![{name}](images/{name}.png)](images/{name}.pdf)",
-                "",
-                f"- **The paper:** {finding.claim}",
-                f"- **Our scale:** {finding.our_scale}",
-                f"- **Measured:** {finding.measured}",
-                f"- **Verdict:** {finding.verdict}",
-            ]
-    return "\n".join(lines) + "\n"
-
-
 def _script(name: str) -> Any:
-    return import_module(f"paper_figures.{name}")
+    return import_module(f"credit.paper_figures.{name}")
 
 
 def _recompute(names: Sequence[str], data_folder: Path, runs: str | None, overrides: Mapping[str, Any]) -> None:
-    from paper_figures.source import Source
-
     with tempfile.TemporaryDirectory() as scratch:
         source = Source(Path(runs or scratch).expanduser(), **overrides)
         if any(getattr(_script(name), "READS_GSM8K", False) for name in names):
             source.gsm8k  # noqa: B018  first, since the hub may be out of reach
         for name in names:
             started = time.perf_counter()
-            data = {"format_version": FORMAT_VERSION, **_rounded(_script(name).compute(source))}
-            _write(data_folder / f"{name}.json", json.dumps(data, separators=(",", ":")) + "\n")
+            _store(_script(name).compute(source), data_folder / f"{name}.json")
             logger.info("Computed %s in %.0f s", name, time.perf_counter() - started)
+
+
+def _store(data: Data, file: Path) -> None:
+    versioned = {"format_version": FORMAT_VERSION, **_rounded(data)}
+    _write(file, json.dumps(versioned, separators=(",", ":")) + "\n")
 
 
 def _save(script: Any, data: Data, stem: Path) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 import credit
-from paper_figures.common import INCONCLUSIVE, Data, Finding, rollouts_from_data, rollouts_to_data
+from credit.paper_figures.claims import Finding
+from credit.paper_figures.common import Data, rollouts_from_data, rollouts_to_data
 
 
 def compute(source: Any) -> Data:
-    rollouts = source.arithmetic
-    group = rollouts[rollouts.groups == source.mixed.groups[0]]
+    group = source.first_mixed_group
     right_rows = (group.rewards == 1).nonzero()[:, 0].tolist()
     wrong_rows = (group.rewards == 0).nonzero()[:, 0].tolist()
     rows = right_rows[:2] + wrong_rows[:2]
@@ -26,9 +26,9 @@ def draw(data: Data) -> Any:
 def judge(data: Data) -> Finding:
     sizes = np.abs(np.concatenate(data["values"]["bonus"]))
     return Finding(
-        "the bonus picks out the key tokens of a response (a case study; models of 1.5B and 7B).",
-        f"{data['model']}: the first right and wrong answers of a group of 16, in which {data['right']:.0f} are right.",
-        f"{(sizes > 0.5).mean():.0%} of these tokens get a bonus beyond ±0.5. An id seen on one side only can get "
-        "the full bonus, whatever it means.",
-        INCONCLUSIVE,
+        paper="the bonus picks out the key tokens of a response (a case study; models of 1.5B and 7B).",
+        model=data["model"],
+        scale=f"the first right and wrong answers of a group in which {data['right']:.0f} are right.",
+        remark=f"{(sizes > 0.5).mean():.0%} of these tokens get a bonus beyond ±0.5. An id seen on one side only can "
+        "get the full bonus, whatever it means.",
     )

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from paper_figures.common import NO_CONDITION, Data, Finding, above_zero, paired_difference, training_curves
+from credit.paper_figures.claims import Finding, reward_claim
+from credit.paper_figures.common import TINY_MODEL, Data, only_condition, paired_differences, training_curves
 
 METRICS = {"eval/reward": "held-out reward", "length": "length (tokens)", "entropy": "entropy (nats a token)"}
+METHODS = ("GRPO", "KTAE")
 
 
 def compute(source: Any) -> Data:
-    return source.train("ktae", list(METRICS))
+    return source.train("ktae", list(METRICS), METHODS)
 
 
 def draw(data: Data) -> Any:
@@ -16,13 +18,16 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    methods = data["curves"][NO_CONDITION]
-    over_grpo = paired_difference(methods, "KTAE", "GRPO")
-    ablations = {name: paired_difference(methods, "KTAE", name) for name in methods if name.startswith("no ")}
-    over_ablations = "; ".join(f"{name} by {difference:+.3f}" for name, difference in ablations.items())
+    methods = only_condition(data)
+    results = [reward_claim("KTAE trains better than GRPO").judge(paired_differences(methods, "KTAE", "GRPO"))]
+    for name in methods:
+        if name.startswith("no "):
+            claim = reward_claim(f"KTAE trains better than with {name}")
+            results.append(claim.judge(paired_differences(methods, "KTAE", name)))
     return Finding(
-        "KTAE adds 1 to 2 points to GRPO and DAPO with shorter responses, and needs each part (1.5B and 7B, on maths).",
-        f"chain, {data['scale']}. A right response always has 13 tokens, so length can tell nothing.",
-        f"it leads GRPO by {over_grpo:+.3f}; {over_ablations}.",
-        f"the gain {above_zero(over_grpo)}; the need for each part {above_zero(*ablations.values())}",
+        paper="KTAE adds 1 to 2 points to GRPO and DAPO with shorter responses, and needs each part (1.5B and 7B, on "
+        "maths).",
+        model=TINY_MODEL,
+        scale=f"chain, {data['scale']}. A right response always has 13 tokens, so length can tell nothing.",
+        results=tuple(results),
     )

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from credit.estimators.preplan_anchor import Rhythm, middle_layers
-from paper_figures.common import INCONCLUSIVE, Data, Finding, panels
+from credit.paper_figures.claims import Finding
+from credit.paper_figures.common import Data, panels
 
 
 def mean_map(maps: torch.Tensor) -> torch.Tensor:
@@ -49,9 +50,9 @@ def judge(data: Data) -> Finding:
     global_on_prompt = 1 - global_map.sum() / length
     chosen_heads, all_heads = data["heads"]
     return Finding(
-        "local heads make a sawtooth along the diagonal, and global heads vertical stripes (Qwen3-4B-Base).",
-        f"{data['model']}: a response of {length} tokens; {chosen_heads} of {all_heads} heads each.",
-        f"{local_near:.0%} of the local heads' attention is within three tokens, and {global_near:.0%} of the global "
-        f"heads'. {global_on_prompt:.0%} of the latter goes to the prompt, which is not drawn.",
-        INCONCLUSIVE,
+        paper="local heads make a sawtooth along the diagonal, and global heads vertical stripes (Qwen3-4B-Base).",
+        model=data["model"],
+        scale=f"a response of {length} tokens; {chosen_heads} of {all_heads} heads each.",
+        remark=f"{local_near:.0%} of the local heads' attention is within three tokens, and {global_near:.0%} of the "
+        f"global heads'. {global_on_prompt:.0%} of the latter goes to the prompt, which is not drawn.",
     )

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.signal import find_peaks
 
 import credit
-from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels
+from credit.paper_figures.claims import Claim, Estimate, Finding
+from credit.paper_figures.common import COLOURS, Data, panels
 
 READS_GSM8K = True
 TAIL = 10  # the last tokens of a response, which have no FAI
@@ -20,8 +21,7 @@ def peaks(values: np.ndarray) -> np.ndarray:
 
 
 def compute(source: Any) -> Data:
-    rollouts = source.gsm8k[::2]  # one response per prompt
-    rollouts = rollouts[rollouts.response_lengths >= 30]
+    rollouts = source.gsm8k[source.gsm8k.response_lengths >= 30]
     # With no limit on the horizon, as in the paper's analysis.
     details = credit.estimate(rollouts, "preplan_anchor(horizon_hi=10000)", policy=source.policy).details
     waads = rollouts.unpad(details["waad"])
@@ -52,12 +52,15 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    entropy = Estimate.of([observed - by_chance for by_chance, observed in data["entropy"]])
-    anchors = Estimate.of([observed - by_chance for by_chance, observed in data["anchors"]])
+    entropy = Claim("Entropy is higher at WAAD's peaks", 0.05, form="+.2f", samples="prompts")
+    anchors = Claim("FAI's peaks follow WAAD's more than by chance", 0.05, form="+.0%", samples="prompts")
     return Finding(
-        "entropy is 0.36 at WAAD peaks against 0.24 by chance, and 53% of FAI peaks are at or right after one against "
-        "37% (Qwen3-4B-Base, 70 GSM8K problems).",
-        f"{data['model']} on {len(data['entropy'])} GSM8K problems. A peak is a local maximum in a response's top 30%.",
-        f"beyond chance, entropy is {entropy:+.2f} nats and the share of FAI peaks {anchors:+.2f}.",
-        f"the link with entropy {above_zero(entropy)}; that with FAI {above_zero(anchors)}",
+        paper="entropy is 0.36 at WAAD peaks against 0.24 by chance, and 53% of FAI peaks are at or right after one "
+        "against 37% (Qwen3-4B-Base, 70 GSM8K problems).",
+        model=data["model"],
+        scale=f"{len(data['entropy'])} GSM8K problems. A peak is a local maximum in a response's top 30%.",
+        results=(
+            entropy.judge([observed - by_chance for by_chance, observed in data["entropy"]]),
+            anchors.judge([observed - by_chance for by_chance, observed in data["anchors"]]),
+        ),
     )

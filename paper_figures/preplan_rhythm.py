@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 import credit
-from paper_figures.common import INCONCLUSIVE, Data, Finding, rollouts_from_data, rollouts_to_data
+from credit.paper_figures.claims import Finding
+from credit.paper_figures.common import Data, rollouts_from_data, rollouts_to_data
 
 WAAD = "WAAD (tokens)"
 FAI = "FAI (weight)"
@@ -32,8 +33,9 @@ def judge(data: Data) -> Finding:
     (waad,) = data["values"][WAAD]
     (entropy,) = data["values"][ENTROPY]
     return Finding(
-        "WAAD peaks where a phrase opens and entropy is high, and an FAI peak follows (Qwen3-4B-Base).",
-        f"{data['model']}: the response of the maps above.",
-        f"WAAD and entropy correlate at {np.corrcoef(waad, entropy)[0, 1]:.2f} here. The next figure counts many.",
-        INCONCLUSIVE,
+        paper="WAAD peaks where a phrase opens and entropy is high, and an FAI peak follows (Qwen3-4B-Base).",
+        model=data["model"],
+        scale="the response of the maps above.",
+        remark=f"WAAD and entropy correlate at {np.corrcoef(waad, entropy)[0, 1]:.2f} here. The next figure counts "
+        "many.",
     )

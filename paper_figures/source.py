@@ -1,9 +1,6 @@
 """`Source`: the rollouts and the runs that figures are computed from, each made once."""
 
 import hashlib
-import operator
-import random
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,27 +11,17 @@ import torch
 import yaml
 
 import credit
+from credit.audits.benchmark import MODEL
+from credit.core.errors import require
+from credit.paper_figures import find_checkout
+from credit.paper_figures.common import Data
+from credit.paper_figures.finished_runs import curves_of, reported_logs
+from credit.tasks.word_problems import last_number
+from credit.text.prompts import examples_of
 from credit.training.data import load_examples
 from credit.training.plan import make_plan
-from paper_figures.common import NO_CONDITION, Data
 
-SWEEPS = Path(__file__).parent.parent / "experiments/figures"
-ANSWERS_PER_PROBLEM = 16
-MIXED_GROUP_SIZE = 8
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROBLEMS = (
-    ("A shelf holds {} books. Someone adds {} more. How many books are on it now?", operator.add),
-    ("A baker has {} rolls and sells {}. How many rolls are left?", operator.sub),
-    ("There are {} boxes with {} pens in each. How many pens are there?", operator.mul),
-)
-
-
-def last_number_is_right(completions: Sequence[str], answer: Sequence[int]) -> list[float]:
-    rewards = []
-    for text, expected in zip(completions, answer, strict=True):
-        numbers = re.findall(r"\d+", text)
-        rewards.append(float(bool(numbers) and numbers[-1] == str(expected)))
-    return rewards
+GROUP_SIZE = 8  # the benchmark's
 
 
 @dataclass
@@ -66,84 +53,87 @@ class Source:
 
     @cached_property
     def gsm8k(self) -> credit.Rollouts:
-        """Unscored answers, since a small model's are nearly all wrong. Figures keep only statistics of them."""
+        """One unscored answer per question, if it finishes. Figures keep only statistics of them."""
         examples, _ = load_examples(make_plan("gsm8k", {"data": self.data}))
         count = 2 if self.small else 48
         prompts = [example["prompt"] for example in examples[:count]]
-        max_new_tokens = 40 if self.small else 160
-        return self._sample(prompts, group_size=2, reward=None, max_new_tokens=max_new_tokens, temperature=1.0)
+        max_new_tokens = 40 if self.small else 512
+        rollouts = self._sample(prompts, group_size=1, reward=None, max_new_tokens=max_new_tokens, temperature=1.0)
+        if self.small:
+            return rollouts
+        require(not rollouts.truncated.all(), f"No answer of {self.model_name} ends in 512 tokens. Use another model.")
+        return rollouts[~rollouts.truncated]
 
     @cached_property
-    def arithmetic(self) -> credit.Rollouts:
-        """Sixteen answers to each of some one-step word problems, which a small model gets right at times."""
-        rng = random.Random(0)
-        problems = []
-        for index in range(3 if self.small else 18):
-            template, solve = _PROBLEMS[index % len(_PROBLEMS)]
-            first = rng.randint(11, 39)
-            second = rng.randint(3, 9)
-            problems.append({"prompt": template.format(first, second), "answer": solve(first, second)})
-        return self._sample(problems, ANSWERS_PER_PROBLEM, last_number_is_right, max_new_tokens=64, temperature=0.7)
+    def word_problems(self) -> credit.Rollouts:
+        """The benchmark's responses; or another model's, to the same problems."""
+        rollouts = credit.load_benchmark().rollouts
+        if self.small:
+            rollouts = rollouts[: 8 * GROUP_SIZE]
+        if self.model in (None, MODEL):
+            return rollouts
+        examples = examples_of(rollouts)[::GROUP_SIZE]
+        problems = [{"prompt": example["prompt"], "answer": example["answer"]} for example in examples]
+        return self._sample(problems, GROUP_SIZE, last_number, max_new_tokens=72, temperature=0.8)
 
     @cached_property
     def longest_answer(self) -> credit.Rollouts:
-        return self.arithmetic[int(self.arithmetic.response_lengths.argmax())]
+        """Among those that finish, if any does."""
+        rollouts = self.word_problems
+        return rollouts[int((rollouts.response_lengths * ~rollouts.truncated).argmax())]
+
+    @cached_property
+    def in_mixed_group(self) -> torch.Tensor:
+        """[responses] of `word_problems`: whether its group has both right and wrong answers."""
+        num_right = self.word_problems.rewards.view(-1, GROUP_SIZE).sum(-1)
+        is_mixed = (num_right > 0) & (num_right < GROUP_SIZE)
+        require(is_mixed.sum() >= 2, f"{self.model_name} has mixed outcomes on under two problems. Use another model.")
+        return is_mixed.repeat_interleave(GROUP_SIZE)
 
     @cached_property
     def mixed(self) -> credit.Rollouts:
-        """The first eight answers to each of those problems, where some are right and some wrong."""
-        index_in_group = torch.arange(len(self.arithmetic)) % ANSWERS_PER_PROBLEM
-        rollouts = self.arithmetic[index_in_group < MIXED_GROUP_SIZE]
-        num_right = rollouts.rewards.view(-1, MIXED_GROUP_SIZE).sum(-1)
-        is_mixed = (num_right > 0) & (num_right < MIXED_GROUP_SIZE)
-        if is_mixed.sum() < 2:
-            raise credit.CreditError(f"{self.model_name} has mixed outcomes on under two problems. Use another model.")
-        return rollouts[is_mixed.repeat_interleave(MIXED_GROUP_SIZE)]
+        return self.word_problems[self.in_mixed_group]
+
+    @cached_property
+    def first_mixed_group(self) -> credit.Rollouts:
+        return self.mixed[:GROUP_SIZE]
 
     @cached_property
     def thr(self) -> credit.Credit:
         return credit.estimate(self.mixed, "thr", policy=self.policy)
 
-    def train(self, name: str, metrics: Sequence[str], **base: Any) -> Data:
-        """Run the sweep experiments/figures/NAME.yaml.
-
-        Returns its `scale` in words, and its `curves`. curves[condition][method][metric] holds `step`, and `seeds`
-        with a list of values for each seed.
-        """
-        file = SWEEPS / f"{name}.yaml"
-        if self.small:
-            base.update(steps=4, eval_prompts=16)
-        base.update(self.settings)
+    def train(self, name: str, metrics: Sequence[str], methods: Sequence[str]) -> Data:
+        """Runs the sweep experiments/figures/NAME.yaml, and returns what `curves_of` does."""
+        checkout = find_checkout()
+        if checkout is None:
+            raise credit.CreditError("This figure's sweep is not installed. Run this in a checkout, or use --draw.")
+        file = checkout / "experiments/figures" / f"{name}.yaml"
+        config = yaml.safe_load(file.read_text(encoding="utf-8"))
+        base: dict[str, Any] = {"steps": 4, "eval_prompts": 16} if self.small else {}
+        if "dpo" in config["base"]:
+            base["dpo"] = self._train_dpo(config["preset"], config["base"]["reward"])
+        base |= self.settings
         sweep = credit.sweep(file, base=base, seeds=2 if self.small else None, out=self.folder / name)
         if sweep.failed:
             cause = next(iter(sweep.failed.values()))
             raise credit.CreditError(f"A run of {file.name} failed: {cause.splitlines()[0]}")
 
-        logs = sweep.metrics()
-        if "condition" not in logs:
-            logs["condition"] = NO_CONDITION
-        curves: dict[str, Data] = {}
-        for (condition, method), runs in logs.groupby(["condition", "method"], sort=False):
-            curves.setdefault(condition, {})[method] = {metric: _curve(runs, metric) for metric in metrics}
+        logs, _ = reported_logs(sweep, metrics[0])
+        data = curves_of(logs, metrics, methods)
+        data["scale"] += "".join(f", {key}={value}" for key, value in self.settings.items())
+        return data
 
-        settings = yaml.safe_load(file.read_text(encoding="utf-8"))["base"] | base
-        changes = "".join(f", {key}={value}" for key, value in self.settings.items())
-        scale = f"{settings['steps']} steps, {logs['seed'].nunique()} seeds{changes}"
-        return {"scale": scale, "curves": curves}
+    def _train_dpo(self, preset: str, reward: str) -> Path:
+        settings = {"reward": reward, "groups": 16 if self.small else 256, "progress": False}
+        return credit.train_dpo(preset, out=self.folder / f"dpo-{preset}", resume=True, **settings).folder
 
     def _sample(
         self, prompts: Sequence[Any], group_size: int, reward: Any, max_new_tokens: int, temperature: float
     ) -> credit.Rollouts:
         options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": 0}
-        key = hashlib.sha256(repr((self.model, prompts, group_size, options)).encode()).hexdigest()[:12]
+        key = hashlib.sha256(repr((self.model or MODEL, prompts, group_size, options)).encode()).hexdigest()[:12]
         file = self.folder / f"rollouts-{key}.parquet"
         if not file.exists():
             chat = bool(self.policy.tokenizer.chat_template)
             self.policy.sample(prompts, group_size, reward, chat=chat, **options).save(file)
         return credit.Rollouts.load(file)
-
-
-def _curve(runs: Any, metric: str) -> Data:
-    """From a DataFrame with a row for each seed and step. Steps at which a seed lacks the metric are left out."""
-    table = runs.pivot(index="step", columns="seed", values=metric).dropna()
-    return {"step": table.index.tolist(), "seeds": table.T.values.tolist()}

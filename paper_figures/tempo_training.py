@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from paper_figures.common import Data, Finding, above_zero, paired_difference, training_curves
+from credit.paper_figures.claims import Finding, reward_claim
+from credit.paper_figures.common import TINY_MODEL, Data, paired_differences, training_curves, under
 
 METRICS = {"eval/reward": "held-out reward"}
+METHODS = ("TEMPO", "GRPO", "PPO")
 
 
 def compute(source: Any) -> Data:
-    return source.train("tempo", list(METRICS))
+    return source.train("tempo", list(METRICS), METHODS)
 
 
 def draw(data: Data) -> Any:
@@ -16,16 +18,14 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
-    measured = []
-    verdicts = []
-    for task, methods in data["curves"].items():
-        over_grpo = paired_difference(methods, "TEMPO", "GRPO")
-        over_ppo = paired_difference(methods, "TEMPO", "PPO")
-        measured.append(f"On {task} it leads GRPO by {over_grpo:+.3f} and PPO by {over_ppo:+.3f}.")
-        verdicts.append(f"on {task}, beating GRPO {above_zero(over_grpo)} and beating PPO {above_zero(over_ppo)}")
+    results = []
+    for other in ("GRPO", "PPO"):
+        for condition, methods in data["curves"].items():
+            claim = reward_claim(under(condition, f"TEMPO trains better than {other}"))
+            results.append(claim.judge(paired_differences(methods, "TEMPO", other)))
     return Finding(
-        "TEMPO learns faster and ends higher than GRPO and PPO (Qwen3-1.7B and 4B, on MATH and MedQA).",
-        f"chain and lookup, {data['scale']}.",
-        " ".join(measured),
-        "; ".join(verdicts),
+        paper="TEMPO learns faster and ends higher than GRPO and PPO (Qwen3-1.7B and 4B, on MATH and MedQA).",
+        model=TINY_MODEL,
+        scale=f"chain and lookup, {data['scale']}.",
+        results=tuple(results),
     )

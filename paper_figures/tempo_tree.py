@@ -3,11 +3,12 @@
 from typing import Any
 
 import credit
-from paper_figures.common import INCONCLUSIVE, Data, Finding, rollouts_from_data, rollouts_to_data
+from credit.paper_figures.claims import Finding
+from credit.paper_figures.common import Data, rollouts_from_data, rollouts_to_data
 
 
 def compute(source: Any) -> Data:
-    return {"model": source.model_name, **rollouts_to_data(source.mixed[:8])}
+    return {"model": source.model_name, **rollouts_to_data(source.first_mixed_group)}
 
 
 def draw(data: Data) -> Any:
@@ -19,8 +20,9 @@ def judge(data: Data) -> Finding:
     num_credited = int((td_errors.abs() > 1e-6).sum())
     num_tokens = sum(len(ids) for ids in data["ids"])
     return Finding(
-        "responses share prefixes, whose values give credit to the tokens where they diverge (Qwen3-1.7B and 4B).",
-        f"{data['model']}: the first word problem with both right and wrong answers among eight, at temperature 0.7.",
-        f"{num_credited} of {num_tokens} tokens get credit from the tree.",
-        INCONCLUSIVE,
+        paper="responses share prefixes, whose values give credit to the tokens where they diverge (Qwen3-1.7B and "
+        "4B).",
+        model=data["model"],
+        scale="the first word problem with both right and wrong answers among eight.",
+        remark=f"{num_credited} of {num_tokens} tokens get credit from the tree.",
     )

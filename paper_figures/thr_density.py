@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels
+from credit.paper_figures.claims import Claim, Finding
+from credit.paper_figures.common import COLOURS, Data, panels
 
 
 def compute(source: Any) -> Data:
@@ -43,10 +44,10 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
+    claim = Claim("The top fifth of tokens hold most of THR's size", 0.1, level=0.5, form=".0%", samples="prompts")
     return Finding(
-        "scores mass near 0 in right and wrong responses alike, and a few tokens dominate (Qwen2.5, 1.5B to 7B).",
-        f"{data['model']} on the {len(data['top_fifth'])} problems with mixed outcomes, {data['tokens']:,} tokens.",
-        f"the top fifth of tokens hold {Estimate.of(data['top_fifth']):.0%} of the scores' total magnitude. "
-        "We count the claim as holding if they hold half.",
-        above_zero(Estimate.of(np.array(data["top_fifth"]) - 0.5)),
+        paper="scores mass near 0 in right and wrong responses alike, and a few tokens dominate (Qwen2.5, 1.5B to 7B).",
+        model=data["model"],
+        scale=f"the {len(data['top_fifth'])} word problems with mixed outcomes, {data['tokens']:,} tokens.",
+        results=(claim.judge(data["top_fifth"]),),
     )

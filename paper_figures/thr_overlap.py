@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from paper_figures.common import COLOURS, Data, Estimate, Finding, above_zero, panels, plot_band
+from credit.paper_figures.claims import Claim, Estimate, Finding
+from credit.paper_figures.common import COLOURS, Data, panels, plot_band
 
 SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)
 
@@ -40,10 +41,12 @@ def draw(data: Data) -> Any:
 def judge(data: Data) -> Finding:
     overlaps = np.array(data["overlaps"])
     by_share = dict(zip(SHARES, overlaps.T, strict=True))
+    text = "Most of the top fifth by THR are in the top fifth by entropy"
+    claim = Claim(text, 0.1, level=0.5, form=".0%", samples="prompts")
     return Finding(
-        "tokens with a large hidden reward are mostly high-entropy ones, with an overlap that peaks near 90%.",
-        f"{data['model']} on the {len(overlaps)} word problems with mixed outcomes.",
-        f"the top fifths overlap by {Estimate.of(by_share[0.2]):.0%}, against 20% by chance, and the top halves by "
-        f"{Estimate.of(by_share[0.5]):.0%}. We count the claim as holding if the top fifths share half.",
-        above_zero(Estimate.of(by_share[0.2] - 0.5)),
+        paper="tokens with a large hidden reward are mostly high-entropy ones, with an overlap that peaks near 90%.",
+        model=data["model"],
+        scale=f"the {len(overlaps)} word problems with mixed outcomes.",
+        results=(claim.judge(by_share[0.2]),),
+        remark=f"The top halves overlap by {Estimate.of(by_share[0.5]):.0%}.",
     )

@@ -22,6 +22,11 @@ _EXAMPLES = {
   credit eval runs/ppo model=runs/ppo/checkpoints/best eval_samples=32 --out runs/ppo-best
   credit eval model=NAME eval_data=aime.jsonl,math.jsonl reward=my.py:score chat=true eval_temperature=0.6
 """,
+    "figures": """examples:
+  credit figures --recompute entropy_histogram --model MY_CHECKPOINT --out mine
+  credit figures --draw tempo_training --sweep runs/tempo --out mine
+  credit figures --draw ktae_training --method GRPO trl-runs/grpo --method KTAE trl-runs/ktae --out mine
+""",
     "dpo": """examples:
   credit dpo chain --out runs/dpo                   pairs made of the task's own rollouts
   credit dpo model=NAME data=pairs.jsonl beta=0.1   columns prompt, chosen and rejected
@@ -71,7 +76,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("methods", "list the estimators and recipes, or explain one", _methods),
         ("dpo", "train on preferences a model whose implicit reward dpo_reward reads", _run),
         ("search", "choose the weights of the estimator mix by Bayesian optimisation", _run),
-        ("figures", "redraw the papers' figures, in a checkout", _figures),
+        ("figures", "draw the papers' figures, from our data or from your runs", _figures),
     ):
         command = commands.add_parser(
             name,
@@ -195,6 +200,16 @@ def _figures(add: Add) -> None:
     add("--small", action="store_true", help="a quick trial, too small to mean anything")
     add("--runs", metavar="DIR", help="keep the runs and rollouts here, and reuse those that it holds")
     add("--out", metavar="DIR", help="where the data, the images and the gallery go (default: paper_figures)")
+    add("--draw", metavar="NAME", action="append", default=[], help="a training figure of your runs. May be repeated")
+    add("--sweep", metavar="DIR", help="for --draw: a finished sweep whose grid names the figure's methods")
+    add(
+        "--method",
+        metavar=("NAME", "DIR"),
+        nargs=2,
+        action="append",
+        default=[],
+        help="for --draw: a method's run, or a folder of its runs, of ours, TRL's or verl's. May be repeated",
+    )
 
 
 def _methods(add: Add) -> None:

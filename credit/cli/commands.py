@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -212,17 +211,21 @@ def _report_on_one_run(run: "credit.Run", args: argparse.Namespace) -> None:
 
 
 def _figures(args: argparse.Namespace, extra: list[str]) -> None:
-    folders = (Path(credit.__file__).parent.parent, Path.cwd())
-    checkouts = [folder for folder in folders if (folder / "paper_figures/gallery.py").is_file()]
-    require(checkouts, "The figures' scripts and data are not installed with the package. Run this in a checkout.")
+    from credit.paper_figures import gallery
+    from credit.paper_figures.finished_runs import FinishedRuns
+
     bare_words, settings = split_words([*args.words, *extra])
     if bare_words:
         raise CreditError(f"Cannot read {bare_words[0]!r}. Write --recompute NAME, or a setting as key=value.")
-    sys.path.append(str(checkouts[0]))
     _show_log()
     swaps = {"model": args.model, "data": args.data, "small": args.small, "settings": settings}
-    gallery = import_module("paper_figures.gallery").make(args.recompute, args.out, args.runs, swaps)
-    print(f"See {gallery}")
+    if args.draw or args.sweep or args.method:
+        recomputes = args.recompute or args.runs or any(swaps.values())
+        require(not recomputes, "--draw reads finished runs, and takes only --sweep or --method, and --out.")
+        page = gallery.draw_runs(args.draw, FinishedRuns(args.sweep, args.method), args.out)
+    else:
+        page = gallery.make(args.recompute, args.out, args.runs, swaps)
+    print(f"See {page}")
 
 
 def _methods(args: argparse.Namespace, extra: list[str]) -> None:

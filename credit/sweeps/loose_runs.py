@@ -87,7 +87,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> Sweep:
     Each folder is a run, or holds some. The settings in which the runs differ take the place of a grid.
     """
     require(folders, "Name the runs' folders.")
-    paths = dict.fromkeys(path for folder in folders for path in _runs_in(Path(folder).expanduser()))
+    paths = dict.fromkeys(path for folder in folders for path in runs_in(Path(folder).expanduser()))
     parent = Path(os.path.commonpath([path.parent for path in paths]))
     runs = {str(path.relative_to(parent)): load_run(path) for path in paths}
     for name, run in runs.items():
@@ -95,7 +95,8 @@ def load_runs(*folders: str | os.PathLike[str]) -> Sweep:
     return LooseRuns(parent, runs)
 
 
-def _runs_in(folder: Path) -> list[Path]:
+def runs_in(folder: Path) -> list[Path]:
+    """The folder itself if it is a run's, or else the runs that it holds."""
     folder = Path(os.path.abspath(folder))
     found = [folder] if is_run(folder) else sorted(path for path in folder.glob("*") if is_run(path))
     if not found:

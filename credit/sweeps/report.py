@@ -32,6 +32,7 @@ class Report(Table):
         table: a DataFrame with one row per method and condition. docs/sweeps.md explains its columns.
         curves: the reported runs' means, as a view of their own.
         notes: what the table rests on, and what weakens it.
+        runs: the names of the reported runs' folders, without those that only chose a learning rate.
     """
 
     title = "Sweep report"
@@ -92,12 +93,14 @@ class Report(Table):
         counts = Counter(change for changed in changes.values() for change in {*changed.inputs, *changed.code})
         for change, count in sorted(counts.items()):
             self.notes.append(f"Since {count} of the {len(runs)} runs began, {change}.")
+        self.runs: list[str] = []
         rows = []
         lines: list[Line] = []
         for condition, condition_runs in _split_by(runs, condition_keys):
             reported = {method: self._runs_to_report(method, condition, condition_runs) for method in methods}
             for method, method_runs in reported.items():
                 rows.append(condition | self._row(method, method_runs, reported[self._baseline]))
+                self.runs += list(method_runs["run"])
                 method_logs = logs[logs["run"].isin(method_runs["run"])]
                 lines += self._lines(method_logs, x, self._label(method, method_runs), describe(condition))
         missing = int(runs[self._metric].isna().sum())

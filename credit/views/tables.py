@@ -115,7 +115,7 @@ def plain_text(cells: Cells, notes: Sequence[str]) -> str:
 def markdown(cells: Cells, notes: Sequence[str]) -> str:
     header, *body = map(_markdown_row, cells)
     rule = "|" + "---|" * len(cells[0])
-    bullets = [f"- {_escape_markdown(note)}" for note in notes]
+    bullets = [f"- {escape_markdown(note)}" for note in notes]
     return "\n".join([header, rule, *body, "", *bullets, ""])
 
 
@@ -143,11 +143,11 @@ def csv(frame: Any) -> str:
 
 
 def _markdown_row(row: Sequence[str]) -> str:
-    escaped = [f"**{_escape_markdown(cell)}**" if isinstance(cell, Bold) else _escape_markdown(cell) for cell in row]
+    escaped = [f"**{escape_markdown(cell)}**" if isinstance(cell, Bold) else escape_markdown(cell) for cell in row]
     return "| " + " | ".join(escaped) + " |"
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     return _MARKDOWN_SPECIAL.sub(lambda match: "\\" + match.group(), mark_line_breaks(text))
 
 

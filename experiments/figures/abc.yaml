@@ -1,4 +1,4 @@
-# For paper_figures/abc_reward.py, abc_beta.py and abc_kl.py. The numbers are beta.
+# For paper_figures/abc_reward.py and abc_kl.py.
 preset: chain
 base:
   reward: chain_model
@@ -9,10 +9,7 @@ base:
   rollouts_every: 0
 grid:
   method:
-    "0": {estimator: kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
-    "0.2": {estimator: abc(beta=0.2) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
-    "0.5": {estimator: abc(beta=0.5) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
-    "0.8": {estimator: abc(beta=0.8) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
-    "1": {estimator: abc(beta=1) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
+    ABC: {estimator: abc(beta=0.8) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
     uniform: {estimator: uniform | kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
+    sparse: {estimator: kl_penalty(kl_coef=0.01) | gae(lam=0.95)}
 seeds: 5

@@ -17,7 +17,7 @@ grid:
   method:
     sparse: {estimator: "kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
     uniform: {estimator: "uniform | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
-    abc: {estimator: "abc | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
-    abc_d: {estimator: "abc(attention=policy) | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
-    abc_d2: {estimator: "abc(attention=policy_last) | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
+    ABC: {estimator: "abc | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
+    ABC-D: {estimator: "abc(attention=policy) | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
+    ABC-D2: {estimator: "abc(attention=policy_last) | kl_penalty(kl_coef=0.02) | gae(lam=0.95)"}
 seeds: 10

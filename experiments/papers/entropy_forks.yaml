@@ -18,9 +18,10 @@ base:
   group_size: 16
   eps_high: 0.28
 grid:
-  estimator:
-    - grpo
-    - entropy_forks(top_ratio=0.1)
-    - entropy_forks(top_ratio=0.2)
-    - entropy_forks(top_ratio=0.5)
+  method:
+    all: {estimator: "grpo"}
+    top 50%: {estimator: "entropy_forks(top_ratio=0.5)"}
+    top 20%: {estimator: "entropy_forks(top_ratio=0.2)"}
+    top 10%: {estimator: "entropy_forks(top_ratio=0.1)"}
+    bottom 80%: {estimator: "entropy_forks(invert=true)"}
 seeds: 3

@@ -18,6 +18,6 @@ grid:
   method:
     sparse: {estimator: "kl_penalty | gae(lam=0.95)"}
     attention: {estimator: "mix(attention=0.8) | kl_penalty | gae(lam=0.95)"}
-    shap: {estimator: "mix(shap=0.8, budget=1024) | kl_penalty | gae(lam=0.95)"}
-    lime: {estimator: "mix(lime=0.8, budget=1024) | kl_penalty | gae(lam=0.95)"}
+    SHAP: {estimator: "mix(shap=0.8, budget=1024) | kl_penalty | gae(lam=0.95)"}
+    LIME: {estimator: "mix(lime=0.8, budget=1024) | kl_penalty | gae(lam=0.95)"}
 seeds: 3

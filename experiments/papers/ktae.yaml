@@ -17,10 +17,10 @@ base:
   gradient_checkpointing: true
   group_size: 16
 grid:
-  estimator:
-    - grpo
-    - ktae(zero_token_ids=151643)
-    - ktae(zero_token_ids=151643, alpha=0)
-    - ktae(zero_token_ids=151643, beta_ig=0)
-    - ktae(zero_token_ids=151643, gamma_tf=0)
+  method:
+    GRPO: {estimator: "grpo"}
+    KTAE: {estimator: "ktae(zero_token_ids=151643)"}
+    no Fisher test: {estimator: "ktae(zero_token_ids=151643, alpha=0)"}
+    no information gain: {estimator: "ktae(zero_token_ids=151643, beta_ig=0)"}
+    no frequency: {estimator: "ktae(zero_token_ids=151643, gamma_tf=0)"}
 seeds: 3

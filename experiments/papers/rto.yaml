@@ -16,12 +16,12 @@ base:
   gradient_checkpointing: true
 grid:
   method:
-    ppo: {estimator: "clip_outcome | kl_penalty(kl_coef=0.01) | gae(lam=0.95)"}
-    rto: {recipe: rto, dpo: runs/dpo}
+    PPO: {estimator: "clip_outcome | kl_penalty(kl_coef=0.01) | gae(lam=0.95)"}
+    token: {recipe: rto, dpo: runs/dpo}
     sentence:
       estimator: clip_outcome | dpo_reward(beta=0.05, clip=0.05, placement=sentence) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)
       dpo: runs/dpo
-    last:
+    last token:
       estimator: clip_outcome | dpo_reward(beta=0.05, clip=0.05, placement=last) | kl_penalty(kl_coef=0.01) | gae(lam=0.95)
       dpo: runs/dpo
 seeds: 3

@@ -18,9 +18,9 @@ base:
   group_size: 7
   eps_high: 0.28
 grid:
-  estimator:
-    - grpo
-    - gae
-    - entropy_forks
-    - tempo
+  method:
+    GRPO: {estimator: "grpo"}
+    PPO: {estimator: "gae"}
+    top 20%: {estimator: "entropy_forks"}
+    TEMPO: {estimator: "tempo"}
 seeds: 3

@@ -18,10 +18,10 @@ base:
   group_size: 8
   eval_samples: 256
 grid:
-  estimator:
-    - grpo
-    - thr
-    - thr(p=0.1)
-    - thr(p=-0.1)
-    - nthr
+  method:
+    GRPO: {estimator: "grpo"}
+    p = 0: {estimator: "thr"}
+    p = 0.1: {estimator: "thr(p=0.1)"}
+    p = -0.1: {estimator: "thr(p=-0.1)"}
+    NTHR: {estimator: "nthr"}
 seeds: 3

@@ -1,0 +1,123 @@
+"""A paper's claim, and the verdict that our samples give on it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.stats import t
+
+from credit.sweeps.intervals import LEVEL, UNBOUNDED, Bounds, mean_interval
+
+HOLDS = "holds"
+FAILS = "does not hold"
+NO_EFFECT = "no effect of that size"
+POWER = 0.8
+MAX_SAMPLES = 100_000
+RULES = """\
+Each claim says that some effect is above 0, or above a stated level, and has a *smallest effect* that would matter.
+Brackets and bands are 95% intervals: over seeds for training, and otherwise over prompts.
+
+- **holds:** the interval is above that level, and reaches the smallest effect.
+- **does not hold:** it is below that level, and reaches the smallest effect in the other direction.
+- **no effect of that size:** otherwise, if it stays short of the smallest effect.
+- **undecided:** it includes both. The number of samples that is given would decide four times in five,
+  if the mean and the spread stayed as they are.
+
+Intervals are not corrected for their number, so one or two verdicts may be due to chance.
+"""
+
+
+class Estimate(NamedTuple):
+    """A mean with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Any, bounds: Bounds = UNBOUNDED) -> "Estimate":
+        mean, low, high = mean_interval(samples, bounds)
+        return cls(float(mean), float(low), float(high))
+
+    def __format__(self, form: str) -> str:
+        if math.isnan(self.low):
+            return f"{self.mean:{form}}"
+        return f"{self.mean:{form}} [{self.low:{form}}, {self.high:{form}}]"
+
+
+class Result(NamedTuple):
+    """A row of the gallery's tables."""
+
+    claim: str
+    effect: str
+    smallest_effect: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That the mean of some samples is above `level`, by an amount that matters.
+
+    Attributes:
+        smallest_effect: the least distance from `level` that would matter.
+        form: the format of the samples' mean.
+        samples: what one sample is, in the plural.
+    """
+
+    text: str
+    smallest_effect: float
+    level: float = 0.0
+    form: str = "+.3f"
+    samples: str = "seeds"
+
+    def judge(self, values: Any) -> Result:
+        effect = format(Estimate.of(values), self.form)
+        smallest = format(self.level + self.smallest_effect, self.form)
+        return Result(self.text, effect, smallest, self._verdict(np.asarray(values, dtype=float) - self.level))
+
+    def _verdict(self, effects: np.ndarray) -> str:
+        if len(effects) < 2:
+            return f"undecided: an interval needs two {self.samples}"
+        mean, low, high = Estimate.of(effects)
+        if low > 0 and high >= self.smallest_effect:
+            return HOLDS
+        if high < 0 and low <= -self.smallest_effect:
+            return FAILS
+        if high < self.smallest_effect:
+            return NO_EFFECT
+        # The interval decides once it excludes either 0 or the smallest effect.
+        distance = max(mean, self.smallest_effect - mean)
+        needed = max(samples_to_detect(distance, effects.std(ddof=1)), len(effects) + 1)
+        return f"undecided: about {float(f'{needed:.2g}'):,.0f} {self.samples} would decide"
+
+
+def samples_to_detect(effect: float, sd: float) -> int:
+    """The least n with (t_0.975 + t_0.8) sd / sqrt(n) <= effect: a t-test then finds the effect four times in five."""
+    counts = np.arange(2, MAX_SAMPLES + 1)
+    quantiles = t.ppf((1 + LEVEL) / 2, counts - 1) + t.ppf(POWER, counts - 1)
+    is_enough = quantiles * sd / np.sqrt(counts) <= effect
+    return int(counts[is_enough][0]) if is_enough.any() else MAX_SAMPLES
+
+
+def reward_claim(text: str) -> Claim:
+    """For a reward from 0 to 1. The papers report gains of about two points."""
+    return Claim(text, smallest_effect=0.02)
+
+
+class Finding(NamedTuple):
+    """A figure's entry in the gallery. One example has no `results`.
+
+    Attributes:
+        paper: what the paper reports.
+        model, scale: what we measured on, in a word and in full.
+        remark: any other measurement.
+        main_results: how many of the first results the gallery's opening table shows.
+    """
+
+    paper: str
+    model: str
+    scale: str
+    results: tuple[Result, ...] = ()
+    remark: str = ""
+    main_results: int = 1
