@@ -55,6 +55,8 @@ def add_legend(figure: Any) -> Any:
 
 def training_curves(conditions: Mapping[str, Data], metrics: Mapping[str, str]) -> Any:
     """A panel for each metric, and a row for each condition. With one metric, the conditions stand side by side."""
+    stored = {metric for methods in conditions.values() for curves in methods.values() for metric in curves}
+    metrics = {metric: label for metric, label in metrics.items() if metric in stored}
     if len(metrics) > 1:
         figure, all_axes = panels(len(conditions), len(metrics))
     else:

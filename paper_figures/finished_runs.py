@@ -32,6 +32,10 @@ class FinishedRuns:
         else:
             logs, runs = _named_logs(self.folders)
             notes = ["Tune each method's learning rate on other seeds, or a difference may be one of step size."]
+        # A host measures entropy only for an estimator that reads it, and no verdict rests on it.
+        if "entropy" in metrics and _runs_without(logs, "entropy"):
+            metrics = [metric for metric in metrics if metric != "entropy"]
+            notes.append("Entropy is not drawn, since some runs did not log it.")
         data = curves_of(logs, metrics, methods)
         models = dict.fromkeys(_model_name(run) for run in runs)
         return data | {"model": ", ".join(models), "user_scale": " ".join([f"{data['scale']}.", *notes])}
@@ -86,13 +90,17 @@ def curves_of(logs: Any, metrics: Sequence[str], methods: Sequence[str]) -> Data
 
 def _by_step(rows: Any, metric: str) -> Any:
     """A row per step, and a column per method and seed."""
-    counts = rows.reindex(columns=["run", metric]).groupby("run")[metric].count()
-    lacking = list(counts.index[counts == 0])
+    lacking = _runs_without(rows, metric)
     remedy = "Train with a held-out set." if metric.startswith("eval/") else "Leave them out, or draw another figure."
     require(not lacking, f"This figure draws {metric}, which these runs did not log: {lacking[:3]}. {remedy}")
     table = rows.pivot(index="step", columns=["method", "seed"], values=metric).dropna()
     require(len(table), f"The runs logged {metric} at different steps. Give them the same steps between evaluations.")
     return table
+
+
+def _runs_without(rows: Any, metric: str) -> list[str]:
+    counts = rows.reindex(columns=["run", metric]).groupby("run")[metric].count()
+    return list(counts.index[counts == 0])
 
 
 def _require_paired_runs(rows: Any, methods: Sequence[str]) -> None:

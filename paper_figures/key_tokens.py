@@ -9,7 +9,6 @@ from credit.audits.benchmark import FILE, HALVES, MODEL
 from credit.interop.parquet import read_rollouts
 from credit.paper_figures.claims import Claim, Finding
 from credit.paper_figures.common import COLOURS, Data, panels, plot_band
-from credit.tasks.word_problems import last_number
 
 SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)
 FIFTH = SHARES.index(0.2)
@@ -48,8 +47,7 @@ def compute(source: Any) -> Data:
 
     details = {}
     for estimator in dict.fromkeys(estimator for estimator, _ in SIGNALS.values()):
-        models = {"reward": last_number} if estimator.startswith("shap") else {"policy": source.policy}
-        details[estimator] = credit.estimate(rollouts, estimator, **models).details
+        details[estimator] = source.estimate(estimator).details
     sizes = {"entropy": rollouts.signals["entropy"]}
     sizes |= {name: details[estimator][detail].abs() for name, (estimator, detail) in SIGNALS.items()}
 

@@ -40,6 +40,7 @@ class Source:
     data: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     small: bool = False
+    _estimates: dict[str, credit.Credit] = field(default_factory=dict, init=False)
 
     @cached_property
     def policy(self) -> credit.Policy:
@@ -98,9 +99,11 @@ class Source:
     def first_mixed_group(self) -> credit.Rollouts:
         return self.mixed[:GROUP_SIZE]
 
-    @cached_property
-    def thr(self) -> credit.Credit:
-        return credit.estimate(self.mixed, "thr", policy=self.policy)
+    def estimate(self, estimator: str) -> credit.Credit:
+        """On the mixed groups."""
+        if estimator not in self._estimates:
+            self._estimates[estimator] = credit.estimate(self.mixed, estimator, policy=self.policy, reward=last_number)
+        return self._estimates[estimator]
 
     def train(self, name: str, metrics: Sequence[str], methods: Sequence[str]) -> Data:
         """Runs the sweep experiments/figures/NAME.yaml, and returns what `curves_of` does."""

@@ -9,8 +9,9 @@ from credit.paper_figures.common import COLOURS, Data, panels
 
 
 def compute(source: Any) -> Data:
-    rollouts = source.thr.rollouts
-    scores = source.thr.details["thr"]
+    estimate = source.estimate("thr")
+    rollouts = estimate.rollouts
+    scores = estimate.details["thr"]
     mask = rollouts.action_mask
     right = (rollouts.rewards > 0)[:, None]
     edges = np.histogram_bin_edges(scores[mask], bins=60)

@@ -17,8 +17,9 @@ def overlap(first_ranking: list[int], second_ranking: list[int], share: float) -
 
 
 def compute(source: Any) -> Data:
-    rollouts = source.thr.rollouts
-    magnitudes = source.thr.details["thr"].abs()
+    estimate = source.estimate("thr")
+    rollouts = estimate.rollouts
+    magnitudes = estimate.details["thr"].abs()
     overlaps = []
     for group in rollouts.groups.unique():
         in_group = rollouts.action_mask & (rollouts.groups == group)[:, None]

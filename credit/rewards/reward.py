@@ -248,6 +248,7 @@ class Reward:
             with wrap_errors(f"The reward model {name} failed"):
                 result = function(*responses.prompts_and_continuations())
         else:
+            _require_text_for(name, function, responses.rollouts)
             offered = functions.offered_arguments(
                 responses.examples, responses.texts, responses.ids, self.trainer_state, logs
             )
@@ -346,6 +347,17 @@ def _load(source: Any, label: str | None, device: torch.device | None) -> Callab
         f"A reward is a function, file.py:name, or a reward model or its name; not a {type(source).__name__}.",
     )
     return VerlReward(source) if has_verl_signature(source) else source
+
+
+def _require_text_for(name: str, function: Callable[..., Any], rollouts: Rollouts) -> None:
+    """Without a tokenizer, `completions` are token ids. That suits a model that has none, but not saved text."""
+    lost_its_tokenizer = rollouts.tokenizer is None and rollouts.spelling
+    if lost_its_tokenizer and functions.takes(function, "completions", by_name=True):
+        require(
+            functions.takes(function, "completion_ids", by_name=True),
+            f"The reward function {name} reads text, but these rollouts were loaded without their tokenizer. Pass "
+            "tokenizer= or policy= to credit.estimate, or --model NAME to the command.",
+        )
 
 
 def _logged_columns(logs: RewardLogs, rollouts: Rollouts) -> dict[str, Any]:

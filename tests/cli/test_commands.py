@@ -137,3 +137,8 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
     result = python(site / "bin/credit", "train", "chain", "steps=3", cwd=tmp_path, PYTHONPATH=str(site))
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "runs/chain-1/model/model.safetensors").exists()
+
+    python(site / "bin/credit", "train", "chain", "steps=3", "estimator=ktae", cwd=tmp_path, PYTHONPATH=str(site))
+    words = ["--draw", "ktae_training", "--method", "GRPO", "runs/chain-1", "--method", "KTAE", "runs/chain-2"]
+    result = python(site / "bin/credit", "figures", *words, "--out", "mine", cwd=tmp_path, PYTHONPATH=str(site))
+    assert (tmp_path / "mine/images/ktae_training.pdf").exists(), result.stderr

@@ -172,6 +172,8 @@ def test_the_way_back(fit, tmp_path, capsys):
     report = credit.load_runs(tmp_path / "runs").report()
     assert report.table[["estimator", "seeds"]].to_numpy().tolist() == [["grpo", 2], ["tempo", 2]]
     assert len(report.notes) == 1
+    methods = ["--method", "GRPO", f"{tmp_path}/runs/grpo0", "--method", "KTAE", str(run.folder)]
+    assert main(["figures", "--draw", "ktae_training", *methods, "--out", str(tmp_path / "figure")]) == 0
     assert main(["explain", str(run.folder), "--estimator", "entropy_forks", "--out", str(tmp_path / "a.html")]) == 0
 
 

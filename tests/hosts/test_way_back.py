@@ -107,6 +107,14 @@ def test_runs_are_compared_by_the_settings_in_which_they_differ(runs, tmp_path):
     assert "baseline" in (tmp_path / "table.csv").read_text().splitlines()[1]
 
 
+def test_a_papers_figure_is_drawn_from_trls_runs(runs, tmp_path):
+    methods = {"GRPO": "grpo", "KTAE": "tempo"}  # a figure takes the names on trust
+    words = [word for name in methods for seed in "01" for word in ("--method", name, f"{runs}/{methods[name]}{seed}")]
+    assert main(["figures", "--draw", "ktae_training", *words, "--out", str(tmp_path)]) == 0
+    effect = credit.load_runs(runs).report().table["difference"][1]  # there is one evaluation
+    assert f"| {effect:+.3f} [" in (tmp_path / "README.md").read_text()
+
+
 def test_a_setting_that_changes_with_the_method_gets_a_note(runs, model_folder, tmp_path):
     train_ours(model_folder, tmp_path / "ours", estimator="rloo", lr=2e-3, eval_data=PROMPTS[:2])
     report = credit.load_runs(runs / "grpo0", tmp_path / "ours").report()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import credit
 from credit import CreditError, Policy
 from credit.rewards.reward import Reward
 from credit.rewards.reward_model import RewardModel
@@ -120,3 +121,16 @@ def test_a_reward_model_refuses_to_guess_or_to_cut(tmp_path, model_folder):
         RewardModel(tmp_path, label="LABEL_0")(["a"], [" b" * 12])
     with pytest.raises(CreditError, match=r"no trained weights for .*score"):
         Reward(model_folder)
+
+
+def test_a_reward_that_reads_text_is_not_given_the_ids_of_a_saved_batch(tmp_path):
+    def has_b(completions):
+        return [float("b" in text) for text in completions]  # which a list of ids would quietly answer with 0
+
+    rollouts = credit.Rollouts.from_texts(tiny_tokenizer(), prompts=["a"], responses=["c b"], rewards=[1.0])
+    rollouts.save(tmp_path / "saved.parquet")
+    saved = credit.Rollouts.load(tmp_path / "saved.parquet")
+    with pytest.raises(CreditError, match="loaded without their tokenizer"):
+        credit.estimate(saved, "leave_one_out", reward=has_b)
+    (attributions,) = credit.estimate(saved, "leave_one_out", reward=has_b, tokenizer=tiny_tokenizer()).details.values()
+    assert attributions[0, :2].tolist() == [0, 1]

@@ -1,11 +1,12 @@
 import json
-from importlib import import_module
 
+import numpy as np
 import pytest
 
 from credit.cli import main
-from paper_figures import NAMES, gallery
-from paper_figures.common import FAILS, HOLDS, INCONCLUSIVE, Estimate, above_zero
+from credit.paper_figures import NAMES
+from credit.paper_figures.claims import FAILS
+from credit.paper_figures.key_tokens import SHARES, shares_held
 from tests.helpers import ROOT
 
 FOLDER = ROOT / "paper_figures"
@@ -18,7 +19,7 @@ def test_redrawing_gives_every_figure_and_the_committed_gallery(tmp_path):
     for folder in (tmp_path, FOLDER):
         assert sorted(file.name for file in (folder / "images").iterdir()) == files
     assert (tmp_path / "README.md").read_text() == (FOLDER / "README.md").read_text()
-    assert {file.stem for file in FOLDER.glob("*.py")} == {*NAMES, "__init__", "common", "gallery", "source"}
+    assert {file.stem for file in FOLDER.glob("*.py") if "def judge(data" in file.read_text()} == set(NAMES)
 
 
 def test_recomputing_an_analysis_figure_with_another_model_and_other_questions(tmp_path, capsys):
@@ -35,8 +36,8 @@ def test_recomputing_an_analysis_figure_with_another_model_and_other_questions(t
     data = json.loads((tmp_path / "out/data/entropy_histogram.json").read_text())
     assert data["model"] == "mine"
     assert data["certain"] == [0, 0]  # random weights are never certain
-    assert 0 < sum(data["counts"]) <= 2 * 2 * 40
-    assert f"**Verdict:** {FAILS}" in (tmp_path / "out/README.md").read_text()
+    assert 0 < sum(data["counts"]) <= 2 * 40
+    assert f"| {FAILS} |" in (tmp_path / "out/README.md").read_text()
     assert len(list((tmp_path / "out/images").iterdir())) == 2
 
 
@@ -45,9 +46,7 @@ def test_recomputing_a_training_figure(tmp_path):
     assert main(["figures", "--recompute", "ktae_training", "--small", "steps=3", "--out", str(tmp_path)]) == 0
     data = json.loads((tmp_path / "data/ktae_training.json").read_text())
     assert data["curves"][""]["KTAE"]["length"]["step"] == [1, 2, 3]
-    assert "3 steps, 2 seeds" in gallery.page(
-        {"ktae_training": import_module("paper_figures.ktae_training").judge(data)}
-    )
+    assert "3 steps, 2 seeds" in (tmp_path / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -64,10 +63,9 @@ def test_refusals(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_verdicts():
-    above = Estimate(2, 1, 3)
-    across = Estimate(1, -1, 3)
-    below = Estimate(-2, -3, -1)
-    assert above_zero(above) == HOLDS
-    assert above_zero(above, across) == INCONCLUSIVE
-    assert above_zero(across, below) == FAILS
+def test_the_share_of_the_true_credit_that_the_top_tokens_hold():
+    squared_credit = np.zeros(20)
+    squared_credit[[3, 7]] = [0.3, 0.1]
+    assert shares_held(squared_credit, squared_credit) == pytest.approx([0.75, 1, 1, 1, 1, 1])
+    assert shares_held(-squared_credit, squared_credit) == pytest.approx([0] * len(SHARES))
+    assert shares_held(np.ones(20), squared_credit) == pytest.approx(SHARES), "a signal that says nothing is at chance"
