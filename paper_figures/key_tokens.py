@@ -12,6 +12,7 @@ from credit.paper_figures.common import COLOURS, Data, panels, plot_band
 
 SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)
 FIFTH = SHARES.index(0.2)
+CONTROL = "surprisal (a control)"
 # Each signal's estimator, and the detail whose size ranks the tokens.
 SIGNALS = {
     "TEMPO's branches": ("tempo", "td"),
@@ -50,6 +51,7 @@ def compute(source: Any) -> Data:
         details[estimator] = source.estimate(estimator).details
     sizes = {"entropy": rollouts.signals["entropy"]}
     sizes |= {name: details[estimator][detail].abs() for name, (estimator, detail) in SIGNALS.items()}
+    sizes[CONTROL] = -rollouts.signals["logprobs"]
 
     masks = [rollouts.action_mask & (rollouts.groups == group)[:, None] for group in rollouts.groups.unique()]
     held = {}
@@ -59,7 +61,7 @@ def compute(source: Any) -> Data:
 
 
 def draw(data: Data) -> Any:
-    figure, all_axes = panels(2, 4, height=1.5, sharex=True, sharey=True)
+    figure, all_axes = panels(3, 3, height=1.25, sharex=True, sharey=True)
     shares = 100 * np.array(SHARES)
     for axes, (name, held) in zip(all_axes, data["held"].items(), strict=True):
         plot_band(axes, shares, 100 * np.array(held), COLOURS[0])
@@ -72,11 +74,11 @@ def draw(data: Data) -> Any:
 
 
 def judge(data: Data) -> Finding:
+    held_by_top_fifth = {name: np.array(held)[:, FIFTH] for name, held in data["held"].items()}
     results = []
-    for name, held in data["held"].items():
-        text = f"The top fifth of tokens by {name} hold over 20% of the true credit"
-        claim = Claim(text, smallest_effect=0.1, level=0.2, form=".0%", samples="prompts")
-        results.append(claim.judge(np.array(held)[:, FIFTH]))
+    for name, held in held_by_top_fifth.items():
+        text = f"The top 20% by {name} hold more than their share of true credit"
+        results.append(Claim(text, smallest_effect=0.1, level=0.2, form=".0%", samples="prompts").judge(held))
     return Finding(
         paper="each of these papers says that its signal marks the tokens that matter.",
         model=data["model"],
@@ -84,7 +86,8 @@ def judge(data: Data) -> Finding:
         "Credit is squared, so that its sign does not count. ABC reads the policy's attention, since the reward is "
         "no model.",
         results=tuple(results),
-        remark="Only an uncertain token can change the chance of a right answer, so any signal that follows entropy "
-        "does well here. Marking a token does not tell whether it helped or harmed: the benchmark's score asks that.",
+        remark="Surprisal is minus the token's log-probability, and never sees the reward. Only an unlikely token can "
+        "change the chance of a right answer by much, so compare each signal with that control too. Whether a token "
+        "helped or harmed is another question, which the benchmark's score asks.",
         main_results=len(results),
     )

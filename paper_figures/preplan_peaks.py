@@ -22,6 +22,7 @@ def peaks(values: np.ndarray) -> np.ndarray:
 
 def compute(source: Any) -> Data:
     rollouts = source.gsm8k[source.gsm8k.response_lengths >= 30]
+    rollouts = rollouts.with_rewards([0.0] * len(rollouts))  # no stage runs on unscored responses
     # With no limit on the horizon, as in the paper's analysis.
     details = credit.estimate(rollouts, "preplan_anchor(horizon_hi=10000)", policy=source.policy).details
     waads = rollouts.unpad(details["waad"])

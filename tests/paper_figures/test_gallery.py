@@ -32,13 +32,17 @@ def test_recomputing_an_analysis_figure_with_another_model_and_other_questions(t
     (tmp_path / "questions.csv").write_text("question,answer\nOne and one?,2\nTwo and two?,4\n")
     options = {"model": tmp_path / "mine", "data": tmp_path / "questions.csv", "out": tmp_path / "out"}
     arguments = [f"--{key}={value}" for key, value in options.items()]
-    assert main(["figures", "--recompute", "entropy_histogram", "--small", *arguments]) == 0
+    assert (
+        main(["figures", "--recompute", "entropy_histogram", "--recompute", "preplan_peaks", "--small", *arguments])
+        == 0
+    )
+    assert len(json.loads((tmp_path / "out/data/preplan_peaks.json").read_text())["entropy"]) == 2
     data = json.loads((tmp_path / "out/data/entropy_histogram.json").read_text())
     assert data["model"] == "mine"
     assert data["certain"] == [0, 0]  # random weights are never certain
     assert 0 < sum(data["counts"]) <= 2 * 40
     assert f"| {FAILS} |" in (tmp_path / "out/README.md").read_text()
-    assert len(list((tmp_path / "out/images").iterdir())) == 2
+    assert len(list((tmp_path / "out/images").iterdir())) == 4
 
 
 @pytest.mark.slow
