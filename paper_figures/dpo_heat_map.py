@@ -42,7 +42,7 @@ def share_above_the_word(sentence: Sentence, tokens: list[str], rewards: list[fl
 
 
 def compute(source: Any) -> Data:
-    settings = {"groups": 8 if source.small else 96, "epochs": 3, "progress": False}
+    settings: Data = {"groups": 8 if source.small else 96, "epochs": 3, "progress": False}
     if source.model:
         settings["model"] = source.model
     run = credit.train_dpo("sentiment", out=source.folder / "dpo-sentiment", resume=True, **settings)

@@ -9,7 +9,7 @@ import credit
 from credit.paper_figures.claims import Finding, reward_claim
 from credit.paper_figures.common import COLOURS, TINY_MODEL, Data, panels, plot_band
 
-SETTINGS = {
+SETTINGS: Data = {
     "reward": "chain_model",
     "estimator": "mix(budget=27) | gae",
     "steps": 15,

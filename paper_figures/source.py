@@ -127,13 +127,13 @@ class Source:
         return data
 
     def _train_dpo(self, preset: str, reward: str) -> Path:
-        settings = {"reward": reward, "groups": 16 if self.small else 256, "progress": False}
+        settings: Data = {"reward": reward, "groups": 16 if self.small else 256, "progress": False}
         return credit.train_dpo(preset, out=self.folder / f"dpo-{preset}", resume=True, **settings).folder
 
     def _sample(
         self, prompts: Sequence[Any], group_size: int, reward: Any, max_new_tokens: int, temperature: float
     ) -> credit.Rollouts:
-        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": 0}
+        options: Data = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": 0}
         key = hashlib.sha256(repr((self.model or MODEL, prompts, group_size, options)).encode()).hexdigest()[:12]
         file = self.folder / f"rollouts-{key}.parquet"
         if not file.exists():

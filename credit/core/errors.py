@@ -26,7 +26,11 @@ def unknown(what: str, name: object, known: Iterable[str], listed_by: str = "") 
     It suggests a name only for a likely typo. It never prints a long list: `listed_by` is a command that does.
     """
     known = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=_typo_cutoff(str(name)))
+    typed = str(name).lower()
+    nearest = difflib.get_close_matches(typed, known, n=1, cutoff=_typo_cutoff(typed))
+    longer = [other for other in known if other.startswith(f"{typed}_")]
+    if len(longer) == 1:  # gspo is short for gspo_token, and no typo of sapo
+        nearest = longer
     message = f"Unknown {what} {name!r}."
     if nearest:
         message += f" Did you mean {nearest[0]!r}?"
@@ -36,7 +40,7 @@ def unknown(what: str, name: object, known: Iterable[str], listed_by: str = "") 
         return CreditError(f"{message} `{listed_by}` lists them all.")
     if nearest:
         return CreditError(message)
-    similar = difflib.get_close_matches(str(name).lower(), known, n=_MOST_LISTED, cutoff=0)
+    similar = difflib.get_close_matches(typed, known, n=_MOST_LISTED, cutoff=0)
     return CreditError(f"{message} Choose from {len(known)}, which include: {', '.join(sorted(similar))}.")
 
 

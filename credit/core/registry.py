@@ -28,13 +28,15 @@ class Registry:
         what: the word for one of them in messages, such as "estimator".
         builtins: the module whose import registers ours. It is loaded by name on first use, as a plug-in is.
         entry_point_group: where installed packages offer theirs.
+        listed_by: the command that lists the names, if there is one.
     """
 
-    def __init__(self, what: str, builtins: str, entry_point_group: str) -> None:
+    def __init__(self, what: str, builtins: str, entry_point_group: str, listed_by: str = "") -> None:
         self.what = what
         self.aliases: dict[str, str] = {}  # further names for built-in classes; a user's class of that name wins
         self._builtins = builtins
         self._entry_point_group = entry_point_group
+        self._listed_by = listed_by
         self._classes: dict[str, type] = {}
 
     def classes(self) -> dict[str, type]:
@@ -64,7 +66,7 @@ class Registry:
             return found
         if name in self.aliases:
             return self._classes[self.aliases[name]]
-        raise unknown(self.what, name, [*self._classes, *plugins.names, *self.aliases], "credit methods")
+        raise unknown(self.what, name, [*self._classes, *plugins.names, *self.aliases], self._listed_by)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Output:
 class Stage(Named):
     """One step of an estimator. Subclass one of the four kinds below, as a frozen dataclass of its settings."""
 
-    registry = Registry("estimator", "credit.estimators", "credit.stages")
+    registry = Registry("estimator", "credit.estimators", "credit.stages", listed_by="credit methods")
     kind: ClassVar[str]
     paper: ClassVar[str] = ""
     evidence: ClassVar[str] = ""

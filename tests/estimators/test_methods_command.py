@@ -56,4 +56,4 @@ def test_every_method_is_in_one_family_and_the_headline_ones_come_first(capsys):
     headline, _, rest = capsys.readouterr().out.partition("\nBaselines\n")
     for name in ("tempo", "ktae", "entropy_forks", "thr", "abc", "shap", "dpo_reward"):
         assert f"\n  {name} " in headline
-    assert "\n  grpo " in rest
+    assert rest.startswith("  grpo ")
