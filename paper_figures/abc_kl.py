@@ -33,7 +33,7 @@ def draw(data: Data) -> Any:
         xerr = (kl - kl_low, kl_high - kl)
         yerr = (reward - reward_low, reward_high - reward)
         axes.errorbar(kl, reward, yerr=yerr, xerr=xerr, fmt="o-", color=colour, elinewidth=0.5, label=method)
-    axes.set(xlabel="KL from the starting model (nats a response)", ylabel="reward model's score")
+    axes.set(xlabel="KL from the starting model (nats per response)", ylabel="reward model's score")
     return add_legend(figure)
 
 

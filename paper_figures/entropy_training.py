@@ -5,7 +5,7 @@ from typing import Any
 from credit.paper_figures.claims import Finding, reward_claim
 from credit.paper_figures.common import TINY_MODEL, Data, paired_differences, training_curves, under
 
-METRICS = {"eval/reward": "held-out reward", "entropy": "entropy (nats a token)"}
+METRICS = {"eval/reward": "held-out reward", "entropy": "entropy (nats per token)"}
 METHODS = ("all", "top 20%", "bottom 80%")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from credit.paper_figures.claims import Finding, reward_claim
 from credit.paper_figures.common import TINY_MODEL, Data, only_condition, paired_differences, training_curves
 
-METRICS = {"eval/reward": "held-out reward", "length": "length (tokens)", "entropy": "entropy (nats a token)"}
+METRICS = {"eval/reward": "held-out reward", "length": "length (tokens)", "entropy": "entropy (nats per token)"}
 METHODS = ("GRPO", "KTAE")
 
 
