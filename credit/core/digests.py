@@ -101,7 +101,8 @@ def _code_parts(code: Any, seen: set[int]) -> Iterator[Any]:
         for owner in code.__mro__:
             if not _is_ours(owner):
                 yield _file_digest(owner)
-                inner += [member for name, member in vars(owner).items() if name == "__call__" or name[:2] != "__"]
+                members = sorted(vars(owner).items())  # a class reaches a worker with them in another order
+                inner += [member for name, member in members if name == "__call__" or name[:2] != "__"]
     elif callable(code):
         inner = [type(code)]
     for part in inner:
