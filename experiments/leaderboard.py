@@ -143,9 +143,8 @@ BENCHMARK_ESTIMATORS = {
     "rlsd": {"estimator": "rlsd(context=answer)", "teacher": "policy"},
     "vineppo": "vineppo(segments=sentences, samples=4)",
     "spo_chain": "spo_chain(samples=4)",
-    **by_name(
-        ["em_rl_sequence", "em_rl_token", "remax", "tw_grpo", "control_variate", "dcpo", "pf_ppo", "probe", "gae"]
-    ),
+    **by_name(["remax", "tw_grpo", "control_variate", "dcpo", "pf_ppo", "probe", "gae"]),
+    **by_name(["em_rl_sequence", "em_rl_token"]),  # groups of four, which need a ground truth of their own
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from credit.audits.benchmark import benchmark_truth, stored_batches
 from credit.audits.cache import AuditCache
-from credit.audits.cost import benchmark_cost, estimators_cost, ground_truth_cost, training_cost
+from credit.audits.cost import benchmark_cost, estimators_cost, ground_truth_cost, own_groups_cost, training_cost
 from credit.audits.gradient_audit import GradientAudit
 from credit.audits.ground_truth import GroundTruth, batch_part, find_ground_truth
 from credit.audits.results import Audit
@@ -85,6 +85,7 @@ def audit(
             benchmark_cost(grpo, sizes.batches) if benchmark_batches else ground_truth_cost(grpo, sizes, truth_store)
         )
         cost += estimators_cost(missing, with_gradients=not benchmark_batches)
+        cost += own_groups_cost({name: plans[name] for name in missing}, grpo)
     cost += training_cost(efficiency, _untrained(efficiency, to_train, cache))
     if dry_run:
         return Audit([], {}, notes=cost or [f"Nothing is left to do: {add_to} has every row."])

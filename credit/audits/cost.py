@@ -1,11 +1,11 @@
 """What an audit is about to cost, in words. Nothing is loaded or sampled to find out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from credit.audits.ground_truth import SAMPLES_WITHOUT_ORACLE, batch_part, whole_part
 from credit.audits.measurement import WARM_UP_BATCHES
 from credit.audits.sample_efficiency import Entries, SampleEfficiency
-from credit.audits.settings import MIN_BATCHES, Sizes
+from credit.audits.settings import MIN_BATCHES, Sizes, own_group_settings
 from credit.audits.store import TruthStore
 from credit.rewards.automaton import AutomatonReward
 from credit.training.plan import Plan
@@ -54,6 +54,19 @@ def estimators_cost(names: Sequence[str], *, with_gradients: bool) -> list[str]:
         f"Estimators: {', '.join(names) or 'no others'}. Each costs {work} on every batch, and one that learns also "
         f"trains on {WARM_UP_BATCHES} more."
     ]
+
+
+def own_groups_cost(plans: Mapping[str, Plan], grpo: Plan) -> list[str]:
+    lines = []
+    for name, plan in plans.items():
+        settings = own_group_settings(plan, grpo)
+        if not settings:
+            continue
+        spelled = ", ".join(f"{key}={value}" for key, value in settings.items())
+        lines.append(f"  {name} has {spelled}, so it samples its own responses, and needs their true credit too.")
+        if not _has_exact_oracle(plan):
+            lines[-1] += " That is sampled, outside the budget, and can take hours for a pretrained model on a CPU."
+    return lines
 
 
 def training_cost(efficiency: SampleEfficiency, entries: Entries) -> list[str]:

@@ -17,6 +17,7 @@ from credit.audits.measurement import (
     policy_gradient,
 )
 from credit.audits.results import Row
+from credit.audits.settings import own_group_settings
 from credit.audits.store import with_tokenizer_of
 from credit.audits.token_scores import Score, token_scores
 from credit.audits.verdicts import verdict
@@ -32,7 +33,6 @@ from credit.training.build import Setup
 from credit.training.plan import Plan
 from credit.training.seeding import seed_everything
 
-_SHAPE_KEYS = ("branching", "branch_tokens", "group_size")
 _UNKNOWN = Interval(np.nan, np.nan, np.nan)
 
 
@@ -124,10 +124,10 @@ class GradientAudit:
         return lacks_signal or has_own_batches or any(stage.needs_models for stage in plan.chain.stages)
 
     def _has_own_shape(self, plan: Plan) -> bool:
-        return any(getattr(plan.config, key) != getattr(self._plan.config, key) for key in _SHAPE_KEYS)
+        return bool(own_group_settings(plan, self._plan))
 
     def _batches_for(self, setup: Setup, name: str) -> tuple[list[Rollouts], list[Credit]]:
-        """The shared batches; or trees on their prompts, and the ground truth of those."""
+        """The shared batches; or groups of its own on their prompts, and the ground truth of those."""
         if not self._has_own_shape(setup.plan):
             return self._as_scored_by(setup, name, self._truth.batches), []
         self._as_scored_by(setup, name, self._truth.batches[:1])  # for its check alone

@@ -135,3 +135,9 @@ def _make_entry(shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
         return entry
     # A DPO model that was given for the whole audit is only for the estimators that read it.
     return {key: value for key, value in entry.items() if key in overrides or not key.startswith("dpo")}
+
+
+def own_group_settings(plan: Plan, grpo: Plan) -> dict[str, Any]:
+    """The settings by which an entry's groups differ from GRPO's. With any, it cannot use the audit's responses."""
+    settings = {key: getattr(plan.config, key) for key in ("branching", "branch_tokens", "group_size")}
+    return {key: value for key, value in settings.items() if value != getattr(grpo.config, key)}

@@ -59,3 +59,12 @@ def test_an_audit_reads_it_without_loading_a_model(tmp_path, monkeypatch, capsys
 @pytest.mark.parametrize("changes", [{"temperature": 1.0}, {"depth": 2}, {"samples": 8}, {"batches": 17}, {"seed": 1}])
 def test_other_settings_get_a_ground_truth_of_their_own(changes):
     assert "batches to make" in str(credit.audit("tempo", "word_problems", dry_run=True, **changes))
+
+
+def test_the_cost_names_the_entries_that_cannot_use_the_stored_truth():
+    entries = {"tempo": "tempo", "em_rl_sequence": "em_rl_sequence"}
+    entries["trees"] = {"estimator": "grpo", "branching": [2, 4], "branch_tokens": 8}
+    lines = credit.audit(entries, "word_problems", dry_run=True).notes
+    of_the_recipe, of_the_trees = [line for line in lines if "can take hours" in line]
+    assert "em_rl_sequence has group_size=4, so it samples its own responses" in of_the_recipe
+    assert "trees has branching=" in of_the_trees
