@@ -68,20 +68,13 @@ class Experiment:
         return runs
 
     def tuned_lr(self, name: str) -> float:
-        """Doubles or halves the rate until the best has a worse one on each side. Ties go to the higher last reward."""
-        first_lr = self.settings["lr"]
+        """The rate that needs the fewest responses. Ties go to the higher last reward."""
 
-        def badness(doublings: int) -> tuple[float, float]:
-            runs = self.runs_at(name, first_lr * 2**doublings, TUNING_SEEDS)
+        def badness(lr: float) -> tuple[float, float]:
+            runs = self.runs_at(name, lr, TUNING_SEEDS)
             return self.log_responses(runs).mean(), -np.mean([run["last_reward"] for run in runs])
 
-        best = 0
-        while abs(best) < MAX_DOUBLINGS:
-            neighbour = min((best - 1, best + 1), key=badness)
-            if badness(neighbour) >= badness(best):
-                break
-            best = neighbour
-        return first_lr * 2**best
+        return best_lr(self.settings["lr"], badness)
 
     def log_responses(self, runs: list[Record]) -> np.ndarray:
         """A run that missed the target counts with all that it was allowed, which flatters it."""
@@ -134,6 +127,17 @@ class Experiment:
             seeds = self.seeds[: self.counted_runs]
             return {"flops": fmean(flops_of_run(self._run_settings(name, lr, seed)) for seed in seeds)}
         return {"flops": flops_per_response(self._run_settings(name, lr, seed=0))}
+
+
+def best_lr(first_lr: float, badness: Callable[[float], Any]) -> float:
+    """Doubles or halves the rate until the best has a worse one on each side."""
+    best = first_lr
+    while abs(math.log2(best / first_lr)) < MAX_DOUBLINGS:
+        neighbour = min((best / 2, best * 2), key=badness)
+        if badness(neighbour) >= badness(best):
+            break
+        best = neighbour
+    return best
 
 
 def read_records(file: Path) -> list[Record]:
