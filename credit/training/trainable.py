@@ -23,10 +23,17 @@ logger = logging.getLogger("credit")
 
 
 def choose_precision(config: Config, device: torch.device) -> Precision:
+    if config.precision == "bf16" and device.type == "cpu" and _cpu_lacks_bf16():
+        warn_once("This CPU has no fast bf16 matmul, so bf16 is many times slower than fp32. Set precision=fp32.")
     if config.precision != "auto":
         return config.precision
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16" if has_bf16 else "fp32"
+
+
+def _cpu_lacks_bf16() -> bool:
+    """Only oneDNN can tell."""
+    return torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def merges_adapters(config: Config, model: Any) -> bool:

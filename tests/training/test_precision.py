@@ -17,12 +17,21 @@ from credit.models.precision import round_to_bf16
 from credit.training.build import set_up
 from credit.training.learner import Learner
 from credit.training.plan import make_plan
+from credit.training.trainable import choose_precision
 from tests.helpers import ARCHITECTURES, DEVICE, PROMPTS, close, saved_weights, tiny_model, tiny_tokenizer
 from tests.policies import assert_follows_own_forward
 
 
 def dtypes(model):
     return {weight.dtype for weight in model.parameters()}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="only oneDNN can tell")
+@pytest.mark.parametrize("precision", ["auto", "fp32", "bf16"])
+def test_bf16_on_a_cpu_that_is_slow_at_it_is_warned_of(settings, precision, caplog):
+    choose_precision(make_plan(None, settings | {"precision": precision}).config, torch.device("cpu"))
+    is_slow = precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    assert ("Set precision=fp32" in caplog.text) == is_slow
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
