@@ -121,6 +121,15 @@ def test_methods_lists_each_estimator_with_its_evidence(capsys):
 
 
 @pytest.mark.slow
+def test_a_reader_that_stops_early_causes_no_message():
+    command = [sys.executable, "-m", "credit", "methods"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
     package = f"git+file://{ROOT}"
