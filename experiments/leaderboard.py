@@ -144,7 +144,9 @@ BENCHMARK_ESTIMATORS = {
     "vineppo": "vineppo(segments=sentences, samples=4)",
     "spo_chain": "spo_chain(samples=4)",
     **by_name(["remax", "tw_grpo", "control_variate", "dcpo", "pf_ppo", "probe", "gae"]),
-    **by_name(["em_rl_sequence", "em_rl_token"]),  # groups of four, which need a ground truth of their own
+    # The recipes' chains, on the benchmark's groups of eight. Their own groups of four would need another ground truth.
+    "em_rl_sequence": "confidence | rloo",
+    "em_rl_token": "confidence(measure=entropy) | rloo",
 }
 
 

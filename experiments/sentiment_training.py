@@ -15,14 +15,12 @@ from statistics import fmean
 from typing import Any
 
 import credit
+from credit.paper_figures import recorded_runs
 from experiments.measuring import ROOT
 from experiments.tuned_training import QUIET, TUNING_SEEDS, Record, best_lr, recorded
 
-FILE = ROOT / "experiments/results/pretrained/sentiment.jsonl"
+FILE = ROOT / recorded_runs.FILE
 DPO_FOLDER = Path("runs", "sentiment-dpo")
-# Fixed before the runs. The smallest effect is 0.04 of reward: a tenth of the way from the start to the highest.
-# Eight seeds detect it four times in five if a difference of two runs has a standard deviation of up to 0.035.
-SEEDS = tuple(range(2, 10))
 FIRST_LR = 1e-4
 SETTINGS = {"task": "sentiment", "steps": 16, "prompts_per_step": 16, "group_size": 1}
 METRICS = ("reward", "kl", "length", "value_loss")
@@ -87,7 +85,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS))
     args = parser.parse_args()
     for method in args.methods:
-        runs_at(method, tuned_lr(method), SEEDS)
+        runs_at(method, tuned_lr(method), recorded_runs.SEEDS)
 
 
 if __name__ == "__main__":

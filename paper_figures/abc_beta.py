@@ -35,5 +35,5 @@ def judge(data: Data) -> Finding:
         model=TINY_MODEL,
         scale=f"PPO on chain with its tiny reward model, {data['scale']}. The effect is the slope of a line through "
         "each seed's points.",
-        results=(reward_claim("ABC's reward rises with beta").judge(slopes),),
+        results=(reward_claim("ABC's reward rises with beta", data).judge(slopes),),
     )

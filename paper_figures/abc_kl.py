@@ -56,6 +56,6 @@ def judge(data: Data) -> Finding:
         paper="at a similar KL of 16 to 17, ABC scores 9.4 and the sparse reward 8.1 (GPT-2 on IMDb).",
         model=TINY_MODEL,
         scale=f"PPO on chain with its tiny reward model, {data['scale']}.",
-        results=(reward_claim("At the same KL, ABC earns more than the sparse reward").judge(gaps),),
+        results=(reward_claim("At the same KL, ABC earns more than the sparse reward", data).judge(gaps),),
         remark="Each point is a sixth of training. The effect is at the largest KL that both reach.",
     )

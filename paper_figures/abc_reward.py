@@ -20,7 +20,7 @@ def judge(data: Data) -> Finding:
     methods = only_condition(data)
     results = []
     for other in ("sparse", "uniform"):
-        claim = reward_claim(f"ABC earns more in training than the {other} reward")
+        claim = reward_claim(f"ABC earns more in training than the {other} reward", data)
         results.append(claim.judge(paired_differences(methods, "ABC", other, "reward")))
     return Finding(
         paper="ABC's mean training reward is 8.3, against 7.2 for sparse and 6.6 for uniform (GPT-2 on IMDb, 10 runs).",

@@ -1,6 +1,7 @@
 """A paper's claim, and the verdict that our samples give on it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -100,9 +101,9 @@ def samples_to_detect(effect: float, sd: float) -> int:
     return int(counts[is_enough][0]) if is_enough.any() else MAX_SAMPLES
 
 
-def reward_claim(text: str) -> Claim:
-    """For a reward from 0 to 1. The papers report gains of about two points."""
-    return Claim(text, smallest_effect=0.02)
+def reward_claim(text: str, data: Mapping[str, Any]) -> Claim:
+    """For a reward from 0 to 1. Unless the figure's data has its own smallest effect, it is the papers' usual gain."""
+    return Claim(text, data.get("smallest_effect", 0.02))
 
 
 class Finding(NamedTuple):

@@ -21,7 +21,7 @@ def judge(data: Data) -> Finding:
     results = []
     for other, name in (("all", "all tokens"), ("bottom 80%", "the bottom 80%")):
         for condition, methods in data["curves"].items():
-            claim = reward_claim(under(condition, f"The top 20% by entropy train better than {name}"))
+            claim = reward_claim(under(condition, f"The top 20% by entropy train better than {name}"), data)
             results.append(claim.judge(paired_differences(methods, "top 20%", other)))
     return Finding(
         paper="the top 20% beats all tokens, by 4.1 points at 32B and 0.5 at 8B, and the bottom 80% is much worse.",

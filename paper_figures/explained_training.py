@@ -21,7 +21,7 @@ def judge(data: Data) -> Finding:
     methods = only_condition(data)
     results = []
     for name in ("SHAP", "LIME"):
-        claim = reward_claim(f"{name} shaping earns more in training than the sparse reward")
+        claim = reward_claim(f"{name} shaping earns more in training than the sparse reward", data)
         results.append(claim.judge(paired_differences(methods, name, "sparse", "reward")))
     for name in ("SHAP", "LIME"):
         claim = Claim(f"{name} shaping lowers the value loss, as a share of it", 0.1, form="+.0%")

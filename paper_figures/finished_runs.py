@@ -9,7 +9,9 @@ from credit.core.errors import require
 from credit.paper_figures.common import NO_CONDITION, Data
 from credit.sweeps.loose_runs import runs_in
 from credit.sweeps.results import Sweep, load_sweep
+from credit.sweeps.search import BEST, TRIALS
 from credit.training.run import Run, load_run
+from credit.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,31 @@ class FinishedRuns:
         data = curves_of(logs, metrics, methods)
         models = dict.fromkeys(_model_name(run) for run in runs)
         return data | {"model": ", ".join(models), "user_scale": " ".join([f"{data['scale']}.", *notes])}
+
+    def searches(self) -> Data:
+        """The trials of the folders that `credit search` wrote: every search's scores, and the first one's weights."""
+        require(self.folders, "This figure draws searches. Name each one's folder with --method search DIR.")
+        paths = [Path(folder).expanduser() for _, folder in self.folders]
+        for path in paths:
+            require((path / BEST).exists(), f"{path} is not a finished search. Name the --out of `credit search`.")
+        runs = [load_run(path) for path in paths]
+        sizes = {(run.settings["trials"], run.settings["random_trials"], run.settings["steps"]) for run in runs}
+        require(len(sizes) == 1, "The searches differ in trials, random_trials or steps. Draw them apart.")
+        num_trials, num_random, steps = sizes.pop()
+        require(num_trials > num_random, "Every trial was random. Resume the search with more trials.")
+        seeds = {run.settings["seed"] for run in runs}
+        require(len(seeds) == len(runs), "Some searches have the same seed. Name one search per seed.")
+        histories = [RunFolder(path).read_log(TRIALS)[:num_trials] for path in paths]
+        require(all(len(trials) == num_trials for trials in histories), "A search has trials left. Resume it.")
+        return {
+            "steps": steps,
+            "random": num_random,
+            "scores": [[trial["score"] for trial in trials] for trials in histories],
+            "weights": [trial["weights"] for trial in histories[0]],
+            "model": ", ".join(dict.fromkeys(_model_name(run) for run in runs)),
+            "user_scale": f"{len(runs)} {'search' if len(runs) == 1 else 'searches'} of {num_trials} trials, each "
+            f"{steps} steps.",
+        }
 
 
 def reported_logs(sweep: Sweep, metric: str) -> tuple[Any, list[str]]:

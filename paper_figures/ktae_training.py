@@ -19,10 +19,10 @@ def draw(data: Data) -> Any:
 
 def judge(data: Data) -> Finding:
     methods = only_condition(data)
-    results = [reward_claim("KTAE trains better than GRPO").judge(paired_differences(methods, "KTAE", "GRPO"))]
+    results = [reward_claim("KTAE trains better than GRPO", data).judge(paired_differences(methods, "KTAE", "GRPO"))]
     for name in methods:
         if name.startswith("no "):
-            claim = reward_claim(f"KTAE trains better than with {name}")
+            claim = reward_claim(f"KTAE trains better than with {name}", data)
             results.append(claim.judge(paired_differences(methods, "KTAE", name)))
     return Finding(
         paper="KTAE adds 1 to 2 points to GRPO and DAPO with shorter responses, and needs each part (1.5B and 7B, on "

@@ -29,5 +29,7 @@ def judge(data: Data) -> Finding:
         "(Llama-3-8B).",
         model=TINY_MODEL,
         scale=f"chain with its tiny reward model, {data['scale']}. A sentence is a step of three tokens.",
-        results=tuple(reward_claim(text).judge(paired_differences(methods, *pair)) for pair, text in claims.items()),
+        results=tuple(
+            reward_claim(text, data).judge(paired_differences(methods, *pair)) for pair, text in claims.items()
+        ),
     )

@@ -13,7 +13,7 @@ import yaml
 import credit
 from credit.audits.benchmark import MODEL
 from credit.core.errors import require
-from credit.paper_figures import find_checkout
+from credit.paper_figures import find_checkout, recorded_runs
 from credit.paper_figures.common import Data
 from credit.paper_figures.finished_runs import curves_of, reported_logs
 from credit.tasks.word_problems import last_number
@@ -106,10 +106,15 @@ class Source:
         return self._estimates[estimator]
 
     def train(self, name: str, metrics: Sequence[str], methods: Sequence[str]) -> Data:
-        """Runs the sweep experiments/figures/NAME.yaml, and returns what `curves_of` does."""
+        """Runs the sweep experiments/figures/NAME.yaml, and returns what `curves_of` does.
+
+        If a pretrained model's runs are recorded for it, and no setting is changed, they are read instead.
+        """
         checkout = find_checkout()
         if checkout is None:
             raise credit.CreditError("This figure's sweep is not installed. Run this in a checkout, or use --draw.")
+        if name in recorded_runs.METHODS and not (self.small or self.settings):
+            return recorded_runs.recorded_curves(checkout / recorded_runs.FILE, name, metrics)
         file = checkout / "experiments/figures" / f"{name}.yaml"
         config = yaml.safe_load(file.read_text(encoding="utf-8"))
         base: dict[str, Any] = {"steps": 4, "eval_prompts": 16} if self.small else {}

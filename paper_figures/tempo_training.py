@@ -21,7 +21,7 @@ def judge(data: Data) -> Finding:
     results = []
     for other in ("GRPO", "PPO"):
         for condition, methods in data["curves"].items():
-            claim = reward_claim(under(condition, f"TEMPO trains better than {other}"))
+            claim = reward_claim(under(condition, f"TEMPO trains better than {other}"), data)
             results.append(claim.judge(paired_differences(methods, "TEMPO", other)))
     return Finding(
         paper="TEMPO learns faster and ends higher than GRPO and PPO (Qwen3-1.7B and 4B, on MATH and MedQA).",

@@ -51,7 +51,7 @@ def judge(data: Data) -> Finding:
         model=TINY_MODEL,
         scale=f"chain, {data['scale']}. Greedy accuracy and pass@4 soon reach 1, which leaves no room to differ.",
         results=(
-            reward_claim("THR with p = 0.1 raises greedy accuracy").judge(greedy),
-            reward_claim("THR with p = -0.1 raises the final pass@4").judge(passing),
+            reward_claim("THR with p = 0.1 raises greedy accuracy", data).judge(greedy),
+            reward_claim("THR with p = -0.1 raises the final pass@4", data).judge(passing),
         ),
     )

@@ -98,6 +98,18 @@ def test_a_metric_that_was_not_logged_is_named(sweep, tmp_path, capsys):
     assert "draws value_loss, which these runs did not log" in capsys.readouterr().err
 
 
+def test_a_search_is_drawn_from_its_folder_and_a_run_is_refused(sweep, model_folder, tmp_path, capsys):
+    options = {"estimator": "mix(budget=16) | gae", "signals": ["shap"], "trials": 2, "random_trials": 1}
+    trials = credit.search(**settings(model_folder), **options, out=tmp_path / "search")
+    assert draw(tmp_path, "--method", "search", str(tmp_path / "search"), figure="explained_search") == 0
+    data = json.loads((tmp_path / "data/explained_search.json").read_text())
+    np.testing.assert_allclose(data["scores"], [[trial["score"] for trial in trials]], atol=1e-3)
+    assert "fresh seeds" not in (tmp_path / "README.md").read_text()
+
+    assert draw(tmp_path, *named(sweep, ("GRPO", 0)), figure="explained_search") == 1
+    assert "not a finished search" in capsys.readouterr().err
+
+
 def test_each_training_figure_has_a_config_at_the_papers_scale_with_its_methods():
     rows = [
         line.split("|") for line in (ROOT / "paper_figures/method.md").read_text().splitlines() if ".yaml` |" in line
@@ -105,6 +117,7 @@ def test_each_training_figure_has_a_config_at_the_papers_scale_with_its_methods(
     configs = {row[1].strip(" `"): row[2].strip(" `") for row in rows}
     scripts = {name: import_module(f"credit.paper_figures.{name}") for name in NAMES}
     assert set(configs) == {name for name, script in scripts.items() if hasattr(script, "METHODS")}
+    assert (ROOT / "experiments/papers" / configs.pop("explained_search")).exists()  # it has no grid
     for name, config in configs.items():
         grid = yaml.safe_load((ROOT / "experiments/papers" / config).read_text())["grid"]
         assert set(scripts[name].METHODS) <= set(grid["method"]), name

@@ -2,6 +2,7 @@ import pytest
 
 import credit
 from credit.sweeps.grid import expand
+from credit.training.plan import make_plan
 from tests.helpers import ROOT
 
 
@@ -16,5 +17,8 @@ def test_a_points_folder_depends_on_its_values_alone():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.yaml")), ids=lambda path: path.stem)
 def test_the_sweep_files_are_valid(path):
-    assert len(credit.sweep(path, dry_run=True).status) > 1
+    if path.stem.endswith("_search"):
+        assert "mix" in str(make_plan(path, {}).chain)
+    else:
+        assert len(credit.sweep(path, dry_run=True).status) > 1
     assert path.parent.name != "papers" or "NOT RUN" in path.read_text()
