@@ -14,7 +14,7 @@ from credit.audits.measurement import (
     fixed_policy,
     measure,
     measure_without_models,
-    policy_gradient,
+    update_critic,
 )
 from credit.audits.results import Row
 from credit.audits.settings import own_group_settings
@@ -58,9 +58,7 @@ class GradientAudit:
             warm_up = self._warm_up_for(setup, name) if setup.critic or has_learning_stage else []
             for step, batch in enumerate(progress(warm_up, f"{name}, warming up"), 1):
                 seed_everything(plan.config.seed, step)
-                credit = estimate_and_learn(setup, plan.chain, batch)
-                if setup.critic:
-                    policy_gradient(learner, credit)  # for the critic's update alone
+                update_critic(learner, estimate_and_learn(setup, plan.chain, batch))
             measured = measure(setup, learner, plan.chain, progress(batches, name), gradients=has_gradients)
         return measured._replace(truths=truths)
 

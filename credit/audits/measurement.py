@@ -79,8 +79,10 @@ def measure(
         started = time.perf_counter()
         credit, costs = setup.policy.cost_meter.measure(partial(estimate_and_learn, setup, chain, batch))
         seconds = time.perf_counter() - started
-        gradient = [policy_gradient(learner, credit)] if gradients or setup.critic else []
-        total = total.then(Measurement([credit], gradient if gradients else [], costs, seconds))
+        gradient = [policy_gradient(learner, credit)] if gradients else []
+        if not gradients:
+            update_critic(learner, credit)
+        total = total.then(Measurement([credit], gradient, costs, seconds))
     return total
 
 
@@ -111,3 +113,10 @@ def policy_gradient(learner: Learner, credit: Credit) -> Tensor:
         learner.optimizer.step(losses={})
     learner.network.model.zero_grad()
     return gradient
+
+
+def update_critic(learner: Learner, credit: Credit) -> None:
+    """The step that a critic takes in `policy_gradient`, without the policy's forward and backward pass."""
+    if learner.critic:
+        learner.backward(dataclasses.replace(credit, loss_mask=torch.zeros_like(credit.loss_mask)))
+        learner.optimizer.step(losses={})
