@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from credit.kernels.head import Shaping, Tiles, backend, checked_shaping, hand_over_gradients, matmul_dtype, or_zeros
+from credit.kernels.tiles import Shaping, Tiles, backend, checked_shaping, hand_over_gradients, matmul_dtype, or_zeros
 from credit.kernels.torch_divergence import Distribution, terms
 from credit.kernels.torch_rows import FLOOR
 

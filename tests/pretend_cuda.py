@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from credit.kernels import decode_attention, head
+from credit.kernels import decode_attention, tiles
 from credit.models import slot_decoder
 from credit.training import checkpoint_file
 from tests.helpers import ROOT
@@ -232,7 +232,7 @@ def pretending(free_gib=79):
         (torch, "get_autocast_dtype", lambda device_type: autocast_dtype(as_cpu(device_type))),
         (torch, "Generator", Generator),
         (torch.utils.checkpoint, "_infer_device_type", lambda *_: "cpu"),
-        (head, "_HAS_TRITON", False),
+        (tiles, "_HAS_TRITON", False),
         (slot_decoder, "backend", lambda tensor: "triton" if tensor.is_cuda else "torch"),
         (decode_attention, "attend", _attend_without_triton),
     ]

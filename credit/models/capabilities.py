@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from credit.core.errors import require
-from credit.kernels.head import vocabulary_blocks, whole_logits
+from credit.kernels.tiles import vocabulary_blocks, whole_logits
 from credit.models.adapters import unwrapped
 from credit.models.packing import MicroBatch
 from credit.models.precision import is_half, rounds_coarsely

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from credit.kernels.head import tile_elements
+from credit.kernels.tiles import tile_elements
 from credit.models.adapters import unwrapped
 from credit.models.packed_weights import MAX_PACKED_WEIGHTS
 from credit.models.precision import Precision, is_quantized

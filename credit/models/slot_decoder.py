@@ -13,8 +13,8 @@ from torch import Tensor
 
 from credit.core.ops import length_mask
 from credit.core.padding import pad_ids
-from credit.kernels.head import backend
 from credit.kernels.self_check import find_attention_fault
+from credit.kernels.tiles import backend
 from credit.models.adapters import unwrapped
 from credit.models.capabilities import LinearHead, agree, trial_tokens
 from credit.models.cuda_graphs import CudaGraphs

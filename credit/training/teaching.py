@@ -12,8 +12,8 @@ from credit.core.errors import require, warn_once
 from credit.core.objective import TeacherObjective
 from credit.core.rollouts import Rollouts
 from credit.kernels.distillation import Head
-from credit.kernels.head import backend, disable_triton
 from credit.kernels.self_check import find_divergence_fault
+from credit.kernels.tiles import backend, disable_triton
 from credit.models.network import Network
 from credit.models.packing import MicroBatch
 from credit.policy import Policy

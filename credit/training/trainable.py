@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from credit.core.errors import require, warn_once
-from credit.kernels import head as kernels
 from credit.kernels.self_check import find_fault
+from credit.kernels.tiles import backend, disable_triton
 from credit.models.adapters import has_adapters, merge_in_place, unwrapped
 from credit.models.capabilities import vocab_size
 from credit.models.loading import also_reads_images
@@ -173,7 +173,7 @@ def _widen_if_mixed(model: Any) -> None:
 def _check_kernels(network: Network) -> None:
     """Where Triton is to run, it is tried first. If it fails, the PyTorch twin takes over."""
     weight = network.model.get_input_embeddings().weight
-    if kernels.backend(weight) != "triton":
+    if backend(weight) != "triton":
         if weight.is_cuda and weight.dtype != torch.float64:
             warn_once("Triton is not in use, so the head runs in plain PyTorch, which is slower.")
         return
@@ -181,7 +181,7 @@ def _check_kernels(network: Network) -> None:
     fault = find_fault(vocab_size(network.model), weight.dtype, weight.device, softcap)
     if fault is None:
         return
-    kernels.disable_triton()
+    disable_triton()
     fault_without_triton = find_fault(vocab_size(network.model), weight.dtype, weight.device, softcap)
     require(
         fault_without_triton is None,

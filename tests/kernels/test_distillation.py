@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from credit import Objective, Tokens
-from credit.kernels import head
+from credit.kernels import head, tiles
 from credit.kernels.distillation import Divergence, Head, distillation_loss
 from tests.helpers import DEVICE, close, reference_cases
 
@@ -82,7 +82,7 @@ def plain_divergences(log_p, log_q, tokens, divergence):
 @pytest.mark.parametrize("divergence", DIVERGENCES, ids=str)
 @pytest.mark.parametrize("shaping", [{}, {"scale": 0.5, "softcap": 3.0}], ids=["plain", "capped"])
 def test_with_a_policy_loss_beside_it_in_several_tiles(divergence, shaping, monkeypatch):
-    monkeypatch.setitem(head._TILE_ELEMENTS, DEVICE, 2 * 3 * 300)
+    monkeypatch.setitem(tiles._TILE_ELEMENTS, DEVICE, 2 * 3 * 300)
     policy = random_head(0, 4, 300, **shaping)
     teacher = random_head(1, 6, 300, scale=0.7, softcap=4.0 if not shaping else None)
     tokens = torch.arange(7, device=DEVICE) * 40

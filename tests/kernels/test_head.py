@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from credit.kernels import head
+from credit.kernels import tiles
 from credit.kernels.head import backend, fused_loss, logit_stats, token_stats
 from tests.helpers import DEVICE, close
 
@@ -54,7 +54,7 @@ def assert_same_gradients(loss, exact_loss, inputs, dtype):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setitem(head._TILE_ELEMENTS, DEVICE, 3 * 4099)
+    monkeypatch.setitem(tiles._TILE_ELEMENTS, DEVICE, 3 * 4099)
 
 
 def test_the_expected_kernels_run():
@@ -174,7 +174,7 @@ def test_row_offsets_past_two_to_the_31():
     tokens = some_tokens(3, vocab_size)
     compact = randn(3, vocab_size, dtype=torch.bfloat16, scale=3)
     logits.copy_(compact.detach())
-    kernels = head._row_kernels(logits)
+    kernels = tiles.row_kernels(logits)
     expected = exact(compact, tokens)
     logprobs, entropy, normalizer = kernels.statistics(logits, tokens, 1.0, None, 1.0)
     close(torch.stack([logprobs, entropy]), torch.stack(expected))
