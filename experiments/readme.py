@@ -10,7 +10,7 @@ import credit
 from credit.sweeps.intervals import mean_interval
 from credit.views.tables import format_interval, interval_text, markdown
 from experiments import control_variate, pretrained_training
-from experiments.leaderboard import results_file
+from experiments.leaderboard_rows import results_file
 from experiments.measuring import ROOT, fill_tables
 from experiments.tuned_training import Experiment
 
