@@ -21,7 +21,7 @@ from experiments.tuned_training import QUIET, TUNING_SEEDS, Record, best_lr, rec
 
 FILE = ROOT / recorded_runs.FILE
 DPO_FOLDER = Path("runs", "sentiment-dpo")
-FIRST_LR = 1e-4
+FIRST_LR = 2e-4
 SETTINGS = {"task": "sentiment", "steps": 16, "prompts_per_step": 16, "group_size": 1}
 METRICS = ("reward", "kl", "length", "value_loss")
 PPO = "kl_penalty(kl_coef=0.01) | gae(lam=0.95)"
