@@ -16,7 +16,7 @@ from experiments.tuned_training import Experiment
 
 SHOWN_RESPONSE = 26  # short, wrong, and with one clear mistake
 ESTIMATORS = (
-    *("oracle", "grpo", "control_variate", "counterfactual", "gae"),
+    *("oracle", "grpo", "control_variate", "counterfactual", "probe", "gae"),
     *("tempo", "ktae", "thr", "entropy_forks", "abc", "preplan_anchor", "shap"),
 )
 SYNTHETIC_TASKS = {

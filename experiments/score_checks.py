@@ -49,6 +49,8 @@ def control_credits() -> tuple[dict[str, credit.Credit], credit.Credit]:
         "reward_blind": credit.estimate(rollouts, "reward_blind"),
         # The score removes reward_blind by construction, but not this.
         "the token's probability": dataclasses.replace(grpo, advantages=rollouts.signals["logprobs"].exp()),
+        # Unlikely tokens hold most of the true credit, and finding them takes no estimator.
+        "grpo times surprisal": dataclasses.replace(grpo, advantages=grpo.advantages * -rollouts.signals["logprobs"]),
     }
     return credits, truth
 

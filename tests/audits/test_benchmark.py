@@ -37,6 +37,8 @@ def test_the_score_ranks_the_oracle_clearly_above_grpo_and_every_control_below()
     credits, truth = control_credits()
     grpo = Score([credits.pop("grpo")], [truth])
     assert Score([credits.pop("oracle")], [truth]).lead_over(grpo).low > 0.2
+    # It has GRPO's information, so it need not be worse. But weighting unlikely tokens must not pass for credit.
+    assert Score([credits.pop("grpo times surprisal")], [truth]).lead_over(grpo).low < 0
     for name, control in credits.items():
         assert Score([control], [truth]).lead_over(grpo).high < 0, name
 
