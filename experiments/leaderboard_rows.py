@@ -130,6 +130,11 @@ BENCHMARK_ESTIMATORS = {
     # The recipes' chains, on the benchmark's groups of eight. Their own groups of four would need another ground truth.
     "em_rl_sequence": "confidence | rloo",
     "em_rl_token": "confidence(measure=entropy) | rloo",
+    **by_name(["reinforce", "noisy_forward", "token_grpo"]),
+    "decs": "decs(chunk=4)",
+    "mix": "mix(budget=256, shap=0.5)",
+    "segment_reward": f"segment_reward(segments=tokens, every=4) | {IMMEDIATE}",
+    **by_name(["prefix_scorer", "rlfr", "prime", "macro_gae", "vapo_gae"]),
 }
 
 
