@@ -12,7 +12,8 @@ from credit.audits.results import FORMAT_VERSION, Row, read_rows, write_rows
 from credit.audits.sample_efficiency import TRAINING_COLUMNS
 from credit.audits.settings import Sizes, differences
 from credit.core.digests import digest_of, without_addresses
-from credit.core.errors import require
+from credit.core.errors import require, wrap_errors
+from credit.core.files import write_lock
 from credit.core.registry import is_built_in
 from credit.training.data import load_examples
 from credit.training.plan import Plan, make_plan
@@ -35,11 +36,10 @@ class AuditCache:
         self._provenance = _provenance_digests(plans)
         self._chains = {name: _describe_chain(plan, grpo) for name, plan in plans.items()}
 
-        stored = read_rows(self._path) if self._path and self._path.exists() else []
-        self._file_rows = {(row["task"], row.get("settings"), row["estimator"]): row for row in stored}
+        file_rows = self._read_file()
         self.rows: dict[str, Row] = {}
         for name, plan in plans.items():
-            row = self._file_rows.get(self._key(name), {})
+            row = file_rows.get(self._key(name), {})
             same_inputs = row.get("provenance") == self._provenance[name] or _needs_no_provenance(row, plan)
             if row.get("chain") == self._chains[name] and same_inputs and not self._has_user_code(name, plan):
                 self.rows[name] = row
@@ -58,9 +58,18 @@ class AuditCache:
         kept = {column: value for column, value in earlier.items() if not column.startswith(TRAINING_COLUMNS)}
         row = identity | kept | columns
         self.rows[name] = row
-        self._file_rows[self._key(name)] = row
-        if self._path:
-            write_rows(list(self._file_rows.values()), self._path)
+        if self._path is None:
+            return
+        with wrap_errors(f"Cannot write to {self._path}", "Choose another file."):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with write_lock(self._path):
+                file_rows = self._read_file()  # again, since another audit may have added rows
+                file_rows[self._key(name)] = row
+                write_rows(list(file_rows.values()), self._path)
+
+    def _read_file(self) -> dict[tuple[str, str | None, str], Row]:
+        stored = read_rows(self._path) if self._path and self._path.exists() else []
+        return {(row["task"], row.get("settings"), row["estimator"]): row for row in stored}
 
     def _key(self, name: str) -> tuple[str, str, str]:
         return self._task, self._settings, name

@@ -20,7 +20,7 @@ from credit.core.costs import Costs
 from credit.core.credit import Credit
 from credit.core.digests import digest_of, files_digest
 from credit.core.errors import CreditError, require, warn_once, wrap_errors
-from credit.core.files import atomic
+from credit.core.files import atomic, write_lock
 from credit.core.rollouts import Rollouts
 from credit.interop.parquet import read_rollouts, write_rollouts
 from credit.policy import Policy
@@ -91,7 +91,8 @@ class TruthStore:
         for reference, measurement in part.references.items():
             tensors |= {f"{reference}/{key}": value for key, value in _tensors_of(measurement).items()}
         try:
-            with atomic(self.folder / name) as draft:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with write_lock(self.folder / name), atomic(self.folder / name) as draft:
                 draft.mkdir()
                 for number, batch in enumerate(part.batches):
                     _write_exactly(batch, draft / f"{number}.parquet")

@@ -1,4 +1,4 @@
-"""Writing files so that a kill leaves the old one or the new one, never half of either; and locking a folder."""
+"""Writing files so that a kill leaves the old one or the new one, never half of either; and locking them."""
 
 import os
 import shutil
@@ -38,6 +38,11 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def write_lock(path: Path) -> FileLock:
+    """For a file or a folder that several processes may write. Each waits for its turn."""
+    return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 @contextmanager

@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from credit.core.digests import files_digest
 from credit.core.errors import wrap_errors
-from credit.core.files import atomic, remove
+from credit.core.files import atomic, remove, write_lock
 from credit.models.loading import quietly
 
 PAD = "<pad>"
@@ -125,7 +124,7 @@ def _cached(key: str, vocab: Sequence[str], train: Callable[[], Any], seed: int 
         return folder
     with wrap_errors(f"Cannot write to {folder.parent}", "Set CREDIT_CACHE to a folder that you can write to."):
         folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{key}.lock")):
+    with write_lock(folder):
         if not _is_intact(folder):  # another process may have made it while this one waited
             if folder.exists():
                 logger.warning("%s is damaged, so it is made again.", folder)

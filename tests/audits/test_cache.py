@@ -46,6 +46,20 @@ def test_adding_to_a_file_makes_only_the_missing_rows(command, tmp_path, monkeyp
     assert "batch cosine" in capsys.readouterr().out
 
 
+def test_an_audit_keeps_the_rows_that_another_adds_meanwhile(quick, tmp_path, monkeypatch):
+    file = tmp_path / "new folder/rows.csv"
+    original_read = GradientAudit.read
+
+    def read_after_another_audit(self, plan, name):
+        if name == "tempo":
+            credit.audit("rloo", **quick, add_to=file)
+        return original_read(self, plan, name)
+
+    monkeypatch.setattr(GradientAudit, "read", read_after_another_audit)
+    credit.audit("tempo", **quick, add_to=file)
+    assert [row["estimator"] for row in read_rows(file)][-2:] == ["rloo", "tempo"]
+
+
 def test_a_stored_audit_opens_and_its_rows_are_reused(tmp_path):
     stored = shutil.copy(ROOT / "tests/stored/audit-v1.csv", tmp_path)
     settings = {"target": 0.5, "max_responses": 320, "rates": [1e-3, 2e-3], "seeds": 2, "tune_seeds": 1, "batches": 8}
