@@ -84,6 +84,7 @@ def explain(
 def _rollouts_in(path: Path, step: int | None) -> Path:
     """Of a run, the file of a step, by default the last. Without a step, TRL's own dump of completions comes first."""
     from credit.training.host_folder import HostFolder
+    from credit.training.run_folder import require_saved
 
     run = HostFolder(path)  # our own runs keep their rollouts in the same place
     steps = run.saved_steps()
@@ -91,9 +92,6 @@ def _rollouts_in(path: Path, step: int | None) -> Path:
         return path
     require(steps, f"--step chooses among a run's saved rollouts, and {path} has none. Drop it.")
     step = steps[-1] if step is None else step
-    require(
-        step in steps,
-        f"{path} has no rollouts of step {step}. Choose one of {len(steps)}, from {steps[0]} to {steps[-1]}.",
-    )
+    require_saved(step, steps, path)
     logger.info("Step %d of %s.", step, path)
     return run.rollouts_file(step)

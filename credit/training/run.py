@@ -19,7 +19,7 @@ from credit.policy import Policy
 from credit.training.config_file import read_settings
 from credit.training.host_folder import OWN_FOLDER, TOKENIZER, HostFolder
 from credit.training.metrics import batch_metrics
-from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder
+from credit.training.run_folder import CONFIG, EVALUATIONS, METRICS, REPORT, RunFolder, require_saved
 from credit.views.curves import Curves, Line
 from credit.views.steps import Steps, sample_of_steps, spread_evenly
 from credit.views.top_tokens import TopTokens
@@ -170,8 +170,7 @@ class Run:
     def _step_number(self, step: int) -> int:
         steps = self._require_steps()
         step = steps[step] if -len(steps) <= step < 0 else step
-        shown = steps if len(steps) < 8 else f"{str(steps[:3])[:-1]}, ..., {steps[-1]}]"
-        require(step in steps, f"{self.folder} has no rollouts of step {step}, only of {shown}.")
+        require_saved(step, steps, self.folder)
         return step
 
     def to_frame(self) -> Any:

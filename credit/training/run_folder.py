@@ -316,3 +316,8 @@ def library_versions(*more: str) -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
+
+
+def require_saved(step: int, saved_steps: list[int], folder: Path) -> None:
+    shown = saved_steps if len(saved_steps) < 8 else [*saved_steps[:3], "...", saved_steps[-1]]
+    require(step in saved_steps, f"{folder} has no rollouts of step {step}, only of [{', '.join(map(str, shown))}].")
