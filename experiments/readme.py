@@ -35,6 +35,8 @@ def gain_cell(experiment: Experiment, name: str) -> str:
         return ""
     if name == "grpo":
         return "1"
+    if all(run["responses"] is None for run in experiment.reported(name)):
+        return "never reached it"
     gain = np.exp(mean_interval(experiment.log_gains(name)))
     return format_interval(*gain * flops["grpo"] / flops[name], ".1f")
 

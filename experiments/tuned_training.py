@@ -21,6 +21,7 @@ import torch
 import credit
 from credit.audits.compute import flop_counter, flops_per_response
 from credit.audits.sample_efficiency import is_divergence
+from credit.core.files import write_lock
 from credit.sweeps.intervals import mean_interval
 from credit.training.data import load_examples
 from credit.training.plan import make_plan
@@ -146,15 +147,21 @@ def read_records(file: Path) -> list[Record]:
 
 def recorded(file: Path, key: Record, make: Callable[[], Record]) -> Record:
     """The record with these fields. If there is none, `make()` gives its other fields."""
-    for record in read_records(file):
-        if key.items() <= record.items():
-            return record
+    if record := _find_record(file, key):
+        return record
     record = key | make()
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("a") as lines:
-        print(json.dumps(record), file=lines)
+    with write_lock(file):
+        if earlier := _find_record(file, key):  # from another process; a second copy would count as another seed
+            return earlier
+        with file.open("a") as lines:
+            print(json.dumps(record), file=lines)
     print(file.stem, record, flush=True)
     return record
+
+
+def _find_record(file: Path, key: Record) -> Record | None:
+    return next((record for record in read_records(file) if key.items() <= record.items()), None)
 
 
 def kl_to_start(policy: credit.Policy, settings: dict[str, Any]) -> float:
