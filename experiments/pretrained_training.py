@@ -5,20 +5,15 @@ python -m experiments.pretrained_training word_problems --verdicts
 """
 
 import argparse
-import math
 from collections.abc import Sequence
 
-from credit.paper_figures.claims import Claim
+from credit.paper_figures.recorded_runs import SEEDS
+from credit.paper_figures.word_problem_training import MAX_STEPS, MODEL, PAPER_METHODS, TARGET, gain_claim
 from credit.views.tables import markdown
 from experiments.measuring import ROOT
 from experiments.tuned_training import Experiment
 
 RESULTS = ROOT / "experiments/results/pretrained"
-PAPER_METHODS = ("tempo", "ktae", "thr", "entropy_forks")
-# Fixed before the runs. On word problems, GRPO's log responses have a standard deviation of 0.25 over seeds. So a
-# difference of two runs has about 0.35, and eight seeds detect this gain four times in five.
-SMALLEST_GAIN = 1.5
-VERDICT_SEEDS = tuple(range(2, 10))
 
 
 def _estimators(threshold: float | None) -> dict[str, str]:
@@ -37,13 +32,13 @@ EXPERIMENTS = {
         RESULTS / "word_problems.jsonl",
         {
             "task": "word_problems",
-            "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "model": MODEL,
             "depth": 1,
             "max_new_tokens": 48,
             "eval_samples": 2,
             "lr": 3e-5,
-            "target": 0.5,
-            "steps": 48,
+            "target": TARGET,
+            "steps": MAX_STEPS,
         },
         _estimators(threshold=None),
         keeps_curves=True,
@@ -51,7 +46,7 @@ EXPERIMENTS = {
 }
 
 
-def verdicts(experiment: Experiment, names: Sequence[str], seeds: Sequence[int] = VERDICT_SEEDS) -> str:
+def verdicts(experiment: Experiment, names: Sequence[str], seeds: Sequence[int] = SEEDS) -> str:
     """Makes the runs that are missing, and judges whether each estimator needs fewer responses than GRPO."""
     log_responses = {}
     for name in ("grpo", *names):
@@ -59,8 +54,7 @@ def verdicts(experiment: Experiment, names: Sequence[str], seeds: Sequence[int] 
         log_responses[name] = experiment.log_responses(runs)
     rows = [["claim", "log of the gain", "smallest that matters", "verdict"]]
     for name in names:
-        claim = Claim(f"{name} needs fewer responses than GRPO", math.log(SMALLEST_GAIN), form="+.2f")
-        rows.append(list(claim.judge(log_responses["grpo"] - log_responses[name])))
+        rows.append(list(gain_claim(name).judge(log_responses["grpo"] - log_responses[name])))
     return markdown(rows, [])
 
 
@@ -72,7 +66,7 @@ def main() -> None:
     args = parser.parse_args()
     experiment = EXPERIMENTS[args.task]
     if args.verdicts:
-        print(verdicts(experiment, args.estimators or PAPER_METHODS))
+        print(verdicts(experiment, args.estimators or list(PAPER_METHODS)))
         return
     experiment.run(args.estimators)
     print(experiment.table())

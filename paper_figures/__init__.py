@@ -12,6 +12,7 @@ from pathlib import Path
 # In the gallery's order.
 PAPERS = {
     "The papers' signals against the true credit": ("key_tokens",),
+    "Four papers' methods in training a pretrained model": ("word_problem_training",),
     "The 80/20 rule (arXiv 2506.01939)": ("entropy_histogram", "entropy_tokens", "entropy_training"),
     "TEMPO (arXiv 2509.18314)": ("tempo_tree", "tempo_coverage", "tempo_training"),
     "Token Hidden Reward (arXiv 2510.03669)": ("thr_density", "thr_overlap", "thr_training"),

@@ -1,4 +1,4 @@
-"""Training curves of distilgpt2, from the runs that `python -m experiments.sentiment_training` records."""
+"""Reads the runs of pretrained models that the scripts in `experiments` record."""
 
 import json
 from collections.abc import Sequence
@@ -21,25 +21,31 @@ METHODS = {
 
 
 def recorded_curves(file: Path, sweep: str, metrics: Sequence[str]) -> Data:
-    """What `curves_of` returns, for the reported seeds; with the model, the learning rates and the smallest effect."""
+    """What `curves_of` returns, for distilgpt2; with the model, the learning rates and the smallest effect."""
     import pandas as pd
 
-    records = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
     logs = []
     rates = []
     for method, recorded_name in METHODS[sweep].items():
-        runs = [run for run in records if run["estimator"] == recorded_name and run["seed"] in SEEDS]
-        learning_rates = {run["lr"] for run in runs}
-        require(
-            sorted(run["seed"] for run in runs) == list(SEEDS) and len(learning_rates) == 1,
-            f"{file} needs one run of {recorded_name} for each of the seeds {list(SEEDS)}, at one learning rate. "
-            "Delete any others, and run python -m experiments.sentiment_training.",
-        )
-        rates.append(f"{method} {learning_rates.pop():g}")
+        runs = reported_runs(file, recorded_name, "python -m experiments.sentiment_training")
+        rates.append(f"{method} {runs[0]['lr']:g}")
         logs += [_log_of(run).assign(run=f"{method} {run['seed']}", method=method, seed=run["seed"]) for run in runs]
     data = curves_of(pd.concat(logs), metrics, list(METHODS[sweep]))
     scale = f"PPO with a sentiment classifier, {data['scale']}. Learning rates: {', '.join(rates)}."
     return data | {"model": "distilgpt2", "user_scale": scale, "smallest_effect": SMALLEST_EFFECT}
+
+
+def reported_runs(file: Path, estimator: str, command: str) -> list[Data]:
+    """The estimator's record for each of `SEEDS`, in that order. `command` is the one that makes them."""
+    records = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
+    runs = [run for run in records if run["estimator"] == estimator and run.get("seed") in SEEDS]
+    runs.sort(key=lambda run: run["seed"])
+    require(
+        [run["seed"] for run in runs] == list(SEEDS) and len({run["lr"] for run in runs}) == 1,
+        f"{file} needs one run of {estimator} for each of the seeds {list(SEEDS)}, at one learning rate. "
+        f"Delete any others, and run {command}.",
+    )
+    return runs
 
 
 def _log_of(run: Data) -> Any:

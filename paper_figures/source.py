@@ -52,6 +52,14 @@ class Source:
     def model_name(self) -> str:
         return Path(self.model or MODEL).name
 
+    @property
+    def checkout(self) -> Path:
+        """The folder that has the sweeps and the recorded runs."""
+        checkout = find_checkout()
+        if checkout is None:
+            raise credit.CreditError("This figure's runs are not installed. Run this in a checkout, or use --draw.")
+        return checkout
+
     @cached_property
     def gsm8k(self) -> credit.Rollouts:
         """One unscored answer per question, if it finishes. Figures keep only statistics of them."""
@@ -110,12 +118,9 @@ class Source:
 
         If a pretrained model's runs are recorded for it, and no setting is changed, they are read instead.
         """
-        checkout = find_checkout()
-        if checkout is None:
-            raise credit.CreditError("This figure's sweep is not installed. Run this in a checkout, or use --draw.")
         if name in recorded_runs.METHODS and not (self.small or self.settings):
-            return recorded_runs.recorded_curves(checkout / recorded_runs.FILE, name, metrics)
-        file = checkout / "experiments/figures" / f"{name}.yaml"
+            return recorded_runs.recorded_curves(self.checkout / recorded_runs.FILE, name, metrics)
+        file = self.checkout / "experiments/figures" / f"{name}.yaml"
         config = yaml.safe_load(file.read_text(encoding="utf-8"))
         base: dict[str, Any] = {"steps": 4, "eval_prompts": 16} if self.small else {}
         if "dpo" in config["base"]:

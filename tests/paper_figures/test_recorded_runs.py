@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from credit import CreditError
+from credit.paper_figures import word_problem_training
 from credit.paper_figures.recorded_runs import FILE, METHODS, SEEDS, recorded_curves
 from credit.paper_figures.source import Source
-from experiments import sentiment_training
+from experiments import pretrained_training, sentiment_training
 from experiments.tuned_training import read_records
 from tests.helpers import ROOT
 
@@ -31,6 +32,19 @@ def test_the_curves_are_the_reported_seeds_at_the_tuned_rate():
         runs = sentiment_training.runs_at(method, sentiment_training.tuned_lr(method), SEEDS)
         assert curves[method]["reward"]["step"] == list(range(1, 17))
         np.testing.assert_allclose(curves[method]["reward"]["seeds"], [run["curves"]["reward"] for run in runs])
+
+
+def test_the_word_problem_figure_has_the_experiments_runs_at_the_tuned_rates():
+    experiment = pretrained_training.EXPERIMENTS["word_problems"]
+    stored = json.loads((ROOT / "paper_figures/data/word_problem_training.json").read_text())
+    assert list(stored["runs"]) == ["grpo", *word_problem_training.PAPER_METHODS]
+    for name, drawn in stored["runs"].items():
+        runs = experiment.runs_at(name, experiment.tuned_lr(name), SEEDS)
+        assert [run["held_out"] for run in drawn] == [run["held_out"] for run in runs]
+
+    printed = pretrained_training.verdicts(experiment, list(word_problem_training.PAPER_METHODS))
+    for result in word_problem_training.judge(stored).results:
+        assert f"| {result.effect} | {result.smallest_effect} |" in printed
 
 
 def test_a_missing_seed_is_refused(tmp_path):
