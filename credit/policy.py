@@ -19,7 +19,7 @@ from credit.models.adapters import require_plain_adapters
 from credit.models.attention import response_attention
 from credit.models.capabilities import require_causal
 from credit.models.implicit import ImplicitRewardModel
-from credit.models.layers import read_layer
+from credit.models.layers import read_layers
 from credit.models.limits import require_prompts_fit, require_rollouts_fit
 from credit.models.loading import default_device, hub_options, load_causal_lm, load_tokenizer
 from credit.models.network import Network
@@ -270,8 +270,13 @@ class Policy:
 
     def read_layer(self, rollouts: Rollouts, layer: int, *, gradient: bool = False, at_token: bool = False) -> Tensor:
         """[B, T, d]: a layer's hidden states, or the gradient in them."""
-        states = read_layer(self.network, self._on_device(rollouts), layer, gradient=gradient, at_token=at_token)
-        return states.to(rollouts.device)
+        all_positions = self.read_layers(rollouts, [layer], gradient=gradient)[:, :, 0]
+        states = all_positions[:, 1:] if at_token else all_positions[:, :-1]
+        return states.where(rollouts.action_mask[..., None], 0)
+
+    def read_layers(self, rollouts: Rollouts, layers: Sequence[int], *, gradient: bool = False) -> Tensor:
+        """[B, T + 1, layers, d]: several layers, in one pass. Column t predicts token t, and t + 1 holds it."""
+        return read_layers(self.network, self._on_device(rollouts), layers, gradient=gradient).to(rollouts.device)
 
     def read_attention(
         self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from credit.core.credit import Credit
@@ -63,15 +62,12 @@ class Flow(ScorerModel):
 
     def _states(self, rollouts: Rollouts, mask: Tensor) -> tuple[Tensor, Tensor]:
         """For the N tokens of `mask`: h, [N, layers, d]; and the state before it with the layer, [N, layers, ...]."""
-        states = []
-        conditions = []
-        for number, layer in enumerate(self._layers):
-            states.append(normalized(self._policy.read_layer(rollouts, layer, at_token=True)[mask]))
-            previous = normalized(self._policy.read_layer(rollouts, layer)[mask])
-            layer_code = F.one_hot(torch.tensor(number), len(self._layers)).to(previous).expand(len(previous), -1)
-            conditions.append(torch.cat([previous, layer_code], -1))
+        all_positions = self._policy.read_layers(rollouts, self._layers)
         device = self._policy.device
-        return torch.stack(states, 1).to(device), torch.stack(conditions, 1).to(device)
+        states = normalized(all_positions[:, 1:][mask]).to(device)
+        previous = normalized(all_positions[:, :-1][mask]).to(device)
+        layer_codes = torch.eye(len(self._layers), device=device).expand(len(previous), -1, -1)
+        return states, torch.cat([previous, layer_codes], -1)
 
     def _errors(self, states: Tensor, conditions: Tensor, noise: Tensor, times: Tensor) -> Tensor:
         """[N, layers]: the mean squared error of the predicted velocity."""

@@ -69,8 +69,9 @@ class TurnCritic(ScorerModel):
     def _states(self, rollouts: Rollouts) -> tuple[Tensor, Tensor]:
         """[turns, d] each: the state that predicts a turn's first token, and the one that holds its last."""
         turns = find_turns(rollouts)
-        before = self._policy.read_layer(rollouts, -1)[turns.starts]
-        after = self._policy.read_layer(rollouts, -1, at_token=True)[segment_ends(turns.ids)]
+        all_positions = self._policy.read_layers(rollouts, [-1])[:, :, 0]
+        before = all_positions[:, :-1][turns.starts]
+        after = all_positions[:, 1:][segment_ends(turns.ids)]
         return normalized(before).to(self._policy.device), normalized(after).to(self._policy.device)
 
     def _transitions(self, credit: Credit) -> tuple[Tensor, ...]:

@@ -36,8 +36,8 @@ MEMBERS = {
     credit.Objective: "needs passes weights active constants token_loss metrics check "
     "local reads_current several_passes",
     credit.Policy: "load sample play read choose model device",
-    credit.PolicyLike: "model tokenizer device stop_ids sample read read_head read_layer read_attention true_credit "
-    "continued_rewards frozen_copy trainable_copy",
+    credit.PolicyLike: "model tokenizer device stop_ids sample read read_head read_layer read_layers read_attention "
+    "true_credit continued_rewards frozen_copy trainable_copy",
     credit.RewardLike: "has_environment is_costly progress rescorer model causal_model count_calls",
     credit.RewardModelLike: "model tokenizer scores attention prefix_gains spread",
     credit.TrainableModelLike: "read step state_dict load_state_dict",

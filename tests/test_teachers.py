@@ -1,5 +1,7 @@
 """A second model or a second context, in every place where a chain runs."""
 
+import dataclasses
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -320,6 +322,28 @@ def test_a_layers_states_and_gradient_are_those_of_a_plain_pass(name, layer, at_
         positions = slice(start - 1 + at_token, start - 1 + at_token + len(ids))
         close(states[row, : len(ids)], output.hidden_states[layer][0, positions], atol=1e-4)
         close(gradients[row, : len(ids)], gradient[0, positions], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_several_layers_are_read_at_once_around_tokens_that_are_not_actions(gradient):
+    policy = policy_of("llama")
+    long_prompt = " ".join([PROMPTS[0]] * 8)  # so that sharing it pays
+    sampled = policy.sample([long_prompt], 6, max_new_tokens=6, seed=0)
+    is_observation = torch.arange(sampled.action_mask.shape[1], device=sampled.device) % 4 >= 2
+    mask = sampled.action_mask & ~is_observation
+    rollouts = dataclasses.replace(sampled, action_mask=mask, signals={})
+    layers = [1, 0, -1]
+    found = policy.read_layers(rollouts, layers, gradient=gradient)
+    for row, ids in enumerate(rollouts.unpad(rollouts.response_ids)):
+        start = len(rollouts.prompt_of(row))
+        output = policy.model(torch.tensor([rollouts.prompt_of(row) + ids], device=DEVICE), output_hidden_states=True)
+        actions = mask[row].nonzero()[:, 0]
+        expected = [output.hidden_states[layer] for layer in layers]
+        if gradient:
+            logprobs = output.logits[0, start - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
+            expected = torch.autograd.grad(logprobs[actions].sum(), expected)
+        for columns in (actions, actions + 1):
+            close(found[row, columns], torch.stack(expected, 2)[0, start - 1 + columns], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("saved", [False, True])

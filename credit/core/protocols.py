@@ -148,6 +148,12 @@ class PolicyLike(Protocol):
         `at_token` the one that holds it.
         """
 
+    def read_layers(self, rollouts: Rollouts, layers: Sequence[int], *, gradient: bool = False) -> Tensor:
+        """[B, T + 1, len(layers), d]: as `read_layer`, for several layers and both positions, in one pass.
+
+        Column t is the position that predicts token t, and column t + 1 the one that holds it.
+        """
+
     def read_attention(
         self, rollouts: Rollouts, layers: Callable[[int], Collection[int]], reduce: Callable[[Tensor], Tensor]
     ) -> dict[int, Tensor]:

@@ -1,7 +1,7 @@
-"""Reads the hidden states of one layer, or the gradient in them."""
+"""Reads the hidden states of some layers, or the gradient in them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,34 +16,40 @@ from credit.models.network import Network
 from credit.models.packing import MicroBatch, micro_batches
 
 
-def read_layer(network: Network, rollouts: Rollouts, layer: int, *, gradient: bool, at_token: bool) -> Tensor:
-    """See `PolicyLike.read_layer`. Rows are never packed, since a shared prefix would sum its responses' gradients."""
-    layers = network.model.config.get_text_config().num_hidden_layers
-    require(-layers - 1 <= layer <= layers, f"The model has {layers} layers, so there is no layer {layer}.")
-    # A layout ends before its last wanted token, so one more position is asked for.
+def read_layers(network: Network, rollouts: Rollouts, layers: Sequence[int], *, gradient: bool = False) -> Tensor:
+    """See `PolicyLike.read_layers`."""
+    require(len(layers), "layers is empty. Name at least one.")
+    depth = network.model.config.get_text_config().num_hidden_layers
+    for layer in layers:
+        require(-depth - 1 <= layer <= depth, f"The model has {depth} layers, so there is no layer {layer}.")
     longer = _with_one_more_token(rollouts)
+    wanted = longer.action_mask
+    is_action = F.pad(rollouts.action_mask, (0, 1))
     width = network.model.get_input_embeddings().weight.shape[1]
 
     def read() -> Tensor:
+        if gradient:  # never packed, since a shared prefix would sum its responses' gradients
+            max_tokens = network.micro_batch_tokens
+            batches = micro_batches(longer, wanted, max_tokens=max_tokens, pack_limit=0, hidden_size=width)
+        else:
+            batches = network.micro_batches(longer, wanted)
         result = None
-        wanted = longer.action_mask
-        for batch in micro_batches(
-            longer, wanted, max_tokens=network.micro_batch_tokens, pack_limit=0, hidden_size=width
-        ):
-            is_action = batch.positions < rollouts.response_lengths[batch.rows]
-            states = _states(network, longer, batch, layer, is_action if gradient else None)
-            values = states.flatten(0, 1)[batch.sources[is_action] + at_token].float()
+        for batch in batches:
+            states = _states(network, longer, batch, layers, batch.pick(is_action) if gradient else None)
+            values = torch.stack([state.flatten(0, 1)[batch.sources].float() for state in states], 1)
             if result is None:
-                result = values.new_zeros(*rollouts.action_mask.shape, values.shape[1])
-            result[batch.rows[is_action], batch.positions[is_action]] = values
-        return torch.zeros(*rollouts.action_mask.shape, width, device=rollouts.device) if result is None else result
+                result = values.new_zeros(*wanted.shape, *values.shape[1:])
+            result[batch.rows, batch.positions] = values
+        return torch.zeros(*wanted.shape, len(layers), width, device=rollouts.device) if result is None else result
 
     with _frozen(network.model):
         return network.retrying(read, rollouts)
 
 
-def _states(network: Network, rollouts: Rollouts, batch: MicroBatch, layer: int, counted: Tensor | None) -> Tensor:
-    """[R, L, d]. With `counted`, [N], the gradient of those tokens' summed log-probabilities."""
+def _states(
+    network: Network, rollouts: Rollouts, batch: MicroBatch, layers: Sequence[int], counted: Tensor | None
+) -> Sequence[Tensor]:
+    """[R, L, d] for each layer. With `counted`, [N], the gradient of those tokens' summed log-probabilities."""
     model = unwrapped(network.model)
     module = model.base_model if network.head else model
     start_graph = model.get_input_embeddings().register_forward_hook(
@@ -52,17 +58,17 @@ def _states(network: Network, rollouts: Rollouts, batch: MicroBatch, layer: int,
     with start_graph, torch.set_grad_enabled(counted is not None):
         with network.autocast():
             output = module(**batch.model_inputs(model.dtype), output_hidden_states=True)
-        states = output.hidden_states[layer]
+        states = [output.hidden_states[layer] for layer in layers]
         if counted is None:
-            return states.detach()
+            return [state.detach() for state in states]
         head_inputs = output[0].flatten(0, 1)[batch.sources[counted]]
         logprobs, _ = network.token_stats(head_inputs, batch.pick(rollouts.response_ids)[counted], rollouts.temperature)
-        return torch.autograd.grad(logprobs.sum(), states)[0]
+        return torch.autograd.grad(logprobs.sum(), states)
 
 
 def _with_one_more_token(rollouts: Rollouts) -> Rollouts:
-    mask = F.pad(rollouts.action_mask, (0, 1))
-    mask[torch.arange(len(mask), device=mask.device), rollouts.response_lengths] = mask.any(-1)
+    """Its mask also marks the token after each action, since the position that predicts that one holds the action."""
+    mask = F.pad(rollouts.action_mask, (0, 1)) | F.pad(rollouts.action_mask, (1, 0))
     ids = F.pad(rollouts.response_ids, (0, 1))
     lengths = rollouts.response_lengths + 1
     return dataclasses.replace(
