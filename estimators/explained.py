@@ -77,7 +77,10 @@ class Explained(RewardStage):
     def caveat_in(self, stages: Sequence[Stage]) -> str | None:
         if self._signals():
             return None
-        return f"{self} gives no weight to any explanation, so it leaves the reward on the last token."
+        return (
+            f"{self} gives no weight to any explanation. Until you or credit search set one, the reward stays on the "
+            "last token."
+        )
 
     def start(self, models: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
         for signal in self.needs:

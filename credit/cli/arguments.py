@@ -75,7 +75,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("report", "compare the methods of a sweep, or of any runs, with a baseline", _report),
         ("methods", "list the estimators and recipes, or explain one", _methods),
         ("dpo", "train on preferences a model whose implicit reward dpo_reward reads", _run),
-        ("search", "choose the weights of the estimator mix by Bayesian optimisation", _run),
+        ("search", "choose the weights of the estimator mix by Bayesian optimisation", _search),
         ("figures", "draw the papers' figures, from our data or from your runs", _figures),
     ):
         command = commands.add_parser(
@@ -86,7 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             add_help=False,
         )
-        if declare in (_run, _train, _eval):
+        if declare in (_run, _train, _search, _eval):
             command.add_argument("-h", "--help", action=_HelpWithSettings, nargs=0, const=name, help="show this help")
         else:
             command.add_argument("-h", "--help", action="help", help="show this help")
@@ -107,6 +107,11 @@ def _train(add: Add) -> None:
     _run(add)
     add("--dry-run", action="store_true", help="check everything, show a prompt and plan the memory; load no weights")
     add("--gpus", metavar="N", type=int, help="with --dry-run: plan for N GPUs of 80 GB, or of memory_limit GiB")
+
+
+def _search(add: Add) -> None:
+    _run(add)
+    add("--dry-run", action="store_true", help="check the settings and the folder, and start no trial")
 
 
 def _eval(add: Add) -> None:

@@ -115,7 +115,10 @@ def _dpo(args: argparse.Namespace, extra: list[str]) -> None:
 
 
 def _search(args: argparse.Namespace, extra: list[str]) -> None:
-    best = max(_run("search", args, extra), key=lambda row: row["score"])
+    trials = _run("search", args, extra, dry_run=args.dry_run)
+    if args.dry_run:
+        return
+    best = max(trials, key=lambda row: row["score"])
     print(f"Trial {best['trial']} was best, with {best['score']:.3f} held out: {best['weights']}")
 
 

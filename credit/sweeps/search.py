@@ -46,11 +46,13 @@ def search(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     allow_changes: bool = False,
+    dry_run: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Choose the weights of `mix` by the held-out reward of one run for each. The arguments are those of `train`.
 
     Returns a row for each trial, with its `weights` and `score`. `out/best.yaml` trains with the best.
+    With `dry_run`, the settings and the folder are checked, no data or model is read, and no row is returned.
     """
     require_single_process("credit search")
     given = given_settings(locate_run(source, out, resume, settings), settings)
@@ -63,10 +65,22 @@ def search(
         not hasattr(plan.config.model, "device"),
         "Each trial starts from the same weights, so give the model as a name or a folder, not as an object.",
     )
+    stored = plan.settings() | vars(search_config) | {"signals": list(search_config.signals)}
+    if dry_run:
+        if out is not None:
+            folder = RunFolder(Path(out).expanduser(), allow_changes=allow_changes)
+            folder.require_usable(stored, resume, _RESUMABLE_CHANGES)
+        logger.info(
+            "The settings are valid: %d trials of %d steps, over the weights of %s.",
+            search_config.trials,
+            plan.config.steps,
+            ", ".join(search_config.signals),
+        )
+        return []
+
     examples, held_out = load_examples(plan)
     require(held_out, "Trials are scored on held-out prompts: set eval_data=FILE or held_out=N.")
     provenance = Provenance.of(plan, data_digests(examples, held_out))
-    stored = plan.settings() | vars(search_config) | {"signals": list(search_config.signals)}
 
     with RunFolder.claim(
         out, f"search-{plan.task.name}", stored, resume=resume, allow_changes=allow_changes, free=_RESUMABLE_CHANGES

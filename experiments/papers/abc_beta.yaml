@@ -1,5 +1,5 @@
 # Attention Based Credit (arXiv 2402.00782) on IMDb, by beta. Their reward is a difference of logits; ours is a probability.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the models, batches of 16, 4 epochs, the learning rate, 16 new tokens and 10 runs.
 # Every other value is our guess.
 base:

@@ -1,5 +1,5 @@
 # The 80/20 rule (arXiv 2506.01939). The paper trains with DAPO, whose dynamic sampling this lacks.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the model's size, groups of 16, the clip, no KL, and the shares kept.
 # Every other value is our guess.
 preset: gsm8k

@@ -1,5 +1,5 @@
 # SHAP and LIME shaping (arXiv 2504.16272), a signal at a time. `credit search` chooses their mixture.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: nothing that we could verify; the model and the data are from memory.
 # Every other value is our guess.
 base:

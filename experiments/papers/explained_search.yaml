@@ -1,5 +1,5 @@
 # The search for the weights of SHAP, LIME and attention (arXiv 2504.16272). Give this file to `credit search`.
-# NOT RUN: only checked to be a valid config.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: nothing that we could verify; the model and the data are from memory.
 # Every other value is our guess.
 model: meta-llama/Llama-3.2-1B-Instruct

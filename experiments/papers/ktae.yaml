@@ -1,5 +1,5 @@
 # KTAE (arXiv 2505.16826), whole and with each part removed.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the model's size, groups of 16, and exempting Qwen's stop token.
 # Every other value is our guess.
 preset: gsm8k

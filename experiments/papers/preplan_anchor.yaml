@@ -1,5 +1,5 @@
 # Preplan-and-anchor (arXiv 2510.13554): its three schemes, and a shuffled control.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the model, and the stage's defaults but for its thresholds.
 # Every other value is our guess.
 preset: gsm8k

@@ -1,5 +1,5 @@
 # DPO's implicit reward in PPO: RTO (arXiv 2404.18922), with its ablations of where that reward sits.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the model's family and size, UltraFeedback, and the recipe's coefficients.
 # Every other value is our guess.
 base:

@@ -1,5 +1,5 @@
 # TEMPO (arXiv 2509.18314) against GRPO, PPO and the 80/20 rule, on MATH.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the model, groups of 7, the clip and no KL.
 # Every other value is our guess.
 preset: gsm8k

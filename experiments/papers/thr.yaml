@@ -1,5 +1,5 @@
 # Token Hidden Reward (arXiv 2510.03669) and NTHR (arXiv 2505.18830). Read greedy_accuracy and pass@k.
-# NOT RUN: only checked to be a valid sweep.
+# NOT RUN: it passes --dry-run.
 # From the paper or its code: the model, groups of 8, the values of p, and pass@256.
 # Every other value is our guess.
 preset: gsm8k

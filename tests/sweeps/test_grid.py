@@ -2,7 +2,6 @@ import pytest
 
 import credit
 from credit.sweeps.grid import expand
-from credit.training.plan import make_plan
 from tests.helpers import ROOT
 
 
@@ -18,7 +17,7 @@ def test_a_points_folder_depends_on_its_values_alone():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.yaml")), ids=lambda path: path.stem)
 def test_the_sweep_files_are_valid(path):
     if path.stem.endswith("_search"):
-        assert "mix" in str(make_plan(path, {}).chain)
+        assert credit.search(path, dry_run=True) == []
     else:
         assert len(credit.sweep(path, dry_run=True).status) > 1
     assert path.parent.name != "papers" or "NOT RUN" in path.read_text()

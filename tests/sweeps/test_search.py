@@ -62,10 +62,22 @@ def test_a_search_that_was_stopped_ends_as_one_that_was_not(settings, tmp_path):
         (["chain", "trials=0"], "at least 1"),
     ],
 )
-def test_refusals(words, message, tmp_path, capsys):
-    assert main(["search", *words, "--out", str(tmp_path / "run")]) == 1
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_refusals(words, message, flags, tmp_path, capsys):
+    assert main(["search", *words, *flags, "--out", str(tmp_path / "run")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_checks_the_folder_and_writes_nothing(tmp_path, capsys):
+    command = ["search", "chain", "steps=7", "trials=3", "signals=shap,lime", "--dry-run", "--out", str(tmp_path)]
+    assert main(command) == 0
+    assert "3 trials of 7 steps, over the weights of shap, lime" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+    (tmp_path / "notes.txt").touch()
+    assert main(command) == 1
+    assert "holds other files" in capsys.readouterr().err
 
 
 def test_the_best_settings_keep_the_file_of_ones_own_stage(settings, tmp_path):
