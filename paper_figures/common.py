@@ -6,6 +6,7 @@ from itertools import cycle, product
 from typing import Any
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 import credit
 from credit.core.errors import require
@@ -65,6 +66,7 @@ def training_curves(conditions: Mapping[str, Data], metrics: Mapping[str, str]) 
         for colour, (method, curves) in zip(cycle(COLOURS), conditions[condition].items()):
             plot_band(axes, curves[metric]["step"], curves[metric]["seeds"], colour, method, metric_bounds(metric))
         axes.set(xlabel="step", ylabel=metrics[metric], title=condition)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     return add_legend(figure)
 
 

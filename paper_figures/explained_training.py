@@ -33,5 +33,6 @@ def judge(data: Data) -> Finding:
         scale=f"PPO on chain with its tiny reward model, {data['scale']}, with the softmax shaping at beta 0.8. A "
         "softmax of values between -1 and 1 is nearly even, so the three dense curves lie on one another.",
         results=tuple(results),
-        remark="A dense reward lowers the value loss partly since less reward is left to come.",
+        remark="A dense reward lowers the value loss partly since less reward is left to come. The critic's learning "
+        "rate is a multiple of the policy's, so where those differ, the value loss also compares step sizes.",
     )

@@ -17,6 +17,7 @@ SEEDS = tuple(range(2, 10))
 # For each sweep that these runs replace: the name of a method in its figures, and in the records.
 METHODS = {
     "abc": {"ABC": "ABC", "uniform": "uniform", "sparse": "sparse"},
+    "explained": {"sparse": "sparse", "SHAP": "SHAP", "LIME": "LIME"},
     "rto": {"token": "token", "sentence": "sentence", "last token": "last token", "PPO": "sparse"},
 }
 

@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import yaml
 
 from credit.cli import main
 from credit.paper_figures import NAMES
 from credit.paper_figures.claims import FAILS
+from credit.paper_figures.common import TINY_MODEL
 from credit.paper_figures.key_tokens import SHARES, shares_held
 from tests.helpers import ROOT
 
@@ -50,7 +52,28 @@ def test_recomputing_a_training_figure(tmp_path):
     assert main(["figures", "--recompute", "ktae_training", "--small", "steps=3", "--out", str(tmp_path)]) == 0
     data = json.loads((tmp_path / "data/ktae_training.json").read_text())
     assert data["curves"][""]["KTAE"]["length"]["step"] == [1, 2, 3]
-    assert "3 steps, 2 seeds" in (tmp_path / "README.md").read_text()
+    page = (tmp_path / "README.md").read_text()
+    assert "3 steps, 2 seeds" in page
+    assert f"| KTAE trains better than GRPO | {TINY_MODEL} |" in page  # alone, it has its row in the opening table
+
+
+@pytest.mark.slow
+def test_a_search_is_confirmed_on_seeds_that_no_search_used(tmp_path):
+    runs = tmp_path / "runs"
+    assert (
+        main(["figures", "--recompute", "explained_search", "--small", "--runs", str(runs), "--out", str(tmp_path)])
+        == 0
+    )
+
+    def seeds_of(pattern):
+        return [yaml.safe_load(file.read_text())["seed"] for file in sorted(runs.glob(f"{pattern}/config.yaml"))]
+
+    fresh_seeds = seeds_of("search-*-best-*")
+    assert fresh_seeds == seeds_of("search-*-sparse-*")
+    assert len(set(fresh_seeds)) == 6
+    assert set(seeds_of("search-*/trial-*")) == {0, 1}
+    assert min(fresh_seeds) > 1
+    assert len(json.loads((tmp_path / "data/explained_search.json").read_text())["confirmed_gains"]) == 2
 
 
 @pytest.mark.parametrize(
