@@ -24,6 +24,7 @@ from credit.models.limits import require_prompts_fit, require_rollouts_fit
 from credit.models.loading import default_device, hub_options, load_causal_lm, load_tokenizer
 from credit.models.network import Network
 from credit.models.precision import is_quantized
+from credit.models.quantized import keep_differentiable
 from credit.oracle.monte_carlo import continued_rewards
 from credit.oracle.true_credit import true_credit
 from credit.rewards.reward import Reward
@@ -56,6 +57,7 @@ class Policy:
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         require_plain_adapters(model)
+        keep_differentiable(model)
         require_causal(model.eval())
         self.network = Network(model)
         self.tokenizer = tokenizer

@@ -35,6 +35,7 @@ from credit.hosts.hosted_chain import (
 from credit.hosts.recorder import HostRecorder
 from credit.hosts.trl_correction import with_whole_gap
 from credit.hosts.trl_models import TrlModels
+from credit.models.quantized import keep_differentiable
 from credit.rewards.reward import Reward
 from credit.roles import Host, check_chain
 from credit.teachers import Followers
@@ -43,6 +44,7 @@ from credit.training.metrics import batch_metrics
 
 with wrap_errors("credit.trl needs TRL", 'Install it: pip install "token-credit[trl]"'):
     import trl
+    from trl.trainer.utils import strip_images_from_messages
 
 __all__ = ["GRPOTrainer"]
 TESTED_WITH = ("1.20",)
@@ -109,6 +111,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         refuse_options(_REFUSALS, vars(config) if config else {})
         _refuse_estimator(estimator, self.chain, given_models)
         super().__init__(*args, **kwargs)
+        keep_differentiable(self.model)
         if self.args.fsdp and not self.is_fsdp_enabled:
             logger.warning("fsdp is set, but the weights will not be sharded. That takes GPUs and a launcher.")
 
@@ -229,7 +232,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._batch_number += 1
             with self._ranks.fail_together():
                 if self._is_recording:
-                    self._recorder.record(self._batch_number, credit, metrics)
+                    self._recorder.record(self._batch_number, _without_images(credit), metrics)
 
     def _replace_logged_advantages(self, credit: Credit) -> None:
         """TRL has just logged its own, one per response. The mean of each response's takes their place."""
@@ -252,8 +255,9 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _as_rollouts(self, batch: Mapping[str, Any], rank_rows: slice, group_size: int) -> Rollouts:
         """This rank's rows, with the signals that TRL can give."""
         scoring = self._scoring
+        has_images = "pixel_values" in batch or "images" in batch  # the key depends on TRL's version
         require(
-            "pixel_values" not in batch or not (self._reads_policy or self._models.needs_policy),
+            not has_images or not (self._reads_policy or self._models.needs_policy),
             f"{self.chain} reads the policy, which it would do without the images. Choose another estimator.",
         )
         scores = scoring.scores[rank_rows].double()
@@ -383,6 +387,12 @@ class _Hooks(transformers.TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._trainer._is_recording:
             self._trainer._recorder.finish()
+
+
+def _without_images(credit: Credit) -> Credit:
+    """TRL puts a prompt's images into its messages, and a file of rollouts cannot hold them."""
+    prompts = [strip_images_from_messages(prompt) for prompt in credit.rollouts.columns["prompt"]]
+    return dataclasses.replace(credit, rollouts=credit.rollouts.with_columns(prompt=prompts))
 
 
 def _refuse_estimator(estimator: Any, chain: Chain, given: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from credit.models.adapters import require_plain_adapters, unwrapped
 from credit.models.attention import Attention, eager_attention, probe_inputs
 from credit.models.capabilities import agree, context_length
 from credit.models.loading import default_device, load_classifier, load_tokenizer
+from credit.models.quantized import keep_differentiable
 from credit.text.alignment import align
 from credit.text.encoding import readable
 from credit.text.messages import continued_by, is_chat, message_text
@@ -64,6 +65,7 @@ class RewardModel:
         kind = type(unwrapped(model)).__name__
         require(hasattr(model, "config") and not model.can_generate(), f"{_REMEDY} This is a {kind}.")
         require_plain_adapters(model)
+        keep_differentiable(model)
         require(name or tokenizer is not None, f"This {kind} has no tokenizer. Give it: RewardModel(model, tokenizer).")
         tokenizer = load_tokenizer(name if tokenizer is None else tokenizer)
         name = name or kind

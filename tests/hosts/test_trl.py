@@ -297,3 +297,47 @@ def test_with_fsdp2_in_two_processes(model_folder, tmp_path):
             close(first.advantages, again.advantages, atol=1e-4)
         assert sharded.rollouts(2).response_ids.equal(whole.rollouts(2).response_ids), estimator
         close(sharded.credit(2).advantages, whole.credit(2).advantages, atol=1e-3)
+
+
+def trainer_with_images(out, estimator):
+    """A tiny LLaVA, with one image in each prompt."""
+    import datasets
+    import transformers
+    import trl
+    from PIL import Image
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}",
+    )
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    image_id = tokenizer.convert_tokens_to_ids("<image>")
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=4, **shape),
+        text_config=transformers.LlamaConfig(vocab_size=len(tokenizer), **shape),
+        image_token_index=image_id,
+    )
+    torch.manual_seed(0)
+    model = transformers.LlavaForConditionalGeneration(config)
+    row = {"prompt": [{"role": "user", "content": "a"}], "image": Image.new("RGB", (8, 8))}
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 4, "max_steps": 1}
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+    arguments = trl.GRPOConfig(str(out), generation_kwargs={"suppress_tokens": [image_id]}, **sizes, **quiet)
+    rows = datasets.Dataset.from_list([row])
+    return credit.trl.GRPOTrainer(
+        model, share_of_even_ids, arguments, rows, processing_class=processor, estimator=estimator
+    )
+
+
+@pytest.mark.integration
+def test_with_images_an_estimator_that_reads_the_policy_is_refused_and_another_trains(tmp_path):
+    with pytest.raises(CreditError, match="without the images"):
+        trainer_with_images(tmp_path / "refused", "entropy_forks").train()
+    trainer_with_images(tmp_path, "tempo").train()
+    assert saved(tmp_path).advantages.any()
