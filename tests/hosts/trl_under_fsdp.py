@@ -81,4 +81,5 @@ if __name__ == "__main__":
         learning_rate=0.05,
         max_grad_norm=0,
     )
-    trl_trainer(model, folder / "ignored", "grpo", fsdp=True)
+    # Some versions of transformers turn this on by default, and accelerate refuses it on a CPU.
+    trl_trainer(model, folder / "ignored", "grpo", fsdp=True, fsdp_config={"sync_module_states": False})
