@@ -278,10 +278,10 @@ def _grow_tree(
 
 
 def _sample_edges(logits: Tensor, sample_nodes: Tensor, uniform: Tensor, temperature: float) -> Tensor:
-    """Return, for each sample, node * vocab_size + a token drawn from `logits[node]` by inverting the
-    CDF at `uniform`.
-    """
-    cdf = (logits.double() / temperature).softmax(-1).cumsum_(-1)
+    """Return, for each sample, node * vocab_size + the token at which the CDF of `logits[node]` passes `uniform`."""
+    # In place, since a CPU takes longer to allocate a tensor of this size than to fill it.
+    scaled = logits.to(torch.float64, copy=True).sub_(logits.amax(-1, keepdim=True)).div_(temperature)
+    cdf = scaled.exp_().cumsum_(-1)
     cdf.div_(cdf[:, -1:].clone())
     # Node n's CDF is moved to [n, n + 1], so that one search serves all the samples.
     cdf.add_(torch.arange(len(cdf), device=cdf.device)[:, None])
