@@ -64,7 +64,7 @@ def _split_rewards(rewards: Tensor, mask: Tensor, signals: dict[str, Tensor]) ->
     rewards = rewards.detach().to(mask.device, torch.float64)
     require(
         rewards.shape in (mask.shape[:1], mask.shape) and not rewards.isinf().any(),
-        f"rewards must have shape {list(mask.shape[:1])} or {list(mask.shape)}, and be finite, or NaN for no verdict.",
+        f"rewards must have shape {list(mask.shape[:1])} or {list(mask.shape)}, and be finite, or NaN where unscored.",
     )
     if rewards.ndim == 1:
         return rewards, signals

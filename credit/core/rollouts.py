@@ -57,7 +57,7 @@ class Rollouts:
         prompt_ids, prompt_lengths: [B, P] and [B].
         response_ids, response_lengths: [B, T] and [B]: the ids as sampled, stop token included.
         action_mask: [B, T], false on padding and on text that the policy did not write.
-        rewards: [B] float64; NaN where the grader gave no verdict.
+        rewards: [B] float64; NaN where the reward was `None`.
         groups: [B] integers; rows with the same one answer the same prompt. They need not be adjacent.
         truncated: [B], true where the length limit cut the response off.
         prompt_keys: B strings that identify a prompt across batches.

@@ -33,16 +33,16 @@ def reward_tensor(rewards: Sequence[float | None]) -> Tensor:
         is_number = isinstance(reward, numbers.Real) and not math.isinf(reward)
         if reward is not None and not is_number:
             raise CreditError(
-                f"The reward of response {row} is {reward!r}. Give a finite number, or None for no verdict."
+                f"The reward of response {row} is {reward!r}. Give a finite number, or None to leave it unscored."
             )
         values.append(math.nan if reward is None else float(reward))
     return torch.tensor(values, dtype=torch.float64)
 
 
 def weighted_rewards(scores: Tensor, weights: Tensor) -> Tensor:
-    """Return [B] sums of [B, functions] scores, in which NaN is no verdict.
+    """Return [B] sums of [B, functions] scores, in which NaN stands for a `None` reward.
 
-    A function of weight 0 gives none either.
+    A function of weight 0 counts as having given `None`.
     """
     counted = scores[:, weights != 0] if weights.any() else scores
     return (scores * weights).nansum(1).masked_fill(counted.isnan().all(1), torch.nan)

@@ -42,7 +42,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     finally:
         _deadline = outer_deadline
         signal.setitimer(signal.ITIMER_VIRTUAL, *outer_timer)
-    if time.monotonic() > deadline:  # it caught the exception, and what it then returned is no verdict
+    if time.monotonic() > deadline:  # it caught the exception, and what it then returned does not count
         raise TimedOut
 
 

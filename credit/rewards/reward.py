@@ -54,7 +54,7 @@ class Reward:
 
     Attributes:
         functions, weights: by name. A function may also be a `RewardModel`, or the `EnvRunner`.
-        env_runner: plays the episodes, if there are any. Where the environment failed, there is no verdict.
+        env_runner: plays the episodes, if there are any. One whose environment failed is unscored.
         max_steps: the length of the run, for `trainer_state`.
         cost_meter: is charged for each response that is scored.
         progress: whether long work with it shows a bar.
@@ -136,7 +136,7 @@ class Reward:
         responses.texts = rollouts.columns["completion"]  # the sampler has decoded them already
         self._warn_of_hidden_tokens(responses)
         logs = RewardLogs()
-        remedy = f"It was given the columns {list(examples[0])}. Fix it, or return None where it has no verdict."
+        remedy = f"It was given the columns {list(examples[0])}. Fix it, or return None for what it cannot score."
         results: dict[str, Sequence[Any]] = {}
         for name, function in self.functions.items():
             if function is self.env_runner:  # it gave its rewards as the episodes were played
@@ -250,7 +250,7 @@ class Reward:
         totals = self._weighted_sum(scores)
         require(
             not totals.isnan().any(),
-            f"The reward gave no verdict on response {row} with tokens taken out or changed. {_REMEDY_FOR_EDITS}",
+            f"The reward was None for response {row} with tokens taken out or changed. {_REMEDY_FOR_EDITS}",
         )
         self.count_calls(len(edits))
         return totals.tolist()
@@ -316,9 +316,7 @@ class Reward:
         return cells
 
     def _weighted_sum(self, scores: Mapping[str, Tensor]) -> Tensor:
-        """Return [B], and NaN where no function that counts gave a verdict, or the environment or a reward model gave
-        none.
-        """
+        """Return [B], and NaN if all the functions that count, the environment or a reward model gave no score."""
         table = torch.stack(list(scores.values()), 1)
         weights = table.new_tensor([self.weights[name] for name in scores])
         totals = weighted_rewards(table, weights)

@@ -35,7 +35,7 @@ class Responses:
 
     Attributes:
         rewards: what the estimator compared; NaN where there was none.
-        unscored: true where the reward failed to give a verdict.
+        unscored: true where the reward was None.
         lengths: in `unit`, which is "tokens", or "characters" if the step has not been tokenised.
         credit: the sum of |advantage| over the response.
         contents: equal for equal responses.

@@ -64,7 +64,7 @@ def repeated_token(history: History) -> Finding | None:
 
 
 def unscored(history: History) -> Finding | None:
-    """Find a reward that often gives no verdict."""
+    """Find a reward that is often None."""
     is_unscored = pooled(history.steps, lambda step: step.unscored)
     step = max(history.steps, key=lambda step: mean(step.unscored))
     if mean(is_unscored) < _UNSCORED_IN_RUN and mean(step.unscored) < _UNSCORED_IN_STEP:

@@ -71,7 +71,7 @@ def _token_marks(scores: Sequence[float | None], is_action: np.ndarray, row: int
     require(
         len(scores) == len(is_action),
         f"Response {row} has {len(is_action)} tokens and {len(scores)} scores for them. Give one for each of "
-        "its completion_ids, with None for no verdict.",
+        "its completion_ids, with None for a token that has no score.",
     )
     marks = []
     for position, score in enumerate(scores):

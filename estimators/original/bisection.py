@@ -24,7 +24,7 @@ Continue = Callable[[Tensor], Tensor]
 
 
 def bisected_credit(rollouts: Rollouts, logprobs: Tensor, rounds: int, continue_at: Continue) -> Tensor:
-    """Return [B, T] on the CPU: each segment's change of value, divided among its tokens by 1 - p."""
+    """Return [B, T] on the CPU: each segment's change of value, divided among its tokens in proportion to 1 - p."""
     is_action = rollouts.action_mask.cpu()
     surprise = -logprobs.cpu().double().expm1().where(is_action, 0)
     rewards = rollouts.rewards.cpu()
@@ -82,7 +82,7 @@ class Bisection(RescoringBaseline, name="bisection"):
         A[t] = (the value after it - the value before it) (1 - p[t]) / its sum of (1 - p)
 
     With no rounds it is `surprise_share`. A zero-variance group is not continued, and gets 0. It is biased: where it
-    forks depends on the reward, and a segment's tokens share their credit by 1 - p.
+    forks depends on the reward, and a segment's tokens share their credit in proportion to 1 - p.
     """
 
     evidence = "our own"

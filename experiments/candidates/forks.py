@@ -23,7 +23,7 @@ _SEED_SALT = 20
 class Forks(Batches, name="forks"):
     """Bisects the step's responses, and trains on the continuations too. It goes with the estimator `fork_credit`.
 
-    A continuation's new tokens share, by 1 - p, its reward minus the value at its fork.
+    A continuation's new tokens share, in proportion to 1 - p, its reward minus the value at its fork.
     """
 
     serves_episodes = False

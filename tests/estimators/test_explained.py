@@ -154,7 +154,7 @@ def test_alone_it_credits_the_token_that_mattered_and_grpo_is_refused():
     [
         ("shap(budget=1)", additive, "budget must be at least 2"),
         ("lime(budget=1)", additive, "budget must be at least 2"),
-        ("shap", lambda responses: [1.0 if ids else None for ids in responses], "no verdict.*an empty one"),
+        ("shap", lambda responses: [1.0 if ids else None for ids in responses], "was None.*an empty one"),
         ("lime", lambda responses: [1 / len(ids) for ids in responses], "(?s)ZeroDivisionError.*an empty one"),
         ("shap(players=words)", additive, "no tokenizer"),
         ("abc", additive, "looks inside one reward model"),

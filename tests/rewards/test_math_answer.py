@@ -17,7 +17,7 @@ def test_a_gold_answer_in_any_usual_form(gold):
 
 
 @pytest.mark.parametrize("gold", ["", None, float("nan"), "}{ ??", []])
-def test_a_gold_answer_that_cannot_be_read_gives_no_verdict(gold):
+def test_a_gold_answer_that_cannot_be_read_gives_none(gold):
     assert math_answer(["The answer is 5."] * 2, [gold, "5"]) == [None, 1]
 
 
@@ -70,7 +70,7 @@ def test_answer_tags_that_are_special_tokens_reach_the_reward():
     assert decode_completions(tokenizer, [ids]) == ["<answer>12</answer>"]
 
 
-def test_a_reward_of_weight_zero_gives_no_verdict(settings, tmp_path):
+def test_a_reward_of_weight_zero_leaves_a_response_unscored(settings, tmp_path):
     def abstains(completions):
         return [None if row % 2 else 1.0 for row in range(len(completions))]
 
