@@ -1,29 +1,28 @@
 """Asks whether better credit trains a pretrained model faster: the oracle's, and that of the best candidates.
 
-    python -m experiments.better_credit word_problems --workers 2    # train what is not recorded yet
-    python -m experiments.better_credit word_problems --flops        # count FLOPs, on a CPU
+    python -m experiments.better_credit word_problems lipogram --workers 11    # train what is not recorded yet
+    python -m experiments.better_credit word_problems lipogram --flops         # count FLOPs, on a CPU
 
-Each estimator tries both learning rates on the first seeds, and is reported at the better one on the other seeds.
+Every estimator runs at every learning rate on every seed. A seed is reported at the learning rate that was best on the
+other seeds, so no run waits for another, and the seeds that have finished are a result at any time.
 """
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import credit
-from credit.sweeps.gains import TO_TARGET
 from credit.sweeps.results import summarise
-from credit.sweeps.tuning import rank_lrs
 from experiments.candidates import TRAINED
 from experiments.measuring import ROOT
 from experiments.pretrained_training import EXPERIMENTS
 from experiments.records import Record, recorded_runs
-from experiments.tuned_training import runs_frame
 
 RESULTS = ROOT / "experiments/results/better_credit"
 FILE = RESULTS / "pretrained.jsonl"
@@ -35,23 +34,28 @@ _COUNTED_STEPS = 4
 
 @dataclass(frozen=True)
 class Design:
-    """What is trained on one task. `settings` are those of `credit.train`, and `oracle` is the oracle's estimator."""
+    """What is trained on one task.
+
+    Attributes:
+        settings: those of `credit.train`.
+        oracle, oracle_lrs: the oracle's estimator, and its learning rates.
+        lrs: those of every other estimator.
+    """
 
     settings: Mapping[str, Any]
     oracle: str
+    oracle_lrs: tuple[float, ...]
     lrs: tuple[float, ...]
-    tuning_seeds: range
     seeds: range
 
     @property
     def estimators(self) -> dict[str, Record]:
-        """The settings of each row."""
-        plain = {name: {"estimator": name} for name in ("surprise_share", "probe")}
-        return {"grpo": {"estimator": "grpo"}, "oracle": {"estimator": self.oracle}} | plain | TRAINED
+        """The settings of each row, the slowest first."""
+        plain = {name: {"estimator": name} for name in ("grpo", "probe", "surprise_share")}
+        return {"oracle": {"estimator": self.oracle}} | plain | TRAINED
 
-    def best_lr(self, records: Sequence[Record]) -> float:
-        """Return the learning rate that was best on the tuning seeds, from one estimator's runs."""
-        return rank_lrs(runs_frame(list(records), self.settings), self.tuning_seeds, TO_TARGET)[0]
+    def lrs_of(self, estimator: str) -> tuple[float, ...]:
+        return self.oracle_lrs if estimator == "oracle" else self.lrs
 
 
 # The learning rates lie around GRPO's best in `pretrained_training`, whose seeds are below 10.
@@ -59,18 +63,35 @@ DESIGNS = {
     "word_problems": Design(
         {**EXPERIMENTS["word_problems"].settings, "steps": 32},
         oracle="oracle(method=adaptive, samples=16)",
-        lrs=(3e-5, 6e-5),
-        tuning_seeds=range(10, 11),
-        seeds=range(11, 18),
+        oracle_lrs=(3e-5, 6e-5),
+        lrs=(3e-5,),
+        seeds=range(10, 18),
     ),
     "lipogram": Design(
         {**EXPERIMENTS["lipogram"].settings, "precision": "bf16"},
         oracle="oracle(method=adaptive, samples=32)",
+        oracle_lrs=(1e-3, 2e-3),
         lrs=(1e-3, 2e-3),
-        tuning_seeds=range(10, 12),
-        seeds=range(12, 26),
+        seeds=range(10, 26),
     ),
 }
+
+
+def planned_runs(tasks: Sequence[str], *, candidates_everywhere: bool) -> list[Record]:
+    """Return the key of every run, in an order that takes each task through its seeds at the same pace."""
+    keys = []
+    for task in tasks:
+        design = DESIGNS[task]
+        has_candidates = candidates_everywhere or task == "lipogram"
+        names = [name for name in design.estimators if has_candidates or name not in TRAINED]
+        for seed, name in product(design.seeds, names):
+            keys += [{"task": task, "estimator": name, "lr": lr, "seed": seed} for lr in design.lrs_of(name)]
+
+    def progress(key: Record) -> float:
+        seeds = DESIGNS[key["task"]].seeds
+        return seeds.index(key["seed"]) / len(seeds)
+
+    return sorted(keys, key=progress)
 
 
 def run_settings(task: str, estimator: str, lr: float, seed: int, **others: Any) -> Record:
@@ -92,27 +113,6 @@ def run_results(run: credit.Run, device: str) -> Record:
     }
 
 
-def train(task: str, estimators: Sequence[str], workers: int, memory_limit: float) -> None:
-    """Make the runs that are not recorded yet: those that tune, and then those that are reported."""
-    design = DESIGNS[task]
-    has_gpu = torch.cuda.is_available()
-    settings = partial(run_settings, memory_limit=memory_limit if has_gpu else None)
-    results = partial(run_results, device=torch.cuda.get_device_name() if has_gpu else "cpu")
-
-    def runs_at(lrs: Mapping[str, Sequence[float]], seeds: range) -> list[Record]:
-        keys = [
-            {"task": task, "estimator": name, "lr": lr, "seed": seed}
-            for seed in seeds
-            for name in estimators
-            for lr in lrs[name]
-        ]
-        return recorded_runs(FILE, keys, settings, results, workers=workers, threads=1)
-
-    tuning = runs_at(dict.fromkeys(estimators, design.lrs), design.tuning_seeds)
-    best = {name: [design.best_lr([run for run in tuning if run["estimator"] == name])] for name in estimators}
-    runs_at(best, design.seeds)
-
-
 def count_flops(file: Path, runs: Sequence[Record], settings: Callable[..., Record]) -> None:
     """Record the FLOPs per fresh response at the starting policy, for each task and estimator but the oracle."""
     pairs = dict.fromkeys((run["task"], run["estimator"]) for run in runs)
@@ -130,17 +130,20 @@ def count_flops(file: Path, runs: Sequence[Record], settings: Callable[..., Reco
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=DESIGNS)
-    parser.add_argument("--estimators", nargs="+", choices=DESIGNS["word_problems"].estimators)
+    parser.add_argument("tasks", nargs="+", choices=DESIGNS)
     parser.add_argument("--workers", type=int, default=1, help="runs at once, which share the GPUs")
-    parser.add_argument("--memory-limit", type=float, default=6.0, help="the GiB of a GPU that each plans for")
+    parser.add_argument("--memory-limit", type=float, default=6.0, help="the GiB that each plans for")
+    parser.add_argument("--candidates", action="store_true", help="train the candidates on word problems too")
     parser.add_argument("--flops", action="store_true", help="count FLOPs, and train nothing")
     args = parser.parse_args()
-    estimators = args.estimators or list(DESIGNS[args.task].estimators)
+    keys = planned_runs(args.tasks, candidates_everywhere=args.candidates)
     if args.flops:
-        count_flops(FILE, [{"task": args.task, "estimator": name} for name in estimators], run_settings)
-    else:
-        train(args.task, estimators, args.workers, args.memory_limit)
+        count_flops(FILE, keys, run_settings)
+        return
+    has_gpu = torch.cuda.is_available()
+    settings = partial(run_settings, memory_limit=args.memory_limit if has_gpu else None)
+    results = partial(run_results, device=torch.cuda.get_device_name() if has_gpu else "cpu")
+    recorded_runs(FILE, keys, settings, results, workers=args.workers, threads=1)
 
 
 if __name__ == "__main__":

@@ -5,59 +5,73 @@ python -m experiments.better_credit_table
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from credit.sweeps.gains import TO_TARGET, gain, gain_per_flop, geometric_mean, responses_needed
+from credit.sweeps.tuning import rank_lrs
 from credit.views.tables import interval_text, markdown
 from experiments import better_credit, candidates_synthetic, control_variate
 from experiments.candidates import TRAINED
 from experiments.measuring import fill_tables
 from experiments.records import Record, read_records
-from experiments.tuned_training import GAIN_HEADER, run_cells, runs_frame
+from experiments.tuned_training import GAIN_HEADER, runs_frame
 
 PAGE = better_credit.RESULTS / "README.md"
 
 
 class Runs(NamedTuple):
-    """One estimator on one task. `frame` has its reported runs by seed. `flops` is per fresh response, or NaN."""
+    """One estimator on one task. `flops` is per fresh response, and NaN if it was not counted."""
 
     frame: pd.DataFrame
     flops: float
 
 
-def compare(runs: Runs, grpo: Runs) -> Record | None:
-    """Return an estimator's gains on the seeds that it and GRPO have finished, or None if those are too few."""
-    seeds = runs.frame.index.intersection(grpo.frame.index)
-    if len(seeds) < 2:
+def cross_validated(runs: pd.DataFrame, seeds: Sequence[int]) -> pd.DataFrame:
+    """Return, by seed, its run at the learning rate that was best on the other `seeds`."""
+    chosen = []
+    for seed in seeds:
+        best_lr = rank_lrs(runs, [other for other in seeds if other != seed], TO_TARGET)[0]
+        chosen.append(runs[(runs["seed"] == seed) & (runs["lr"] == best_lr)])
+    return pd.concat(chosen).set_index("seed")
+
+
+def compare(runs: Runs, grpo: Runs, seeds: Sequence[int], num_lrs: int) -> Record | None:
+    """Return an estimator's gains on the first `seeds` that it and GRPO have finished, or None if those are too few."""
+
+    def is_finished(seed: int) -> bool:
+        return all((each.frame["seed"] == seed).sum() == num_lrs for each in (runs, grpo))
+
+    finished = list(takewhile(is_finished, seeds))
+    if len(finished) < 2:
         return None
-    reported = runs.frame.loc[seeds]
+    reported = cross_validated(runs.frame, finished)
     responses = responses_needed(reported)
-    row = gain(responses, responses_needed(grpo.frame.loc[seeds]))
+    row = gain(responses, responses_needed(cross_validated(grpo.frame, finished)))
     row |= gain_per_flop(row, runs.flops, grpo.flops)
     return row | {
-        "lr": reported["lr"].iloc[0],
         "relative_flops": runs.flops / grpo.flops,
         "responses": geometric_mean(responses).value,
         "reached": reported[TO_TARGET].notna().sum(),
-        "seeds": len(seeds),
+        "seeds": len(finished),
     }
 
 
-def _runs(records: Sequence[Record], task: str, estimator: str, settings: Any, seeds: Sequence[int]) -> Runs | None:
+def _runs(records: Sequence[Record], task: str, estimator: str, settings: Any) -> Runs | None:
     own = [record for record in records if (record["task"], record["estimator"]) == (task, estimator)]
-    reported = [record for record in own if record.get("seed") in seeds]
+    trained = [record for record in own if "seed" in record]
     flops = next((record["flops"] for record in own if "flops" in record), math.nan)
-    return Runs(runs_frame(reported, settings).set_index("seed"), flops) if reported else None
+    return Runs(runs_frame(trained, settings), flops) if trained else None
 
 
-def _task_rows(records: Sequence[Record], task: str, settings: Any, seeds: Sequence[int]) -> list[Record]:
-    grpo = _runs(records, task, "grpo", settings, seeds)
+def _task_rows(records: Sequence[Record], task: str, settings: Any, seeds: Sequence[int], num_lrs: int) -> list[Record]:
+    grpo = _runs(records, task, "grpo", settings)
     rows = []
     for name in ("grpo", "oracle", "surprise_share", "probe", *TRAINED):
-        runs = _runs(records, task, name, settings, seeds)
-        if runs and grpo and (row := compare(runs, grpo)):
+        runs = _runs(records, task, name, settings)
+        if runs and grpo and (row := compare(runs, grpo, seeds, num_lrs)):
             rows.append({"task": task, "estimator": name, **row})
     return rows
 
@@ -66,7 +80,7 @@ def pretrained_rows() -> list[Record]:
     records = read_records(better_credit.FILE)
     rows = []
     for task, design in better_credit.DESIGNS.items():
-        rows += _task_rows(records, task, design.settings, design.seeds)
+        rows += _task_rows(records, task, design.settings, design.seeds, len(design.lrs))
     return rows
 
 
@@ -78,18 +92,19 @@ def synthetic_rows() -> list[Record]:
         lr = experiment.tuned_lr("grpo")
         grpo = [run for run in read_records(experiment.file) if (run["estimator"], run.get("lr")) == ("grpo", lr)]
         with_grpo = records + [{"task": task, **run} for run in grpo]
-        rows += _task_rows(with_grpo, task, experiment.settings, candidates_synthetic.SEEDS)
+        rows += _task_rows(with_grpo, task, experiment.settings, candidates_synthetic.SEEDS, num_lrs=1)
     return [row for row in rows if row["estimator"] != "grpo"]
 
 
 def table(rows: Sequence[Record]) -> str:
-    cells = [["task", "estimator", "lr", "reached", "responses", *GAIN_HEADER]]
+    cells = [["task", "estimator", "reached", "responses", *GAIN_HEADER]]
     for row in rows:
         costs = [f"{row['relative_flops']:.2f}", interval_text(row, "gain_per_flop", ".2f")]
         if math.isnan(row["relative_flops"]):
             costs = ["", ""]
+        reached = f"{row['reached']} of {row['seeds']}"
         gains = [interval_text(row, "gain", ".2f"), *costs]
-        cells.append([row["task"], row["estimator"], *run_cells(row), f"{row['responses']:.0f}", *gains])
+        cells.append([row["task"], row["estimator"], reached, f"{row['responses']:.0f}", *gains])
     return markdown(cells, [])
 
 

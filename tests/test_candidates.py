@@ -3,9 +3,10 @@ import torch
 
 import credit
 from experiments import better_credit_table
-from experiments.better_credit import DESIGNS
+from experiments.better_credit import DESIGNS, planned_runs
 from experiments.candidates import TRAINED, ValueHead, with_residual
 from experiments.candidates.value_head import HIDDEN
+from experiments.tuned_training import runs_frame
 
 
 def batch_of(rewards, length=8):
@@ -39,19 +40,17 @@ def test_the_residual_of_advantages_that_explain_the_reward_is_zero():
     torch.testing.assert_close(advantages, credit.estimate(rollouts, evenly).advantages)
 
 
-@pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
-def test_no_reported_seed_chooses_the_learning_rate(design):
-    records = [
-        {"lr": lr, "seed": seed, "responses": responses, "last_reward": 1}
-        for lr, seeds, responses in [
-            (1.0, design.tuning_seeds, 20),
-            (2.0, design.tuning_seeds, 19),
-            (1.0, design.seeds, 10),
-            (2.0, design.seeds, 100),
-        ]
-        for seed in seeds
-    ]
-    assert design.best_lr(records) == 2.0
+def test_every_planned_run_is_distinct_and_each_seed_has_grpo():
+    keys = [tuple(key.values()) for key in planned_runs(list(DESIGNS), candidates_everywhere=False)]
+    assert len(set(keys)) == len(keys)
+    assert all((task, "grpo", lr, seed) in keys for task, _, lr, seed in keys)
+
+
+def test_a_seed_is_reported_at_the_learning_rate_that_was_best_on_the_others():
+    responses = {(1.0, 0): 10, (1.0, 1): 50, (2.0, 0): 20, (2.0, 1): 40}
+    records = [{"lr": lr, "seed": seed, "responses": n, "last_reward": 1} for (lr, seed), n in responses.items()]
+    reported = better_credit_table.cross_validated(runs_frame(records, {"task": "lookup"}), [0, 1])
+    assert reported["responses_to_target"].tolist() == [20, 50]
 
 
 @pytest.mark.slow
