@@ -4,116 +4,85 @@ python -m experiments.better_credit_table
 """
 
 import math
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from credit.sweeps.gains import TO_TARGET, gain, gain_per_flop, geometric_mean, responses_needed
-from credit.sweeps.tuning import rank_lrs
 from credit.views.tables import interval_text, markdown
 from experiments import better_credit, candidates_synthetic, control_variate
 from experiments.candidates import TRAINED
 from experiments.measuring import fill_tables
 from experiments.records import Record, read_records
-from experiments.tuned_training import GAIN_HEADER, runs_frame
+from experiments.tuned_training import GAIN_HEADER, run_cells, runs_frame
 
 PAGE = better_credit.RESULTS / "README.md"
+HEADER = ["estimator", "lr", "reached", "responses", *GAIN_HEADER]
 
 
-class Runs(NamedTuple):
-    """One estimator on one task. `flops` is per fresh response, and NaN if it was not counted."""
+@dataclass(frozen=True)
+class Comparison:
+    """The records of one task, in which each estimator is compared with GRPO at `grpo_lr`, paired by seed."""
 
-    frame: pd.DataFrame
-    flops: float
+    records: Sequence[Record]
+    settings: Mapping[str, Any]
+    seeds: Sequence[int]
+    grpo_lr: float
 
+    def has_finished(self, estimator: str, lr: float) -> bool:
+        return set(self.seeds) <= {record["seed"] for record in self._records_at(estimator, lr)}
 
-def cross_validated(runs: pd.DataFrame, seeds: Sequence[int]) -> pd.DataFrame:
-    """Return, by seed, its run at the learning rate that was best on the other `seeds`."""
-    chosen = []
-    for seed in seeds:
-        best_lr = rank_lrs(runs, [other for other in seeds if other != seed], TO_TARGET)[0]
-        chosen.append(runs[(runs["seed"] == seed) & (runs["lr"] == best_lr)])
-    return pd.concat(chosen).set_index("seed")
+    def runs(self, estimator: str, lr: float) -> pd.DataFrame:
+        """Return the run of each seed."""
+        return runs_frame(self._records_at(estimator, lr), self.settings).set_index("seed").loc[list(self.seeds)]
 
+    def flops(self, estimator: str) -> float:
+        """Return the FLOPs per fresh response, or NaN if they were not counted."""
+        counts = (record["flops"] for record in self.records if record["estimator"] == estimator and "flops" in record)
+        return next(counts, math.nan)
 
-def compare(runs: Runs, grpo: Runs, seeds: Sequence[int], num_lrs: int) -> Record | None:
-    """Return an estimator's gains on the first `seeds` that it and GRPO have finished, or None if those are too few."""
+    def cells(self, estimator: str, lr: float) -> list[str]:
+        """Return the estimator's row, under `HEADER`."""
+        runs = self.runs(estimator, lr)
+        responses = responses_needed(runs)
+        row = gain(responses, responses_needed(self.runs("grpo", self.grpo_lr)))
+        row |= gain_per_flop(row, self.flops(estimator), self.flops("grpo"))
+        row |= {"lr": lr, "reached": runs[TO_TARGET].notna().sum(), "seeds": len(runs)}
+        relative_flops = self.flops(estimator) / self.flops("grpo")
+        costs = [f"{relative_flops:.2f}", interval_text(row, "gain_per_flop", ".2f")]
+        if math.isnan(relative_flops):
+            costs = ["", ""]
+        mean_responses = f"{geometric_mean(responses).value:.0f}"
+        return [estimator, *run_cells(row), mean_responses, interval_text(row, "gain", ".2f"), *costs]
 
-    def is_finished(seed: int) -> bool:
-        return all((each.frame["seed"] == seed).sum() == num_lrs for each in (runs, grpo))
-
-    finished = list(takewhile(is_finished, seeds))
-    if len(finished) < 2:
-        return None
-    reported = cross_validated(runs.frame, finished)
-    responses = responses_needed(reported)
-    row = gain(responses, responses_needed(cross_validated(grpo.frame, finished)))
-    row |= gain_per_flop(row, runs.flops, grpo.flops)
-    return row | {
-        "relative_flops": runs.flops / grpo.flops,
-        "responses": geometric_mean(responses).value,
-        "reached": reported[TO_TARGET].notna().sum(),
-        "seeds": len(finished),
-    }
-
-
-def _runs(records: Sequence[Record], task: str, estimator: str, settings: Any) -> Runs | None:
-    own = [record for record in records if (record["task"], record["estimator"]) == (task, estimator)]
-    trained = [record for record in own if "seed" in record]
-    flops = next((record["flops"] for record in own if "flops" in record), math.nan)
-    return Runs(runs_frame(trained, settings), flops) if trained else None
+    def _records_at(self, estimator: str, lr: float) -> list[Record]:
+        return [record for record in self.records if (record["estimator"], record.get("lr")) == (estimator, lr)]
 
 
-def _task_rows(records: Sequence[Record], task: str, settings: Any, seeds: Sequence[int], num_lrs: int) -> list[Record]:
-    grpo = _runs(records, task, "grpo", settings)
-    rows = []
-    for name in ("grpo", "oracle", "surprise_share", "probe", *TRAINED):
-        runs = _runs(records, task, name, settings)
-        if runs and grpo and (row := compare(runs, grpo, seeds, num_lrs)):
-            rows.append({"task": task, "estimator": name, **row})
-    return rows
-
-
-def pretrained_rows() -> list[Record]:
+def pretrained_table() -> str:
+    """Return the rows that have all their seeds, since a missing run may be the slowest."""
     records = read_records(better_credit.FILE)
-    rows = []
-    for task, design in better_credit.DESIGNS.items():
-        rows += _task_rows(records, task, design.settings, design.seeds, len(design.lrs))
-    return rows
+    comparison = Comparison(records, better_credit.SETTINGS, better_credit.SEEDS, better_credit.GRPO_LR)
+    rows = [comparison.cells(name, lr) for name, lr in better_credit.ROWS if comparison.has_finished(name, lr)]
+    return markdown([HEADER, *rows], [])
 
 
-def synthetic_rows() -> list[Record]:
+def synthetic_table() -> str:
     """Return the candidates' rows, against GRPO's recorded runs at its best learning rate."""
-    records = read_records(candidates_synthetic.FILE)
-    rows = []
+    cells = [["task", *HEADER]]
     for task, experiment in control_variate.EXPERIMENTS.items():
         lr = experiment.tuned_lr("grpo")
-        grpo = [run for run in read_records(experiment.file) if (run["estimator"], run.get("lr")) == ("grpo", lr)]
-        with_grpo = records + [{"task": task, **run} for run in grpo]
-        rows += _task_rows(with_grpo, task, experiment.settings, candidates_synthetic.SEEDS, num_lrs=1)
-    return [row for row in rows if row["estimator"] != "grpo"]
-
-
-def table(rows: Sequence[Record]) -> str:
-    cells = [["task", "estimator", "reached", "responses", *GAIN_HEADER]]
-    for row in rows:
-        costs = [f"{row['relative_flops']:.2f}", interval_text(row, "gain_per_flop", ".2f")]
-        if math.isnan(row["relative_flops"]):
-            costs = ["", ""]
-        reached = f"{row['reached']} of {row['seeds']}"
-        gains = [interval_text(row, "gain", ".2f"), *costs]
-        cells.append([row["task"], row["estimator"], reached, f"{row['responses']:.0f}", *gains])
+        grpo = [run for run in read_records(experiment.file) if run["estimator"] == "grpo" and "seed" in run]
+        own = [record for record in read_records(candidates_synthetic.FILE) if record["task"] == task]
+        comparison = Comparison(own + grpo, experiment.settings, candidates_synthetic.SEEDS, lr)
+        cells += [[task, *comparison.cells(name, lr)] for name in TRAINED]
     return markdown(cells, [])
 
 
 def tables() -> dict[str, str]:
-    pretrained = pretrained_rows()
-    return {
-        "pretrained": table(pretrained) if pretrained else "No estimator has finished two seeds yet.",
-        "synthetic": table(synthetic_rows()),
-    }
+    return {"pretrained": pretrained_table(), "synthetic": synthetic_table()}
 
 
 if __name__ == "__main__":

@@ -3,10 +3,8 @@ import torch
 
 import credit
 from experiments import better_credit_table
-from experiments.better_credit import DESIGNS, planned_runs
 from experiments.candidates import TRAINED, ValueHead, with_residual
 from experiments.candidates.value_head import HIDDEN
-from experiments.tuned_training import runs_frame
 
 
 def batch_of(rewards, length=8):
@@ -40,17 +38,27 @@ def test_the_residual_of_advantages_that_explain_the_reward_is_zero():
     torch.testing.assert_close(advantages, credit.estimate(rollouts, evenly).advantages)
 
 
-def test_every_planned_run_is_distinct_and_each_seed_has_grpo():
-    keys = [tuple(key.values()) for key in planned_runs(list(DESIGNS), candidates_everywhere=False)]
-    assert len(set(keys)) == len(keys)
-    assert all((task, "grpo", lr, seed) in keys for task, _, lr, seed in keys)
+def comparison_of(responses):
+    records = [
+        {"estimator": name, "lr": lr, "seed": seed, "responses": count, "last_reward": 1}
+        for (name, lr), counts in responses.items()
+        for seed, count in enumerate(counts)
+    ]
+    records += [{"estimator": "grpo", "flops": 10}, {"estimator": "probe", "flops": 40}]
+    settings = {"task": "lookup", "steps": 10, "prompts_per_step": 2, "group_size": 8}
+    return better_credit_table.Comparison(records, settings, seeds=[0, 1], grpo_lr=1.0)
 
 
-def test_a_seed_is_reported_at_the_learning_rate_that_was_best_on_the_others():
-    responses = {(1.0, 0): 10, (1.0, 1): 50, (2.0, 0): 20, (2.0, 1): 40}
-    records = [{"lr": lr, "seed": seed, "responses": n, "last_reward": 1} for (lr, seed), n in responses.items()]
-    reported = better_credit_table.cross_validated(runs_frame(records, {"task": "lookup"}), [0, 1])
-    assert reported["responses_to_target"].tolist() == [20, 50]
+def test_a_gain_is_paired_by_seed_and_a_miss_counts_with_its_budget():
+    comparison = comparison_of({("grpo", 1.0): [20, 80], ("grpo", 2.0): [1, 1], ("probe", 2.0): [40, None]})
+    expected = ["probe", "2", "1 of 2", "80", "0.50 [0.50, 0.50]", "4.00", "0.12 [0.12, 0.12]"]
+    assert comparison.cells("probe", 2.0) == expected
+
+
+def test_an_estimator_has_not_finished_while_a_seed_is_missing():
+    comparison = comparison_of({("grpo", 1.0): [20, 80], ("probe", 1.0): [10], ("probe", 2.0): [10, 10]})
+    assert comparison.has_finished("grpo", 1.0)
+    assert not comparison.has_finished("probe", 1.0)
 
 
 @pytest.mark.slow
