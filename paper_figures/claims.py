@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import t
 
-from credit.sweeps.intervals import LEVEL, SHARE, UNBOUNDED, Bounds, mean_interval
+from credit.sweeps.intervals import LEVEL, SHARE, UNBOUNDED, Bounds, difference_interval, mean_interval
 from credit.sweeps.verdicts import Decision, decide
 
 HOLDS = "holds"
@@ -78,14 +78,19 @@ class Claim:
     bounds: Bounds = UNBOUNDED
 
     def judge(self, values: Any) -> Result:
-        effect = format(Estimate.of(values, self.bounds), self.form)
+        effects = np.asarray(values, dtype=float) - self.level
+        estimate = Estimate.of(values, self.bounds)
+        if math.isnan(difference_interval(effects).low):
+            estimate = estimate._replace(low=math.nan, high=math.nan)
         smallest = format(self.level + self.smallest_effect, self.form)
-        return Result(self.text, effect, smallest, self._verdict(np.asarray(values, dtype=float) - self.level))
+        return Result(self.text, format(estimate, self.form), smallest, self._verdict(effects))
 
     def _verdict(self, effects: np.ndarray) -> str:
         if len(effects) < 2:
             return f"undecided: an interval needs two {self.samples}"
-        interval = mean_interval(effects)
+        interval = difference_interval(effects)
+        if math.isnan(interval.low):
+            return f"undecided: too few {self.samples}, all with the same effect"
         # An interval that ends exactly at the smallest effect has reached it.
         decision = decide(interval, margin=math.nextafter(self.smallest_effect, 0))
         if decision in (Decision.ABOVE, Decision.BELOW):

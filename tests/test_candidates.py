@@ -51,7 +51,7 @@ def comparison_of(responses):
 
 def test_a_gain_is_paired_by_seed_and_a_miss_counts_with_its_budget():
     comparison = comparison_of({("grpo", 1.0): [20, 80], ("grpo", 2.0): [1, 1], ("probe", 2.0): [40, None]})
-    expected = ["probe", "2", "1 of 2", "80", "0.50 [0.50, 0.50]", "4.00", "0.12 [0.12, 0.12]"]
+    expected = ["probe", "2", "1 of 2", "80", "0.50", "4.00", "0.12"]  # two equal gains give no interval
     assert comparison.cells("probe", 2.0) == expected
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from credit.core.errors import require
-from credit.sweeps.intervals import Interval, mean_interval, with_ends
+from credit.sweeps.intervals import Interval, difference_interval, mean_interval, with_ends
 
 TO_TARGET = "responses_to_target"
 
@@ -23,8 +23,8 @@ def geometric_mean(values: Any) -> Interval:
 
 def gain(responses: Any, baseline_responses: Any) -> dict[str, float]:
     """Return the geometric mean of the baseline's responses over a method's. Both have one value per seed."""
-    ratios = baseline_responses / responses
-    return with_ends("gain", geometric_mean(ratios[~np.isnan(ratios)]))
+    log_ratios = np.log(baseline_responses / responses)
+    return with_ends("gain", np.exp(difference_interval(log_ratios[~np.isnan(log_ratios)])))
 
 
 def gain_per_flop(row: Mapping[str, Any], flops: float, baseline_flops: float) -> dict[str, float]:

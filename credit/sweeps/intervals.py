@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LEVEL = 0.95
+ROUNDING_ERROR = 1e-9
+_FEWEST_FOR_A_SIGN_TEST = 6
 _RESAMPLES = 2000
 _MOST_RESAMPLED = 10_000  # with more samples, the bootstrap would take gigabytes to agree with t
 # The values that a measure can take.
@@ -57,6 +59,20 @@ def mean_interval(samples: Any, bounds: Bounds = UNBOUNDED) -> Interval:
     low = np.minimum(bootstrap_low, mean - half_width)
     high = np.maximum(bootstrap_high, mean + half_width)
     return Interval(mean, np.clip(low, *bounds), np.clip(high, *bounds))
+
+
+def difference_interval(differences: Any, bounds: Bounds = UNBOUNDED) -> Interval:
+    """Return `mean_interval` of paired differences, with NaN ends if too few of them agree exactly on a lead.
+
+    Rewards and step counts are discrete, so a few differences can be equal by chance, and their interval would have no
+    width. Only their sign is then evidence, and a sign test needs six of them to reach 95%.
+    """
+    differences = np.asarray(differences, dtype=float)
+    interval = mean_interval(differences, bounds)
+    is_few = 0 < len(differences) < _FEWEST_FOR_A_SIGN_TEST
+    if is_few and np.ptp(differences) < ROUNDING_ERROR < abs(interval.value):
+        return Interval(interval.value, np.nan, np.nan)
+    return interval
 
 
 def with_ends(name: str, interval: Any) -> dict[str, float]:

@@ -11,7 +11,14 @@ from credit.core.errors import require, require_known, unknown
 from credit.planning.provenance import Changes
 from credit.sweeps.gains import TO_TARGET, gain, gain_per_flop, geometric_mean, responses_needed
 from credit.sweeps.grid import describe
-from credit.sweeps.intervals import Interval, mean_interval, metric_bounds, with_ends
+from credit.sweeps.intervals import (
+    ROUNDING_ERROR,
+    Interval,
+    difference_interval,
+    mean_interval,
+    metric_bounds,
+    with_ends,
+)
 from credit.sweeps.tuning import rank_lrs, scores_by_seed, split_seeds
 from credit.sweeps.verdicts import Decision, decide
 from credit.views.curves import Curves, Line
@@ -22,7 +29,6 @@ from credit.views.tables import Bold, Table, format_cell, format_interval, inter
 _X_METRICS = {"steps": ("step",), "tokens": ("tokens", "extra_tokens"), "seconds": ("seconds",)}
 _COSTS = ("extra_samples", "reward_calls")
 _STATISTICS = ("mean", "low", "high", "sd")
-_ROUNDING_ERROR = 1e-9
 
 
 class Report(Table):
@@ -193,7 +199,7 @@ class Report(Table):
             verdict = "baseline"
         else:
             paired_differences = (scores - baseline_scores).dropna()
-            difference = mean_interval(paired_differences, (lowest - highest, highest - lowest))
+            difference = difference_interval(paired_differences, (lowest - highest, highest - lowest))
             verdict = self._verdict(difference, len(paired_differences))
             if any(name in self._outdated for name in (*runs["run"], *baseline_runs["run"])):
                 difference = Interval(math.nan, math.nan, math.nan)
@@ -213,7 +219,7 @@ class Report(Table):
         row["sd"] = float(scores.std())
         if self._metric == TO_TARGET:
             row |= _gain_columns(runs, baseline_runs.head(0) if verdict == "different inputs" else baseline_runs)
-            if verdict in ("better", "worse", "tie") and not row["reached"]:
+            if verdict in ("better", "worse", "tie", "too few seeds") and not row["reached"]:
                 row["verdict"] = "never reached it"
         for metric in self._metrics[1:]:
             # A mean over fewer seeds than the row states would mislead, so a missing value stays in.
@@ -226,9 +232,9 @@ class Report(Table):
     def _verdict(self, difference: Interval, paired_seeds: int) -> str:
         if paired_seeds < len(self._reported_seeds):
             return "incomplete"  # the runs that are missing may be the ones that diverged
-        if paired_seeds < 2:
+        if math.isnan(difference.low):
             return "too few seeds"
-        decision = decide(difference, margin=_ROUNDING_ERROR)
+        decision = decide(difference, margin=ROUNDING_ERROR)
         if decision in (Decision.EQUIVALENT, Decision.UNDECIDED):
             return "tie"
         better = Decision.BELOW if self._metric in self._minimized else Decision.ABOVE

@@ -21,6 +21,11 @@ def test_an_undecided_verdict_says_how_many_seeds_would_decide():
     assert CLAIM.judge([3.0]) == ("It helps", "+3.0", "+1.0", "undecided: an interval needs two seeds")
 
 
+def test_a_few_equal_samples_give_no_interval():
+    assert CLAIM.judge([3.0] * 5) == ("It helps", "+3.0", "+1.0", "undecided: too few seeds, all with the same effect")
+    assert CLAIM.judge([3.0] * 6) == ("It helps", "+3.0 [+3.0, +3.0]", "+1.0", HOLDS)
+
+
 @pytest.mark.parametrize(("effect", "pairs"), [(0.2, 199), (0.5, 34), (0.8, 15), (1.0, 10)])
 def test_the_seeds_needed_are_those_of_a_paired_t_test_with_80_percent_power(effect, pairs):
     """The textbook's values, from the noncentral t distribution."""

@@ -6,7 +6,6 @@ import yaml
 
 from credit.cli import main
 from credit.paper_figures import NAMES
-from credit.paper_figures.claims import FAILS
 from credit.paper_figures.common import TINY_MODEL
 from credit.paper_figures.key_tokens import SHARES, shares_held
 from tests.helpers import ROOT
@@ -43,7 +42,10 @@ def test_recomputing_an_analysis_figure_with_another_model_and_other_questions(t
     assert data["model"] == "mine"
     assert data["certain"] == [0, 0]  # random weights are never certain
     assert 0 < sum(data["counts"]) <= 2 * 40
-    assert f"| {FAILS} |" in (tmp_path / "out/README.md").read_text()
+    assert (
+        "| 0% | 43% | undecided: too few prompts, all with the same effect |"
+        in (tmp_path / "out/README.md").read_text()
+    )
     assert len(list((tmp_path / "out/images").iterdir())) == 4
 
 

@@ -34,6 +34,15 @@ def test_a_gain_is_a_paired_geometric_mean_in_which_a_miss_counts_with_the_budge
     assert (row.gain_per_flop, row.verdict) == (pytest.approx(row.gain / 2), "better")
 
 
+@pytest.mark.parametrize(("seeds", "verdict"), [(2, "too few seeds"), (5, "too few seeds"), (6, "better")])
+def test_equal_gains_decide_only_where_a_sign_test_does(seeds, verdict):
+    baseline = [128 * (seed + 1) for seed in range(seeds)]
+    row = report_of(grpo=(baseline, 1000, 1), fast=([each / 2 for each in baseline], 1000, 1)).table.iloc[1]
+    is_significant = stats.binomtest(seeds, seeds).pvalue < 0.05
+    assert (row.gain, row.verdict) == (pytest.approx(2), verdict)
+    assert math.isfinite(row.gain_low) == math.isfinite(row.difference_low) == is_significant
+
+
 def test_a_smaller_budget_is_no_gain():
     table = report_of(grpo=([400, 410, 420], 1000, 1), short=([None] * 3, 100, 1), one=([None, None, 90], 100, 1)).table
     assert table["verdict"].tolist() == ["baseline", "never reached it", "tie"]

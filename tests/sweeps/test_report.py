@@ -68,7 +68,7 @@ def test_the_reported_seeds_do_not_choose_the_rate_and_missing_runs_are_not_drop
     def score(estimator, lr, seed):
         if (estimator, lr, seed) in (("fragile", 1, 3), ("unstable", 1, 0)):
             return None
-        return 0.5 + (0.1 if seed == 0 else -0.4) * (lr == 1)
+        return 0.5 + (0.1 if seed == 0 else -0.4) * (lr == 1) + (seed - 2) / 100 * (lr == 2)
 
     report = write_sweep(tmp_path, score, estimator=["grpo", "fragile", "unstable"], lr=[1, 2], seed=range(4)).report()
     assert report.table["lr"].tolist() == [1, 1, 2]
@@ -81,7 +81,7 @@ def test_other_keys_are_compared_separately_and_curves_take_any_axis(tmp_path):
     def score(max_grad_norm, estimator, seed):
         return (estimator == "b") * (1 if max_grad_norm else -1) + seed / 100
 
-    sweep = write_sweep(tmp_path, score, max_grad_norm=[None, 1.0], estimator=["a", "b"], seed=range(3))
+    sweep = write_sweep(tmp_path, score, max_grad_norm=[None, 1.0], estimator=["a", "b"], seed=range(6))
     assert sweep.report().table["verdict"].tolist() == ["baseline", "worse", "baseline", "better"]
     assert sweep.report(by="max_grad_norm", baseline="1").table["verdict"].tolist() == [
         "tie",
@@ -91,7 +91,7 @@ def test_other_keys_are_compared_separately_and_curves_take_any_axis(tmp_path):
     ]
     for x, expected_x in {"steps": [1, 2], "tokens": [15, 30], "seconds": [0.5, 1]}.items():
         line = sweep.report(x=x).curves.to_frame().query("name == 'reward (max_grad_norm=1.0)' and line == 'b'")
-        assert (line[x].tolist(), line["value"].tolist()) == (expected_x, pytest.approx([0.505, 1.01]))
+        assert (line[x].tolist(), line["value"].tolist()) == (expected_x, pytest.approx([0.5125, 1.025]))
         assert (line["low"] < line["value"]).all()
     for options in ({"metric": "rewards"}, {"by": "lr"}, {"baseline": "c"}, {"tune_seeds": 1}, {"tune_seeds": 3}):
         with pytest.raises(CreditError, match=r"Unknown|tune_seeds"):
@@ -139,8 +139,8 @@ def test_several_metrics_with_the_best_of_each_condition_in_bold(tmp_path, capsy
 
 
 def test_a_key_may_have_the_name_of_a_metric(tmp_path):
-    sweep = write_sweep(tmp_path, lambda reward, seed: len(reward) + seed, reward=["a", "bb"], seed=range(3))
+    sweep = write_sweep(tmp_path, lambda reward, seed: len(reward) + seed, reward=["a", "bb"], seed=range(6))
     assert sweep.report("reward").table[["reward_", "mean", "verdict"]].values.tolist() == [
-        ["a", 2, "baseline"],
-        ["bb", 3, "better"],
+        ["a", 3.5, "baseline"],
+        ["bb", 4.5, "better"],
     ]
