@@ -115,7 +115,14 @@ def audit(
         cache = AuditCache(add_to, plans, dataclasses.replace(sizes, batches=len(truth.truths)), truth.digest())
         credits = _audit_gradients(plans, truth, cache)
     _measure_sample_efficiency(efficiency, to_train, runs, cache)
-    return Audit([cache.rows[name] for name in plans], credits, notes=notes)
+    rows = [cache.rows[name] for name in plans]
+    is_undecided = any("inconclusive" in (row.get("within_verdict"), row.get("verdict")) for row in rows)
+    if stored and is_undecided and sizes.batches == benchmark_sizes(stored, base, {}).batches:
+        notes.append(
+            f"These {sizes.batches} batches are all that the benchmark has. Where more are needed, try another "
+            "benchmark, or make a larger one with `credit benchmark`."
+        )
+    return Audit(rows, credits, notes=notes)
 
 
 def _entries_to_train(train: Any, entries: Entries) -> Entries:

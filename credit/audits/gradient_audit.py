@@ -1,6 +1,7 @@
 """The gradient audit: with the policy held fixed, every estimator judges the same batches."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -31,6 +32,7 @@ from credit.core.ops import tied
 from credit.core.rollouts import Rollouts
 from credit.core.stages import Stage
 from credit.estimators import Oracle
+from credit.models.loading import load_tokenizer
 from credit.planning.plan import Plan
 from credit.roles import start_stages
 from credit.runtime.build import Setup
@@ -56,12 +58,12 @@ class GradientAudit:
         has_gradients = self._truth.true_halves is not None
         has_learning_stage = any(type(stage).update is not Stage.update for stage in plan.chain.stages)
         if not (has_gradients or has_learning_stage or self._needs_models(plan)):
-            return measure_without_models(plan.chain, self._truth.batches, plan.config.seed)
+            return _measure_on_stored(plan, self._truth.batches)
 
         warm_up_without_model = self._truth.warm_up_without_model
         if warm_up_without_model is not None and plan.config.model is None and not self._needs_models(plan):
             start_stages(plan.chain, (), {}, vars(plan.config))
-            return measure_without_models(plan.chain, self._truth.batches, plan.config.seed, warm_up_without_model)
+            return _measure_on_stored(plan, self._truth.batches, warm_up_without_model)
 
         progress = partial(tqdm, leave=False, unit="batch", disable=not plan.config.progress)
         with fixed_policy(plan) as (setup, learner):
@@ -194,6 +196,15 @@ class GradientAudit:
                 f"The reward of {name} gives other outcomes than the audit's. It may only add scores for their parts.",
             )
         return annotated
+
+
+def _measure_on_stored(plan: Plan, batches: Sequence[Rollouts], warm_up: Sequence[Rollouts] = ()) -> Measurement:
+    """Measure without loading a model. The batches get a tokenizer only if the settings name one."""
+    tokenizer = load_tokenizer(plan.config.tokenizer)
+    if tokenizer is not None:
+        batches = [batch.with_tokenizer(tokenizer) for batch in batches]
+        warm_up = [batch.with_tokenizer(tokenizer) for batch in warm_up]
+    return measure_without_models(plan.chain, batches, plan.config.seed, warm_up)
 
 
 def _mixed_groups(batch: Rollouts) -> int:

@@ -69,7 +69,7 @@ class Audit(Table):
         """Return the table as text. A measure that no row has is left out."""
         table = self.table
         measures = {name: spec for name, spec in _PRINTED.items() if name in table and table[name].notna().any()}
-        header = ["estimator", "within", "verdict", *(name.replace("_", " ") for name in measures)]
+        header = ["estimator", "within", "within's verdict", *(name.replace("_", " ") for name in measures)]
         header += ["score's verdict", "ms", "extra samples", "reward calls"]
         if "training" in table:
             header += ["lr", "responses", "gain", "gain per FLOP"]

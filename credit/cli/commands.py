@@ -159,6 +159,7 @@ def _audit(args: argparse.Namespace, extra: list[str]) -> None:
     print(audit)
     for path in args.out if args.out and not args.dry_run else ():
         audit.save(path)
+        _say_written(path)
 
 
 def _benchmark(args: argparse.Namespace, extra: list[str]) -> None:
@@ -217,6 +218,7 @@ def _report(args: argparse.Namespace, extra: list[str]) -> None:
         print(f"\n{report.curves}")
     for path in args.out or ():
         report.save(path)
+        _say_written(path)
 
 
 def _report_on_one_run(folder: Path, args: argparse.Namespace) -> None:
@@ -239,6 +241,11 @@ def _report_on_one_run(folder: Path, args: argparse.Namespace) -> None:
             run.write_report(path)
         else:
             curves.save(path)
+        _say_written(path)
+
+
+def _say_written(path: str | Path) -> None:
+    print(f"Wrote {path}.", file=sys.stderr)  # so that the table can be piped alone
 
 
 def _figures(args: argparse.Namespace, extra: list[str]) -> None:

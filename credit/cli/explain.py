@@ -96,7 +96,8 @@ def _at_step(rollouts: Rollouts, step: int, path: Path) -> Rollouts:
     """Return a dump's responses at one step."""
     steps = steps_of(rollouts)
     require(any(steps), f"--step chooses among the steps of a run or a dump, and {path} has none. Drop it.")
-    require(step in steps, f"{path} has no step {step}. Choose one of its steps, from {min(steps)} to {max(steps)}.")
+    nearest = min(steps, key=lambda number: abs(number - step))
+    require(step in steps, f"{path} has no step {step}. The nearest is {nearest}, and the last {max(steps)}.")
     return rollouts[[row for row, number in enumerate(steps) if number == step]]
 
 

@@ -1,5 +1,6 @@
 """Reads the part of a command line that is not flags: bare words, and settings written key=value."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from credit.core.errors import CreditError, require, wrap_errors
 
 _FLAGS = ("out", "resume", "train", "runs", "add_to", "benchmark", "allow_changes", "dry_run", "gpus")
 _DICT_SETTINGS = ("model_kwargs", "chat_template_kwargs", "eval_data", "models", "vllm_kwargs")
+_DOTTED_KEY = re.compile(r"(\+*\w+(?:\.\w+)+)=")
 
 
 def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -32,6 +34,10 @@ def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 def preset_and_settings(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     """Return the preset or file, if the first word is one, and the settings that follow."""
     bare_words, settings = split_words(words)
+    for word in bare_words:
+        dotted_key = _DOTTED_KEY.match(word)
+        if dotted_key:
+            raise CreditError(f"Unknown setting {dotted_key[1]!r}. docs/concepts.md gives our names for verl's.")
     source = None
     if bare_words and bare_words[0] == words[0]:
         source = bare_words.pop(0)

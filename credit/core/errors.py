@@ -31,22 +31,27 @@ def unknown(what: str, name: object, known: Iterable[str], listed_by: str = "") 
     It suggests a name only for a likely typo. It never prints a long list: `listed_by` is a command that does.
     """
     known = sorted(known)
-    typed = str(name).lower()
-    nearest = difflib.get_close_matches(typed, known, n=1, cutoff=_typo_cutoff(typed))
-    longer = [other for other in known if other.startswith(f"{typed}_")]
-    if len(longer) == 1:  # gspo is short for gspo_token, and no typo of sapo
-        nearest = longer
+    nearest = likely_meant(name, known)
     message = f"Unknown {what} {name!r}."
     if nearest:
-        message += f" Did you mean {nearest[0]!r}?"
+        message += f" Did you mean {nearest!r}?"
     if len(known) <= _MOST_LISTED:
         return CreditError(f"{message} Choose from: {', '.join(known) or 'nothing'}.")
     if listed_by:
         return CreditError(f"{message} `{listed_by}` lists them all.")
     if nearest:
         return CreditError(message)
-    similar = difflib.get_close_matches(typed, known, n=_MOST_LISTED, cutoff=0)
+    similar = difflib.get_close_matches(str(name).lower(), known, n=_MOST_LISTED, cutoff=0)
     return CreditError(f"{message} Choose from {len(known)}, which include: {', '.join(sorted(similar))}.")
+
+
+def likely_meant(name: object, known: Collection[str]) -> str | None:
+    """Return the known name of which this is probably a typo or an abbreviation, if there is one."""
+    typed = str(name).lower()
+    longer = [other for other in known if other.startswith(f"{typed}_")]
+    if len(longer) == 1:  # gspo is short for gspo_token, and no typo of sapo
+        return longer[0]
+    return next(iter(difflib.get_close_matches(typed, known, n=1, cutoff=_typo_cutoff(typed))), None)
 
 
 def _typo_cutoff(name: str) -> float:

@@ -1,7 +1,8 @@
 """Runs a chain on a batch: applies each stage in turn, checks what it returns, and merges that into the credit."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,12 @@ from credit.core.credit import Credit
 from credit.core.dataflow import replaces_reward
 from credit.core.errors import CreditError, DivergedError, require, wrap_errors
 from credit.core.rollouts import Rollouts
-from credit.core.signals import alias_signals, compute_signals, without_mismatched
+from credit.core.signals import alias_signals, compute_signals, signal_names, without_mismatched
 from credit.core.stages import Modifier, OutcomeStage, Output, RewardStage, Stage
 
 # (stage, the credit so far) -> the stage's output, with the groups divided among processes
 Share = Callable[[Stage, Credit], Output]
+_TOKENIZER_METHODS = ("decode", "batch_decode", "encode", "convert_ids_to_tokens", "convert_tokens_to_ids")
 
 
 @torch.no_grad()
@@ -106,7 +108,7 @@ def _initial_credit(rollouts: Rollouts, outcomes: Tensor) -> Credit:
 def _apply(stage: Stage, so_far: Credit, models: Mapping[str, Any]) -> Output:
     """Return what the stage makes of `so_far`, having checked its shapes."""
     wanted = {role: models[role] for role in models_wanted(stage, so_far.rollouts.signals, so_far.rollouts.columns)}
-    with wrap_errors(f"The stage {stage.name} failed"):
+    with wrap_errors(f"The stage {stage.name} failed"), _naming_what_it_lacks(stage, so_far.rollouts):
         result = stage.apply(so_far.rollouts, so_far, **wanted)
     output = result if isinstance(result, Output) else Output(result)
 
@@ -126,6 +128,25 @@ def _apply(stage: Stage, so_far: Credit, models: Mapping[str, Any]) -> Output:
     if output.value_targets is not None:
         _require_shape(f"The value_targets of {stage.name}", output.value_targets, [per_token])
     return output
+
+
+@contextmanager
+def _naming_what_it_lacks(stage: Stage, rollouts: Rollouts) -> Iterator[None]:
+    """Give the remedy for reading a signal that was not declared, or a tokenizer that is not there."""
+    try:
+        yield
+    except KeyError as error:
+        name = next(iter(error.args), None)
+        if name not in signal_names() or name in rollouts.signals:
+            raise
+        raise CreditError(f"The stage {stage.name} found no signal {name!r}. Add it to the stage's needs.") from error
+    except AttributeError as error:
+        if rollouts.tokenizer is not None or error.obj is not None or error.name not in _TOKENIZER_METHODS:
+            raise
+        raise CreditError(
+            f"The stage {stage.name} calls the tokenizer, and these rollouts have none. Read their text with "
+            "rollouts.tokens(), or pass tokenizer= to credit.estimate or credit.audit."
+        ) from error
 
 
 def _merge(stage: Stage, output: Output, credit: Credit) -> Credit:

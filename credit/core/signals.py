@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from credit.core.digests import code_digest, digest_of
-from credit.core.errors import CreditError, require, wrap_errors
+from credit.core.errors import CreditError, likely_meant, require, wrap_errors
 from credit.core.origin import SignalSource
 from credit.core.parsing import spell_term
 from credit.core.rollouts import Rollouts
@@ -104,6 +104,11 @@ def resolve(needs: Iterable[str | Signal]) -> list[Signal]:
     return list(signals.values())
 
 
+def signal_names() -> list[str]:
+    """Return the names that are enough to ask for a signal."""
+    return [*_BY_NAME, *import_module(_BUILT_IN_SIGNALS).BY_NAME]
+
+
 def _named(name: str, declared: Mapping[str, Signal]) -> Signal:
     """A name that neither we nor another stage define is that of a signal which can only be supplied."""
     known = _BY_NAME.get(name) or declared.get(name) or import_module(_BUILT_IN_SIGNALS).BY_NAME.get(name)
@@ -123,6 +128,8 @@ def require_available(
             remedy = f", or pass {role}=MODEL to credit.estimate to compute it."
         else:
             remedy = ". In training, declare how to compute it: needs=[credit.Signal(...)]."
+            meant = likely_meant(signal.name, [*signal_names(), *present])
+            remedy += f" Or did you mean {meant!r}?" if meant not in (None, signal.name) else ""
         raise CreditError(
             f"{reader} needs the signal {signal.name!r}, which the rollouts lack. Supply one value for each token, "
             f"as in Rollouts.from_lists(..., {keyword}) or rollouts.with_signals({keyword}){remedy}"

@@ -61,7 +61,8 @@ def empty_model(source: str | os.PathLike[str], *, classifier: bool = False, **m
     from transformers import AutoModelForSequenceClassification
 
     name = model_in(source)
-    with wrap_errors(f"Cannot read the config of the model {name!r}", _REMEDY):
+    remedy = "Give the hub name or the folder of a sequence classifier." if classifier else _REMEDY
+    with wrap_errors(f"Cannot read the config of the model {name!r}", remedy):
         base = _base_of_adapter(name)
         quantization = model_kwargs.pop("quantization_config", None)
         config = _read_config(base or name, model_kwargs)

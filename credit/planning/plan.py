@@ -26,15 +26,25 @@ from credit.tasks import Task
 NamedT = TypeVar("NamedT", bound=Named)
 _OURS_FOR_TRLS = {
     "beta": "kl_coef",
+    "delta": "dual_clip",
     "epsilon": "eps_low",
     "epsilon_high": "eps_high",
     "eval_steps": "eval_every",
+    "generation_batch_size": "prompts_per_step, which counts prompts",
+    "gradient_accumulation_steps": "minibatches, the optimiser steps per batch",
     "learning_rate": "lr",
+    "loss_type": "objective, with aggregation",
     "max_completion_length": "max_new_tokens",
     "max_steps": "steps",
     "num_generations": "group_size",
     "num_iterations": "epochs",
+    "per_device_train_batch_size": "micro_batch_tokens, which counts tokens",
     "save_steps": "save_every",
+    "scale_rewards": "estimator, such as dr_grpo",
+    "steps_per_generation": "minibatches, the optimiser steps per batch",
+    "top_entropy_quantile": "estimator=entropy_forks",
+    "use_vllm": "sampler=vllm",
+    "vllm_importance_sampling_correction": "mismatch",
 }
 # In stored settings, an object that came from Python is only named, as in "<my_reward>".
 _OBJECT_MARK = "<"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from credit.core.errors import require
+from credit.core.errors import likely_meant, require, unknown
 from credit.core.user_code import load_object
 from credit.rewards import functions
 from credit.rewards.reward_model import RewardModel
@@ -22,6 +22,14 @@ def names_model(source: Any) -> bool:
     """Return whether a reward is a model that has yet to be loaded."""
     is_name = isinstance(source, str | Path) and source not in _BUILT_IN
     return is_name and ".py:" not in str(source) and not str(source).endswith(".py")
+
+
+def refuse_misspelt(source: Any, task_rewards: Collection[str]) -> None:
+    """Raise for a likely typo of a reward's name, which would otherwise be looked for on the hub."""
+    known = {*_BUILT_IN, *task_rewards}
+    is_bare_name = names_model(source) and str(source).isidentifier() and not Path(source).exists()
+    if is_bare_name and source not in known and likely_meant(source, known):
+        raise unknown("reward", source, known)
 
 
 def columns_named(sources: Sequence[Any], columns: Collection[str]) -> tuple[dict[str, str], set[str]]:

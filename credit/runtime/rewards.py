@@ -14,6 +14,7 @@ from credit.planning.plan import Plan
 from credit.planning.run_roles import check_roles
 from credit.rewards.reward import Reward
 from credit.rewards.reward_model import RewardModel
+from credit.rewards.sources import refuse_misspelt
 from credit.text.context import SIBLING
 from credit.text.prompts import Example
 
@@ -45,7 +46,11 @@ def load_reward(plan: Plan, device: torch.device, sources: Sequence[Any] | None 
 
 def resolved_reward_sources(plan: Plan) -> list[Any]:
     """Return the reward's sources, with the task's own rewards in place of their names."""
-    return [plan.task.reward(source) if isinstance(source, str) else source for source in reward_sources(plan)]
+    sources = reward_sources(plan)
+    resolved = [plan.task.reward(source) if isinstance(source, str) else source for source in sources]
+    for source in resolved:
+        refuse_misspelt(source, plan.task.rewards)
+    return resolved
 
 
 def reward_sources(plan: Plan) -> Sequence[Any]:

@@ -127,6 +127,26 @@ def test_an_audit_reads_it_without_loading_a_model(tmp_path, monkeypatch, capsys
         audit.save(tmp_path / f"audit.{suffix}")
 
 
+def test_a_tokenizer_that_is_named_reaches_the_stage(model_folder):
+    seen = []
+
+    @credit.stage("modifier")
+    def with_text(rollouts, so_far):
+        seen.append(rollouts.tokenizer.name_or_path)
+        return so_far.advantages
+
+    credit.audit(with_text, benchmark="sentiment", batches=3, tokenizer=model_folder, progress=False)
+    assert seen == [str(model_folder)] * 3
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("batches", "is_used_up"), [(31, False), (32, True)])
+def test_an_inconclusive_audit_says_when_the_benchmark_has_no_more_batches(batches, is_used_up):
+    audit = credit.audit("entropy_forks", benchmark="sentiment", batches=batches, progress=False)
+    assert "inconclusive" in str(audit)
+    assert ("all that the benchmark has" in str(audit)) == is_used_up
+
+
 @pytest.mark.parametrize(("task", "is_read"), [("reasoning", True), ("sentiment", False)])
 def test_a_task_reads_its_benchmark_only_if_that_has_its_prompts(task, is_read):
     assert ("read from the benchmark" in str(credit.audit("tempo", task, dry_run=True))) == is_read

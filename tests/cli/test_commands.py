@@ -48,6 +48,8 @@ def test_a_run_from_the_users_files_and_again_from_its_own_config(command, tmp_p
         ({"estimator": "tempoo"}, "Did you mean 'tempo'"),
         ({"stpes": 3}, "Did you mean 'steps'"),
         ({"num_generations": 3}, "ours is group_size"),
+        ({"actor_rollout_ref.rollout.n": 3}, "our names for verl's"),
+        ({"reward": "math_anwser"}, "Did you mean 'math_answer'"),
         ({"warm_restarts": 3}, "Unknown setting 'warm_restarts'. `credit train --help` lists them all."),
         ({"kl_coeff": 0.1}, "Did you mean 'kl_coef'"),
         ({"recipe": "dapo", "objective": "sapo"}, "recipe=dapo sets dual_clip"),

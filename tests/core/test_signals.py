@@ -103,3 +103,23 @@ def test_new_rewards_drop_what_explained_the_old_ones(policy):
     explained = estimate(sampled, "leave_one_out").rollouts
     assert "leave_one_out" in explained[:2].signals
     assert explained[:2].with_rewards([0, 1]).signals.keys() == sampled.signals.keys()
+
+
+def test_a_misspelt_signal_gets_the_likely_name(rollouts):
+    with pytest.raises(CreditError, match="did you mean 'entropy'"):
+        estimate(rollouts, reading("entropies"))
+
+
+@pytest.mark.parametrize(
+    ("read", "message"),
+    [
+        (lambda rollouts: rollouts.signals["entropy"], "found no signal 'entropy'. Add it to the stage's needs"),
+        (lambda rollouts: rollouts.tokenizer.decode([1]), r"Read their text with rollouts.tokens\(\)"),
+        (lambda rollouts: {}["other"], "failed: KeyError: 'other'"),
+        (lambda rollouts: rollouts.decode([1]), "failed: AttributeError"),
+    ],
+    ids=["signal", "tokenizer", "another key", "another attribute"],
+)
+def test_a_stage_that_reads_what_is_not_there_is_told_the_remedy(read, message):
+    with pytest.raises(CreditError, match=message):
+        credit.check_stage(credit.stage("modifier", name="careless")(lambda rollouts, so_far: read(rollouts)))
