@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import pyarrow.parquet as pq
 import torch
 import yaml
 from safetensors import safe_open
@@ -72,7 +73,7 @@ def read_stored(folder: Path) -> dict[str, Any]:
         if path.suffix == ".safetensors":
             contents[str(name)] = {key: value.double().numpy().tobytes() for key, value in load_file(path).items()}
         elif path.suffix == ".parquet":
-            contents[str(name)] = credit.Rollouts.load(path).signals["advantages"].tolist()
+            contents[str(name)] = repr(pq.read_table(path).to_pydict())  # as text, in which NaN equals NaN
         elif path.suffix == ".jsonl":
             *complete_lines, _ = path.read_text().split("\n")
             contents[str(name)] = [json.loads(line) | {"seconds": 0} for line in complete_lines]

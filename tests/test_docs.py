@@ -20,6 +20,7 @@ from credit.dpo.config import DPOConfig
 from credit.dpo.losses import PairLoss
 from credit.kernels import head
 from credit.models.speedups import SPEEDUPS
+from credit.paper_figures import gallery
 from credit.planning.plan import make_plan
 from credit.planning.run_roles import check_roles
 from credit.sweeps.grid import expand
@@ -31,6 +32,7 @@ from tests.manual import commands, stand_ins
 from tests.manual.pages import GENERATED, MANUAL, PAGES, blocks_of, commands_of, languages_of, name_of, prose_of
 
 SETTINGS_PAGE = ROOT / "docs/settings.md"
+GALLERY = ROOT / "paper_figures/README.md"
 WRITTEN = [page for page in MANUAL if page not in GENERATED]
 SLOW_EXAMPLES = ("tutorial.md", "trl.md", "attention.md", "shap_lime.md")  # these download models, or take long
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -84,6 +86,26 @@ def test_the_commands_run(page, as_a_reader, tmp_path, monkeypatch):
     stand_ins.shorten_warm_starts(monkeypatch, tmp_path / "cache")
     for words in commands_of(page):
         commands.run(words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [GALLERY], ids=name_of)
+def test_the_gallerys_commands_run(page, as_a_reader, model_folder, tmp_path, monkeypatch):
+    """They work on a copy of the gallery, and recompute at the size of `--small`."""
+    from tests.hosts.test_way_back import train_trl
+
+    shutil.copytree(GALLERY.parent, tmp_path / "paper_figures")
+    monkeypatch.setattr(gallery, "find_checkout", lambda: tmp_path)
+    stand_ins.shorten_warm_starts(monkeypatch, tmp_path / "cache")
+    for name, estimator in {"grpo": "grpo", "ktae": "ktae(threshold=0.5)"}.items():
+        train_trl(model_folder, tmp_path / "trl-runs" / name, estimator)
+
+    for words in commands_of(page):
+        if "--recompute" in words:
+            words += ["--small", "--out", "small"]
+        commands.run(words)
+    drawn = {file.stem for file in tmp_path.glob("mine/images/*.png")}
+    assert drawn == {"entropy_histogram", "thr_density", "tempo_training", "ktae_training"}
 
 
 @every_page
@@ -249,6 +271,9 @@ def test_the_table_of_names_pairs_real_settings_with_trls():
     for ours, trls in rows:
         assert set(code_names(ours)) <= {*keys(Config, credit.Clip), *built_in(credit.Stage)}
         assert set(code_names(trls)) <= set(keys(GRPOConfig))
+        for name in set(code_names(trls)) - set(code_names(ours)):
+            with pytest.raises(credit.CreditError, match=f"ours is .*({'|'.join(code_names(ours))})"):
+                make_plan("chain", {name: 1})
 
 
 if __name__ == "__main__":

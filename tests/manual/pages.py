@@ -9,6 +9,8 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", ROOT / "paper_figures/README.md"]
 GENERATED = [ROOT / "docs" / name for name in ("api.md", "api_estimators.md", "methods.md", "settings.md")]
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+# In a sentence, `credit train`, `credit explain --step` and `credit methods NAME` are names, and not whole commands.
+_WHOLE_COMMAND = re.compile(r"`(credit \w+ [a-z][^`A-Z]*)`")
 
 
 def name_of(page):
@@ -28,10 +30,20 @@ def prose_of(page):
 
 
 def commands_of(page):
-    """Return the words of each command in the page's shell blocks."""
+    """Return the words of each command in the page's shell blocks, and then of each `credit` command in its prose."""
     lines = "".join(blocks_of(page, "sh")).replace("\\\n", " ").splitlines()
+    lines += _WHOLE_COMMAND.findall(prose_of(page))
     commands = [shlex.split(part, comments=True) for line in lines for part in line.split(" && ")]
     return [words for words in commands if words]
+
+
+def script_commands():
+    """Return, for each script of `experiments` that a page names, the arguments that the pages give it."""
+    commands = {}
+    for page in PAGES:
+        for script, arguments in re.findall(r"`python -m experiments\.(\w+)([^`]*)`", prose_of(page)):
+            commands.setdefault(script, set()).add(tuple(arguments.split()))
+    return {script: sorted(arguments) for script, arguments in commands.items()}
 
 
 def files_shown_in(page):

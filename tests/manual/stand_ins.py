@@ -30,6 +30,7 @@ MODELS = (
     "MY_CHECKPOINT",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilbert/distilgpt2",
+    "Qwen/Qwen3-1.7B",
     "Qwen/Qwen3-4B",
 )
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -89,7 +90,7 @@ def write_readers_files(folder):
     classifier.save_pretrained(folder / CLASSIFIER)
     tokenizer.save_pretrained(folder / CLASSIFIER)
 
-    for name in ("prompts", "train", "test"):
+    for name in ("prompts", "train", "test", "math-train", "math-test"):
         questions().to_csv(folder / f"{name}.csv", index=False)
         questions().to_json(folder / f"{name}.jsonl", orient="records", lines=True)
     pairs = questions()[["prompt"]].assign(chosen=questions()["answer"], rejected="none")
