@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import credit
-from credit.audits.benchmark import FILE, HALVES
+from credit.audits.benchmark import HALVES, open_benchmark
 from credit.audits.store import with_tokenizer_of
 from credit.core.estimation import run_chain
 from credit.planning.plan import make_plan
@@ -35,7 +35,7 @@ RESPONSES = {"synthetic": 128, "word_problems": 24}
 def with_references(setup: Setup, task: str) -> list[tuple[credit.Rollouts, Any, Any]]:
     """Responses to different prompts, each with two estimates of its true credit whose errors are independent."""
     if task == "word_problems":
-        stored = with_tokenizer_of(setup.policy, credit.Rollouts.load(FILE))
+        stored = with_tokenizer_of(setup.policy, open_benchmark(task).measured)
         group_size = setup.config.group_size
         responses = [stored[number * group_size] for number in range(RESPONSES[task])]
         return [(each, *(each.signals[f"{half}_credit"] for half in HALVES)) for each in responses]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.slow
 
@@ -32,3 +32,14 @@ def test_sweeping_ones_own_estimator(tmp_path):
     done = python("-m", "experiments.own_estimator", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "hesitant | shuffle" in done.stdout
+
+
+def test_the_cost_of_the_ground_truth(tmp_path):
+    chain = results(tmp_path, "experiments.truth_cost", "chain")["chain"]
+    assert chain["adaptive"]["slope_on_truth"] == pytest.approx(1, abs=0.2)
+
+
+def test_every_script_imports():
+    modules = [f"experiments.{file.stem}" for file in (ROOT / "experiments").glob("*.py")]
+    done = python("-c", f"import {', '.join(modules)}")
+    assert done.returncode == 0, done.stderr
