@@ -40,15 +40,6 @@ def _torchrun(words):
     run([launch.training_script, *launch.training_script_args])
 
 
-def _accelerate(words):
-    """As for torchrun."""
-    from accelerate.commands.launch import launch_command_parser
-
-    launch = launch_command_parser().parse_args(words[2:])
-    assert launch.module
-    run([launch.training_script, *launch.training_script_args])
-
-
 def _vllm(words):
     """The command runs with the built-in sampler. `make test-vllm` trains with vLLM's."""
     run([word for word in words if not word.startswith(("sampler=", "vllm_kwargs"))])
@@ -89,7 +80,6 @@ def _make(words):
 # By how the command begins, what is checked in its place.
 CANNOT_RUN = {
     "torchrun ": _torchrun,
-    "accelerate launch ": _accelerate,
     "credit train .* sampler=vllm": _vllm,
     "sbatch ": _slurm,
     "python -m verl.trainer.main_ppo ": _verl,

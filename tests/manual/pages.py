@@ -10,7 +10,7 @@ PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", ROOT / "paper
 GENERATED = [ROOT / "docs" / name for name in ("api.md", "api_estimators.md", "methods.md", "settings.md")]
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 # In a sentence, `credit train`, `credit explain --step` and `credit methods NAME` are names, and not whole commands.
-_WHOLE_COMMAND = re.compile(r"`(credit \w+ [a-z][^`A-Z]*)`")
+_WHOLE_COMMAND = re.compile(r"`(credit \w+ [a-z][^`A-Z]*|pip install [^`]*|make [\w-]+)`")
 
 
 def name_of(page):
@@ -30,7 +30,7 @@ def prose_of(page):
 
 
 def commands_of(page):
-    """Return the words of each command in the page's shell blocks, and then of each `credit` command in its prose."""
+    """Return the words of each command in the page's shell blocks, and then of those in its prose."""
     lines = "".join(blocks_of(page, "sh")).replace("\\\n", " ").splitlines()
     lines += _WHOLE_COMMAND.findall(prose_of(page))
     commands = [shlex.split(part, comments=True) for line in lines for part in line.split(" && ")]
